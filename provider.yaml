@@ -1,0 +1,1 @@
+src/airflow_managed_agents/provider.yaml

@@ -1,0 +1,68 @@
+"""How a call to an agent fails. The type says whether rephrasing or retrying can help."""
+
+from enum import Enum
+
+from airflow.providers.common.ai.exceptions import ManagedAgentInvocationError
+from airflow.sdk.exceptions import AirflowFailException
+from pydantic_ai.exceptions import ModelRetry
+
+__all__ = ["AgentFailed", "AgentRejected", "Reached", "RunLost", "TerminalAgentError", "TransientAgentError"]
+
+_REASONS = ("content_filter:", "too_long:", "bad_output:", "needs_input:", "crashed:", "timeout:", "other:")
+
+
+class Reached(Enum):
+    """Whether a failed request got as far as the agent, which may then have acted on it."""
+
+    NO = "no"
+    MAYBE = "maybe"
+    YES = "yes"
+
+
+def with_reason(message: str) -> str:
+    """Return ``message`` starting with one of the fixed reasons that scripts test for."""
+    return message if message.startswith(_REASONS) else f"other: {message}"
+
+
+class AgentRejected(ModelRetry):
+    """
+    The agent refused this prompt, and another wording might pass. A script can catch it.
+
+    The text starts with ``content_filter:``, ``too_long:``, ``bad_output:``, ``needs_input:`` or ``other:``.
+    """
+
+    def __init__(self, message: str, *, reached: Reached = Reached.YES) -> None:
+        super().__init__(with_reason(message))
+        self.reached = reached
+
+
+class AgentFailed(RuntimeError):
+    """
+    The agent crashed on this request, or ran out of time. A script can catch it; uncaught, the task retries.
+
+    The text starts with ``crashed:``, ``timeout:`` or ``other:``.
+    """
+
+    def __init__(self, message: str, *, reached: Reached = Reached.YES) -> None:
+        super().__init__(with_reason(message))
+        self.reached = reached
+
+
+class TerminalAgentError(ManagedAgentInvocationError, AirflowFailException):
+    """No retry can help: bad credentials, no such agent, a reply that cannot be read."""
+
+    def __init__(self, message: str, *, reached: Reached = Reached.NO) -> None:
+        super().__init__(message)
+        self.reached = reached
+
+
+class TransientAgentError(RuntimeError):
+    """An outage for which the vendor's SDK has no exception, such as a stream that was cut off."""
+
+    def __init__(self, message: str, *, reached: Reached = Reached.YES) -> None:
+        super().__init__(message)
+        self.reached = reached
+
+
+class RunLost(Exception):
+    """Raised by ``reattach``: the remote run is gone, failed or was cancelled, so it has no answer."""

@@ -1,0 +1,1 @@
+"""Airflow operators: thin shells around a workflow run."""

@@ -1,0 +1,1 @@
+"""The run page in Airflow's UI."""

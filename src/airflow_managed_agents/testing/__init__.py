@@ -1,0 +1,1 @@
+"""Tools for testing Dags, scripts and toolsets with no cloud account."""

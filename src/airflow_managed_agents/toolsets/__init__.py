@@ -1,0 +1,1 @@
+"""The contract for a managed agent, and one module per vendor."""

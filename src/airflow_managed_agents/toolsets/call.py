@@ -1,0 +1,61 @@
+"""What a toolset may know about the call that it is serving, and may report back."""
+
+import uuid
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+__all__ = ["AgentCall"]
+
+
+@dataclass(slots=True, kw_only=True)
+class AgentCall:
+    """
+    One call to an agent. A toolset gets it from ``self.current_call``, and need not use it at all.
+
+    The caller sets:
+
+    :param prompt: What is sent, with the ``output_type``'s schema if there is one.
+    :param call_id: 32 hex digits, for use as an idempotency key: the same on every try that resumes a
+        journal, and different in any other journal.
+    :param key: The script's ``key=``, if it gave one.
+    :param durable: Whether a later try could collect a run announced with :meth:`started`.
+    :param in_conversation: Whether this call is a turn of a conversation.
+    :param abandoned: Becomes true when nobody waits for the answer any more. A blocking loop should end.
+
+    The toolset may set, whether the call then succeeds or fails:
+
+    :param handle: On entry, what the conversation's last turn left here; ``None`` on a first turn. The
+        toolset leaves what the next turn needs, such as a session id.
+    :param request_id: The vendor's id for the request, for the log.
+    :param warnings: What the vendor said about a degraded answer. Each is logged.
+    """
+
+    prompt: str = ""
+    call_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    key: str | None = None
+    durable: bool = False
+    in_conversation: bool = False
+    abandoned: bool = False
+
+    handle: str | None = None
+    request_id: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    #: The remote run's id, once known.
+    run_id: str | None = None
+    #: Who has the call: 0 for the toolset itself, 1 for its first fallback, and so on.
+    served_by: int = 0
+    on_started: Callable[[], object] | None = None
+
+    def started(self, run_id: str) -> None:
+        """Announce, from any thread, the id by which ``reattach`` and ``cancel`` can find the remote run."""
+        if run_id != self.run_id:
+            self.run_id = run_id
+            if self.on_started:
+                self.on_started()
+
+
+current_call: ContextVar[AgentCall | None] = ContextVar("managed_agents_call", default=None)

@@ -1,0 +1,128 @@
+"""What the built-in vendor toolsets share: one client per connection, and errors that name the fix."""
+
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from airflow.sdk import Connection
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, RunLost, TerminalAgentError
+from airflow_managed_agents.threads import in_thread, supervisor_lock
+from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.toolsets.call import AgentCall, current_call
+from airflow_managed_agents.toolsets.failures import Bucket
+
+Client = TypeVar("Client")
+
+
+class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
+    """
+    A toolset over a vendor provider's hook.
+
+    A subclass builds a client, sends one request with it, and classifies its SDK's errors. This class turns
+    each classified error into the exception of its bucket; a transient one is left as it is.
+    """
+
+    #: The extra that installs the vendor's provider.
+    extra: ClassVar[str]
+
+    _client: Client | None = None
+
+    @property
+    @abstractmethod
+    def conn_id(self) -> str | None:
+        """The Airflow connection's id. ``None`` asks for the machine's own credentials."""
+
+    @abstractmethod
+    def _connect(self) -> Client:
+        """Import the SDK and build a thread-safe client from the hook. Blocking; called once."""
+
+    @abstractmethod
+    async def _send(self, client: Client, call: AgentCall) -> Any:
+        """Send ``call.prompt`` in one request and return the answer."""
+
+    async def _collect(self, client: Client, call: AgentCall, run_id: str) -> Any:
+        """Return the answer of a run that an earlier try started, or raise ``RunLost``."""
+        return await super().reattach(run_id)
+
+    async def _stop(self, client: Client, run_id: str) -> None:
+        """Cancel a run."""
+
+    def prepare(self) -> None:
+        with self._sorted_errors():
+            self._connected()
+
+    async def invoke(self, prompt: str) -> Any:
+        call = self.current_call
+        call.prompt = prompt
+        token = current_call.set(call)
+        try:
+            return await self._with_client(lambda client: self._send(client, call))
+        finally:
+            current_call.reset(token)
+
+    async def reattach(self, run_id: str) -> Any:
+        return await self._with_client(lambda client: self._collect(client, self.current_call, run_id))
+
+    async def cancel(self, run_id: str) -> None:
+        await self._with_client(lambda client: self._stop(client, run_id))
+
+    def __copy__(self) -> Self:
+        # Operators render templates on a copy, which may then name another connection.
+        clone = object.__new__(type(self))
+        vars(clone).update(self.__getstate__())
+        return clone
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_client": None}
+
+    async def _with_client(self, work: Callable[[Client], Awaitable[Any]]) -> Any:
+        with self._sorted_errors():
+            return await work(await in_thread(self._connected) if self._client is None else self._client)
+
+    def _connected(self) -> Client:
+        with supervisor_lock:
+            if self._client is None:
+                try:
+                    self._require_connection()
+                    self._client = self._connect()
+                except ImportError as error:
+                    raise TerminalAgentError(
+                        f"{type(self).__name__} needs the {self.extra} extra ({error}). Install it with: "
+                        f"pip install 'airflow-provider-managed-agents[{self.extra}]'"
+                    ) from error
+            return self._client
+
+    def _require_connection(self) -> None:
+        # Some hooks only warn about a missing connection, and go on with the machine's credentials.
+        if self.conn_id is None:
+            return
+        try:
+            Connection.get(self.conn_id)
+        except AirflowNotFoundException as error:
+            raise TerminalAgentError(
+                "That connection does not exist. Create it in Airflow, or correct its id."
+            ) from error
+
+    @contextmanager
+    def _sorted_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (AgentRejected, AgentFailed, RunLost):
+            raise
+        except Exception as error:
+            failure = self.classify(error)
+            message = failure.message or str(error)
+            if failure.bucket is Bucket.TERMINAL:
+                agent = self._resolve_agent_ref().name
+                raise TerminalAgentError(
+                    f"{self.tool_name} (agent {agent}, connection {self.conn_id!r}): {message}",
+                    reached=failure.reached,
+                ) from error
+            if failure.bucket is Bucket.REPHRASE:
+                raise AgentRejected(message, reached=failure.reached) from error
+            if failure.agent_failed:
+                raise AgentFailed(message, reached=failure.reached) from error
+            raise

@@ -1,0 +1,44 @@
+"""Keeps the suite on loopback and out of the user's own Airflow. Runs before anything imports Airflow."""
+
+import atexit
+import json
+import os
+import runpy
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+GUARD = Path(__file__).parent / "support" / "guard"
+runpy.run_path(str(GUARD / "sitecustomize.py"))
+
+for name in [name for name in os.environ if name.startswith(("AIRFLOW", "AWS_", "AZURE_", "GOOGLE_"))]:
+    del os.environ[name]
+HOME = tempfile.mkdtemp(prefix="managed-agents-tests-")
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.update(
+    PYTHONPATH=os.pathsep.join([str(GUARD), str(Path(__file__).parent.parent)]),
+    AIRFLOW_HOME=HOME,
+    AIRFLOW__CORE__LOAD_EXAMPLES="False",
+    AIRFLOW__CORE__HOSTNAME_CALLABLE="socket.gethostname",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    AGENTSERVER_STATE_ROOT=os.path.join(HOME, "agentserver"),
+)
+
+settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def add_connection(monkeypatch):
+    """Define an Airflow connection for one test: ``add_connection("id", conn_type="aws", ...)``."""
+
+    def add(conn_id, **fields):
+        monkeypatch.setenv(f"AIRFLOW_CONN_{conn_id.upper()}", json.dumps(fields))
+        return conn_id
+
+    return add
