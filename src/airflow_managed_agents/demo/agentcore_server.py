@@ -1,0 +1,148 @@
+"""One AgentCore runtime on loopback: AWS's own container library, behind a stand-in for the gateway."""
+
+import json
+import logging
+import re
+import uuid
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bedrock_agentcore import BedrockAgentCoreApp
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+__all__ = ["ARN", "AgentCoreServer", "GatewayError"]
+
+#: A server answers to any ARN. This one is for a caller that needs just one.
+ARN = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/demo-0123456789"
+
+_SESSION_HEADER = "x-amzn-bedrock-agentcore-runtime-session-id"
+
+
+@dataclass(frozen=True)
+class GatewayError:
+    """An error that the service sends in place of the container's reply."""
+
+    status: int = 503
+    code: str = "ServiceUnavailableException"
+    message: str = "The service is unavailable."
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def response(self) -> JSONResponse:
+        headers = {"x-amzn-ErrorType": self.code, **self.headers}
+        return JSONResponse({"message": self.message}, self.status, headers)
+
+
+class AgentCoreServer:
+    """
+    Serve ``.app`` with :func:`loopback.serve`, once per agent. Signatures are required but not verified.
+
+    :param respond: The agent: from prompt to answer. It runs on the container's own event loop. If it
+        raises, the caller gets a 424.
+    :param refuse: Called with each prompt; a :class:`GatewayError` that it returns is sent instead.
+    """
+
+    def __init__(
+        self,
+        respond: Callable[[str], Awaitable[str]],
+        *,
+        refuse: Callable[[str], GatewayError | None] = lambda prompt: None,
+    ) -> None:
+        self.respond = respond
+        self.refuse = refuse
+        #: Errors for the next requests, one each.
+        self.errors: deque[GatewayError] = deque()
+        #: How many requests came, refused ones too.
+        self.requests = 0
+        #: The prompt and the session id of each request that reached the container, in order.
+        self.prompts: list[str] = []
+        self.sessions: list[str] = []
+        self.in_flight = self.max_in_flight = 0
+
+        async def entrypoint(payload: dict[str, Any]) -> dict[str, str]:
+            return {"result": await self.respond(payload["prompt"])}
+
+        container = BedrockAgentCoreApp()
+        container.entrypoint(entrypoint)
+        container.logger.setLevel(logging.CRITICAL)  # It writes a line to stderr for every call.
+        self.container: ASGIApp = container
+
+        # A plain function, since uvicorn takes a bound method for an app of the older ASGI 2.
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] == "http":
+                await self._gateway(Request(scope, receive), _with_request_id(send))
+
+        self.app: ASGIApp = app
+
+    @staticmethod
+    def connection(port: int) -> dict[str, Any]:
+        """The fields of an Airflow connection that leads here."""
+        extra = {"region_name": "us-east-1", "endpoint_url": f"http://127.0.0.1:{port}"}
+        return {"conn_type": "aws", "login": "LOOPBACKKEYID", "password": "loopback-dummy", "extra": extra}
+
+    async def _gateway(self, request: Request, send: Send) -> None:
+        body = await request.body()
+        prompt = _prompt(body)
+        self.requests += 1
+        error = _check(request) or (self.errors.popleft() if self.errors else self.refuse(prompt))
+        if error is None:
+            self.prompts.append(prompt)
+            self.sessions.append(request.headers[_SESSION_HEADER])
+            self.in_flight += 1
+            self.max_in_flight = max(self.max_in_flight, self.in_flight)
+            try:
+                error = await self._forward(request, body, send)
+            finally:
+                self.in_flight -= 1
+        if error is not None:
+            await error.response()(request.scope, request.receive, send)
+
+    async def _forward(self, request: Request, body: bytes, send: Send) -> GatewayError | None:
+        """Pass the container's reply on, unless it is an error: of that, the service keeps the status."""
+        unread = [{"type": "http.request", "body": body}]
+        status = 0
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await request.receive()
+
+        async def relay(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            if status < 400:
+                await send(message)
+
+        await self.container({**request.scope, "path": "/invocations"}, receive, relay)
+        if status < 400:
+            return None
+        return GatewayError(424, "RuntimeClientError", f"Received error ({status}) from runtime.")
+
+
+def _check(request: Request) -> GatewayError | None:
+    if request.method != "POST" or not re.fullmatch("/runtimes/arn:.+/invocations", request.scope["path"]):
+        return GatewayError(404, "UnknownOperationException", "No such operation.")
+    if not request.headers.get("authorization", "").startswith("AWS4-HMAC-SHA256 "):
+        return GatewayError(403, "AccessDeniedException", "The request is not signed.")
+    if not re.fullmatch("[A-Za-z0-9][A-Za-z0-9_-]{32,99}", request.headers.get(_SESSION_HEADER, "")):
+        return GatewayError(400, "ValidationException", "The session id is not valid.")
+    return None
+
+
+def _prompt(body: bytes) -> str:
+    """The body's ``prompt``, or the whole body if it has another shape."""
+    try:
+        return str(json.loads(body)["prompt"])
+    except (ValueError, LookupError, TypeError):
+        return body.decode(errors="replace")
+
+
+def _with_request_id(send: Send) -> Send:
+    async def stamped(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            request_id = (b"x-amzn-requestid", str(uuid.uuid4()).encode())
+            message = {**message, "headers": [*message.get("headers", ()), request_id]}
+        await send(message)
+
+    return stamped

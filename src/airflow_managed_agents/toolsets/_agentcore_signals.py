@@ -1,0 +1,98 @@
+"""The ways in which an AgentCore agent says, inside a 200, that it has no answer."""
+
+import json
+import re
+from typing import Any
+
+from airflow_managed_agents.exceptions import (
+    AgentFailed,
+    AgentRejected,
+    Reached,
+    TerminalAgentError,
+    TransientAgentError,
+)
+
+ANSWER_KEYS = ("result", "response", "output", "answer", "completion", "text", "content", "message")
+#: What may stand beside an answer without being part of it.
+METADATA_KEYS = frozenset(
+    {"checkpoint", "error", "metadata", "metrics", "model", "status", "success", "timestamp", "type", "usage"}
+    | {"requestId", "request_id", "sessionId", "session_id", "stopReason", "stop_reason"}
+)
+_REPORT_KEYS = METADATA_KEYS.union(ANSWER_KEYS, ("code", "details", "error_type", "reason"))
+
+_FILTERED = ("guardrail_intervened", "content_filtered", "refusal")
+_TOO_LONG = re.compile("MaxTokensReachedException|ContextWindowOverflowException")
+_OUTAGE = re.compile("Throttl(ing|ed)Exception|ServiceUnavailableException|ModelNetworkException")
+_UNSERIALISABLE = re.compile(r"""[:,] (b['"]|<|[A-Za-z_][\w.]*\()""")
+
+
+def unreadable(problem: str, fix: str = "Set read_answer to pick the answer out.") -> TerminalAgentError:
+    return TerminalAgentError(f"{problem} {fix}", reached=Reached.YES)
+
+
+def failure_in(report: Any) -> Exception:
+    """Return the error that stands for an agent's report of a failure."""
+    words = (report if isinstance(report, str) else json.dumps(report, ensure_ascii=False))[:2000]
+    if _TOO_LONG.search(words):
+        return AgentRejected(f"too_long: {words}")
+    if _OUTAGE.search(words):  # Not a crash, or a script could catch its way through the model's outage.
+        return TransientAgentError(f"The agent's model is throttled or down: {words}")
+    return AgentFailed(f"crashed: {words}")
+
+
+def check_report(value: Any, *, inner: bool = False) -> None:
+    """
+    Raise if a body or an event reports a failure.
+
+    An ``inner`` value may be the model's own data, so it counts only if it holds nothing but the report.
+    """
+    if isinstance(value, str) and value.startswith("{"):
+        try:
+            value, inner = json.loads(value), True
+        except ValueError:
+            return
+    if not isinstance(value, dict):
+        return
+    bare = value.keys() <= _REPORT_KEYS
+    if inner and not bare:
+        return
+    status, code = str(value.get("status")).lower(), value.get("statusCode")
+    if (
+        any(value.get(key) for key in ("error", "error_type", "errorMessage"))
+        or "error" in (status, value.get("type"))
+        or (isinstance(code, int) and code >= 400)
+        or (bare and not inner and (status in ("failed", "failure") or value.get("success") is False))
+        or value == {"error": ""}  # What str() makes of an exception with no message.
+    ):
+        raise failure_in(value["error"] if len(value) == 1 and value.get("error") else value)
+
+
+def check_stop_reason(reason: Any, text: Any = "") -> None:
+    """Raise unless the model stopped because it had finished. ``text`` is what it said."""
+    if not isinstance(reason, str):
+        return
+    if reason in _FILTERED:
+        raise AgentRejected(f"content_filter: the agent stopped with {reason}. {text!s:.500}".strip())
+    if reason == "max_tokens" or reason.startswith("limit_") or reason.endswith("_exceeded"):
+        raise AgentRejected(f"too_long: the agent stopped with {reason}.")
+    if reason in ("interrupt", "interrupted", "checkpoint", "tool_use"):
+        raise unreadable(
+            f"The agent stopped with {reason}: it waits for its caller.",
+            "Have it run its own tools, ask for no approval, and end with text.",
+        )
+    if reason == "cancelled" or reason.startswith("malformed_"):
+        raise AgentFailed(f"crashed: the agent stopped with {reason}.")
+
+
+def is_repr(text: str) -> bool:
+    """Whether this is what AWS's server library sends, in place of JSON, for a value it cannot serialise."""
+    if text.startswith(("{'", "[{'")) and text.endswith(("}", "]")):
+        return _UNSERIALISABLE.search(text) is not None
+    return re.fullmatch(r"<[\w.<> ]{1,300} at 0x[0-9a-f]+>", text) is not None
+
+
+def sent_a_repr() -> TerminalAgentError:
+    return unreadable(
+        "The agent sent a Python repr, not JSON, as happens when its reply holds bytes or other objects.",
+        "Have it return or yield only text or JSON data.",
+    )

@@ -1,0 +1,219 @@
+"""Agents on Amazon Bedrock AgentCore Runtime."""
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets._agentcore_errors import classify_aws, credentials_quoted_in
+from airflow_managed_agents.toolsets._agentcore_replies import decode_reply, read_reply, require_answer
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
+from airflow_managed_agents.toolsets.vendor import VendorToolset
+from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, POOL_SIZE, silence_limit
+
+__all__ = ["AgentCoreToolset"]
+
+_ARN = re.compile(r"arn:[a-z-]+:bedrock-agentcore:(?P<region>[a-z0-9-]+):\d+:runtime/[\w/-]+", re.ASCII)
+_OWN_PARAMETERS = {"agentRuntimeArn", "payload", "qualifier", "runtimeSessionId"}
+
+
+class AgentCoreToolset(VendorToolset[Any]):
+    """
+    An agent on Amazon Bedrock AgentCore Runtime. Needs the ``amazon`` extra.
+
+    The other arguments are those of :class:`BaseManagedAgentToolset`; ``timeout`` defaults to 15 minutes.
+
+    :param agent_runtime_arn: The runtime's ARN. (templated)
+    :param qualifier: The runtime endpoint's name; ``None`` is the default endpoint. (templated)
+    :param aws_conn_id: The AWS connection; ``None`` takes the machine's own credentials. (templated)
+    :param region_name: Defaults to the region in the ARN. (templated)
+    :param verify: Whether to check TLS certificates, or the path of a CA bundle.
+    :param botocore_config: Replaces the connection's ``config_kwargs``. Retries, the read timeout and the
+        pool's size are ignored in both.
+    :param invoke_agent_runtime_kwargs: More parameters for the API, such as ``runtimeUserId``. (templated)
+    :param build_payload: Makes the request's body from the :class:`AgentCall` (``prompt``, ``key``,
+        ``call_id``). Text and bytes are sent as they are, anything else as JSON.
+    :param read_answer: Picks the answer from the decoded reply: a JSON value, text, bytes, or the list of a
+        stream's events. It is not called for a reply that reports an error or is cut off.
+    :param idle_session_timeout: The runtime's idle timeout in seconds. A retry that comes later than this
+        starts its conversations over.
+    """
+
+    extra = "amazon"
+    default_timeout = 900.0
+    holds_conversations = True
+    agent_template_fields = (
+        "agent_runtime_arn",
+        "qualifier",
+        "aws_conn_id",
+        "region_name",
+        "invoke_agent_runtime_kwargs",
+    )
+
+    def __init__(
+        self,
+        *,
+        agent_runtime_arn: str,
+        qualifier: str | None = None,
+        aws_conn_id: str | None = "aws_default",
+        region_name: str | None = None,
+        verify: bool | str | None = None,
+        botocore_config: Mapping[str, Any] | None = None,
+        invoke_agent_runtime_kwargs: Mapping[str, Any] | None = None,
+        build_payload: Callable[[AgentCall], Any] | None = None,
+        read_answer: Callable[[Any], Any] | None = None,
+        idle_session_timeout: float = 900.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        for name, function in (("build_payload", build_payload), ("read_answer", read_answer)):
+            if function is not None and not callable(function):
+                raise ValueError(f"{name} must be a function of one argument, not {function!r}.")
+        if clash := _OWN_PARAMETERS.intersection(invoke_agent_runtime_kwargs or ()):
+            raise ValueError(
+                f"invoke_agent_runtime_kwargs cannot set {', '.join(sorted(clash))}. Use agent_runtime_arn, "
+                "qualifier and build_payload; for a session, use conversation= or shared=True."
+            )
+        if not (isinstance(idle_session_timeout, int | float) and idle_session_timeout > 0):
+            raise ValueError(f"idle_session_timeout must be positive seconds, not {idle_session_timeout!r}.")
+        self.agent_runtime_arn = agent_runtime_arn
+        self.qualifier = qualifier
+        self.aws_conn_id = aws_conn_id
+        self.region_name = region_name
+        self.verify = verify
+        self.botocore_config = botocore_config
+        self.invoke_agent_runtime_kwargs = dict(invoke_agent_runtime_kwargs or {})
+        self.build_payload = build_payload
+        self.read_answer = read_answer
+        self.conversation_lifetime = idle_session_timeout
+
+    @property
+    def agent_ref(self) -> ManagedAgentRef:
+        # An ARN names its account and region, so the connection adds nothing to the agent's identity.
+        return ManagedAgentRef("aws.bedrock_agentcore", self.agent_runtime_arn, self.qualifier or None)
+
+    @property
+    def conn_id(self) -> str | None:
+        return self.aws_conn_id
+
+    def classify(self, error: BaseException) -> Failure:
+        return classify_aws(error) or super().classify(error)
+
+    def _connect(self) -> Any:
+        from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
+        from botocore.config import Config
+
+        if not (arn := _ARN.fullmatch(str(self.agent_runtime_arn))):
+            raise TerminalAgentError(
+                "agent_runtime_arn must look like arn:aws:bedrock-agentcore:REGION:ACCOUNT:runtime/ID."
+            )
+        defaults = Config(connect_timeout=CONNECT_SECONDS, tcp_keepalive=True)
+        fixed = Config(
+            retries={"mode": "standard", "total_max_attempts": 1},  # max_attempts=1 would send twice.
+            read_timeout=silence_limit(self.timeout),
+            max_pool_connections=POOL_SIZE,
+        )
+        try:
+            hook = BedrockAgentCoreHook(
+                aws_conn_id=self.aws_conn_id,
+                region_name=self.region_name or arn["region"],
+                verify=self.verify,
+                config=dict(self.botocore_config) if self.botocore_config else None,
+            )
+            return hook.get_client_type(hook.region_name, defaults.merge(hook.config).merge(fixed))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise TerminalAgentError(
+                f"The AWS client cannot be set up ({error}). Check the connection and botocore_config."
+            ) from error
+
+    async def _send(self, client: Any, call: AgentCall) -> Any:
+        # Never the call id: a call that is sent again must not find its first attempt in the agent's memory.
+        session_id = (call.in_conversation and call.handle) or f"airflow-{uuid.uuid4().hex}"
+        answer = await in_thread(self._exchange, client, call, session_id)
+        if call.in_conversation:
+            call.handle = session_id
+        return answer
+
+    def _exchange(self, client: Any, call: AgentCall, session_id: str) -> Any:
+        response = self._request(client, call, session_id)
+        content_type = response.get("contentType", "")
+        with closing(response["response"]) as body:
+            if self.read_answer is None:
+                fields = self._output.schema.get("properties", ()) if self._output else ()
+                return read_reply(content_type, _chunks(body), call, fields)
+            reply = decode_reply(content_type, _chunks(body), call)
+        return require_answer(_apply(self.read_answer, reply))
+
+    def _request(self, client: Any, call: AgentCall, session_id: str) -> Any:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        parameters = {
+            "contentType": "application/json",
+            "accept": "application/json, text/event-stream",
+            **self.invoke_agent_runtime_kwargs,
+            **({"qualifier": self.qualifier} if self.qualifier else {}),
+            "agentRuntimeArn": self.agent_runtime_arn,
+            "runtimeSessionId": session_id,
+            "payload": self._payload(call),
+        }
+        if call.abandoned:
+            raise TransientAgentError("The call was abandoned before it was sent.", reached=Reached.NO)
+        try:
+            response = client.invoke_agent_runtime(**parameters)
+        except (BotoCoreError, ClientError) as error:
+            if isinstance(error, ClientError):
+                call.request_id = error.response.get("ResponseMetadata", {}).get("RequestId")
+                error.add_note(f"Session id {session_id}, request id {call.request_id}.")
+            if problem := credentials_quoted_in(error):
+                raise TerminalAgentError(problem) from None
+            raise
+        call.request_id = response["ResponseMetadata"].get("RequestId")
+        return response
+
+    def _payload(self, call: AgentCall) -> bytes:
+        if self.build_payload is None:
+            return json.dumps({"prompt": call.prompt}).encode()
+        try:
+            payload = self.build_payload(call)
+            if payload is None:
+                raise ValueError("it returned None")
+            text = payload if isinstance(payload, str | bytes) else json.dumps(payload, allow_nan=False)
+            return text if isinstance(text, bytes) else text.encode()
+        except Exception as error:
+            raise TerminalAgentError(
+                f"build_payload failed ({type(error).__name__}: {error}). It gets an AgentCall, and must "
+                "return JSON data, text or bytes."
+            ) from error
+
+
+def _apply(read_answer: Callable[[Any], Any], reply: Any) -> Any:
+    try:
+        return read_answer(reply)
+    except Exception as error:
+        failure = classify_by_type(error)
+        if failure.bucket is Bucket.REPHRASE or failure.agent_failed:
+            raise
+        # A retry would pay the agent again to meet the same fault.
+        raise TerminalAgentError(
+            f"read_answer failed on the reply, a {type(reply).__name__} ({type(error).__name__}: {error}).",
+            reached=Reached.YES,
+        ) from error
+
+
+def _chunks(body: Any) -> Iterator[bytes]:
+    """Yield bytes as they come. ``body.read(n)`` waits for all n, so a trickle would outlive its call."""
+    from botocore.exceptions import ResponseStreamingError
+    from urllib3.exceptions import HTTPError
+
+    with body as raw:
+        raw.enforce_content_length = True  # botocore turns this off, and checks in the read that we bypass.
+        try:
+            yield from raw.stream(2**16)
+        except HTTPError as error:
+            raise ResponseStreamingError(error=error) from error
