@@ -47,7 +47,7 @@ class _Adapter(HTTPAdapter):
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
         if not verify or cert:
-            super().cert_verify(conn, url, verify, cert)
+            super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
 
     def _context(self, authorities: str) -> ssl.SSLContext:
         with self._lock:
@@ -75,7 +75,7 @@ def pooled_session(session: requests.Session | None = None) -> requests.Session:
     adapter = _Adapter()
     session.mount("https://", adapter)
     session.mount("http://", adapter)
-    session.resolve_redirects = lambda *args, **kwargs: iter(())  # type: ignore[method-assign,assignment]
+    session.resolve_redirects = lambda *args, **kwargs: iter(())  # type: ignore[method-assign]
     session.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))
     # With no auth of its own, a session lets .netrc replace the Authorization header.
     session.auth = session.auth or (lambda request: request)

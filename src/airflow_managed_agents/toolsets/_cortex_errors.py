@@ -1,0 +1,63 @@
+"""What Snowflake's HTTP errors mean. Nothing here does I/O."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from airflow_managed_agents.toolsets._transport import classify_transport
+from airflow_managed_agents.toolsets.failures import (
+    Bucket,
+    Failure,
+    Reached,
+    classify_by_type,
+    read_retry_after,
+)
+
+_BEFORE_THE_RUN = "This happened before the prompt was sent."
+
+_FIXES = {
+    400: "Check the agent's definition, and that the user's default role may use its tools. Where Snowflake "
+    "has no background runs, set background=False.",
+    401: "Check the connection's token, key or OAuth client, and the account's network policy. An expired "
+    "programmatic access token must be replaced.",
+    403: "Grant the user's default role SNOWFLAKE.CORTEX_AGENT_USER, and USAGE on the agent and its tools.",
+    404: "Check the account, database, schema and agent_name, and that the user's default role may use them.",
+}
+
+
+def mark_unsent(error: BaseException) -> None:
+    """Record that an error came from a request ahead of the run, for a token or a thread."""
+    if not _is_unsent(error):
+        error.add_note(_BEFORE_THE_RUN)
+
+
+def status_of(error: BaseException) -> int | None:
+    """The status of a ``requests.HTTPError``."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status if isinstance(status, int) else None
+
+
+def classify_error(error: BaseException) -> Failure:
+    """Sort any error of a call to a Cortex agent."""
+    failure = classify_by_type(error)
+    if not hasattr(error, "reached"):  # Ours say it themselves, whatever caused them.
+        if status := status_of(error):
+            failure = _classify_status(status, str(error), error.response.headers)  # type: ignore[attr-defined]
+        else:
+            failure = classify_transport(error) or failure
+    return replace(failure, reached=Reached.NO) if _is_unsent(error) else failure
+
+
+def _classify_status(status: int, said: str, headers: Mapping[str, str]) -> Failure:
+    if status == 429:
+        return Failure(Bucket.TRANSIENT, Reached.NO, throttled=True, retry_after=read_retry_after(headers))
+    if status in (408, 409) or status >= 500:
+        return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=read_retry_after(headers))
+    if status == 413:
+        return Failure(Bucket.REPHRASE, Reached.NO, message=f"too_long: {said}")
+    fix = _FIXES.get(status, "Check the connection's account and host.")
+    reached = Reached.NO if status >= 400 else Reached.MAYBE  # A redirect may follow a request that ran.
+    return Failure(Bucket.TERMINAL, reached, message=f"{said.rstrip('.')}. {fix}")
+
+
+def _is_unsent(error: BaseException) -> bool:
+    return _BEFORE_THE_RUN in getattr(error, "__notes__", ())

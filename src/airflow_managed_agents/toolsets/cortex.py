@@ -1,0 +1,92 @@
+"""Snowflake Cortex Agents."""
+
+from typing import TYPE_CHECKING, Any
+
+from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets._cortex_errors import classify_error
+from airflow_managed_agents.toolsets._cortex_runs import Run
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
+from airflow_managed_agents.toolsets.failures import Failure
+from airflow_managed_agents.toolsets.vendor import VendorToolset
+
+if TYPE_CHECKING:
+    from airflow_managed_agents.toolsets._cortex_client import CortexClient
+
+__all__ = ["CortexAgentToolset"]
+
+#: Snowflake ends a run that is not in the background after this long.
+_PLAIN_RUN_SECONDS = 900.0
+
+
+class CortexAgentToolset(VendorToolset["CortexClient"]):
+    """
+    A Snowflake Cortex agent as a tool. The answer is its text, followed by its tables and sources.
+
+    The other arguments are those of ``BaseManagedAgentToolset``; ``timeout`` defaults to 15 minutes.
+
+    :param database: The agent's database. Templated.
+    :param schema: The agent's schema. Templated.
+    :param agent_name: The agent's name. Templated.
+    :param snowflake_conn_id: A Snowflake connection with a programmatic access token, a key pair or OAuth.
+        Templated.
+    :param background: Whether a run outlives its connection, so that it can be re-attached and cancelled.
+        ``None`` turns that on in a durable workflow, or when ``timeout`` is past 15 minutes.
+    """
+
+    extra = "snowflake"
+    default_timeout = _PLAIN_RUN_SECONDS
+    holds_conversations = True
+    agent_template_fields = ("database", "schema", "agent_name", "snowflake_conn_id")
+
+    def __init__(
+        self,
+        *,
+        database: str,
+        schema: str,
+        agent_name: str,
+        snowflake_conn_id: str = "snowflake_default",
+        background: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.database = database
+        self.schema = schema
+        self.agent_name = agent_name
+        self.snowflake_conn_id = snowflake_conn_id
+        self.background = background
+        for name in CortexAgentToolset.agent_template_fields:
+            if (value := getattr(self, name)) is None or value == "":
+                raise ValueError(f"{name} is required for the Cortex agent {self.tool_name!r}.")
+        if background not in (None, True, False):
+            raise ValueError(f"background must be True, False or None, not {background!r}.")
+
+    @property
+    def conn_id(self) -> str:
+        return self.snowflake_conn_id
+
+    @property
+    def agent_ref(self) -> ManagedAgentRef:
+        # Two accounts may each have an agent of this name, and only the connection tells them apart.
+        name = f"{self.snowflake_conn_id}/{self.database}.{self.schema}.{self.agent_name}"
+        return ManagedAgentRef("snowflake.cortex", name)
+
+    def classify(self, error: BaseException) -> Failure:
+        return classify_error(error)
+
+    def _connect(self) -> "CortexClient":
+        from airflow_managed_agents.toolsets._cortex_client import CortexClient
+
+        return CortexClient(self.snowflake_conn_id, self.database, self.schema, self.agent_name, self.timeout)
+
+    async def _send(self, client: "CortexClient", call: AgentCall) -> str:
+        background = self.background
+        if background is None:
+            background = call.durable or self.timeout is None or self.timeout > _PLAIN_RUN_SECONDS
+        return await in_thread(Run(client, call, self.timeout).start, background)
+
+    async def _collect(self, client: "CortexClient", call: AgentCall, run_id: str) -> str:
+        return await in_thread(Run(client, call, self.timeout).collect, run_id)
+
+    async def _stop(self, client: "CortexClient", run_id: str) -> None:
+        await in_thread(client.cancel, run_id)
