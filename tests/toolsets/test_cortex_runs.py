@@ -129,7 +129,7 @@ def test_turn_that_was_not_saved_does_not_lose_history_silently(cortex):
 )
 def test_when_a_run_goes_to_the_background(cortex, options, durable, background):
     announced = []
-    call = AgentCall(durable=durable, on_started=lambda run_id, served_by: announced.append(run_id))
+    call = AgentCall(durable=durable, on_started=lambda *_: announced.append(call.run_id))
     assert consult(cortex.toolset(**options), call=call) == "re: hi"
     assert announced == (["1-2"] if background else [])
     assert sum(map(len, cortex.seen.values())) == (2 if background else 1)
