@@ -1,0 +1,161 @@
+"""Single requests to one Foundry agent's endpoint. This module loads the SDK, so import it on first use."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote, urlencode
+
+from airflow.providers.microsoft.azure.hooks.ai_agents import AzureAIAgentsHook
+from airflow.sdk import Connection
+from airflow.sdk.log import mask_secret
+from azure.ai.projects import AIProjectClient
+from azure.core.exceptions import HttpResponseError
+from azure.core.pipeline.policies import RequestIdPolicy, UserAgentPolicy
+from azure.core.pipeline.transport import RequestsTransport
+from azure.core.rest import HttpRequest
+from azure.identity import get_bearer_token_provider
+
+from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.threads import supervisor_lock
+from airflow_managed_agents.toolsets._session import pooled_session
+from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, watched
+
+if TYPE_CHECKING:
+    from azure.core.credentials import TokenCredential
+
+_SCOPE = "https://ai.azure.com/.default"
+# Escapes and envelopes make a reply larger than its answer.
+_REPLY_BYTES = 2 * MAX_ANSWER_BYTES
+_REQUEST_IDS = ("apim-request-id", "x-request-id", "x-agent-invocation-id")
+
+
+class Reply(NamedTuple):
+    status: int
+    content_type: str
+    session_id: str | None
+    chunks: Iterator[bytes]
+
+
+class _Hook(AzureAIAgentsHook):
+    def resolve(self, conn_id: str | None) -> tuple[str, "TokenCredential"]:
+        """Return the project endpoint and the credential. ``get_conn`` has no way to set a transport."""
+        blank = Connection(conn_id="", conn_type=self.conn_type)
+        connection = blank if conn_id is None else self.get_connection(conn_id)
+        return self._get_endpoint(connection), self._get_credential(connection)
+
+
+class _Tokens:
+    """Azure's cached token, fetched by one thread at a time. Those that waited share its failure too."""
+
+    def __init__(self, credential: "TokenCredential") -> None:
+        self._fetch = get_bearer_token_provider(credential, _SCOPE)
+        self._lock = threading.Lock()
+        self._masked = ""
+        self._failure: tuple[float, Exception] | None = None
+
+    def get(self) -> str:
+        asked = time.monotonic()
+        with self._lock:
+            if self._failure and self._failure[0] > asked:
+                raise self._failure[1]
+            try:
+                token = self._fetch()
+            except Exception as error:
+                self._failure = (time.monotonic(), error)
+                raise
+            if token != self._masked:
+                with supervisor_lock:
+                    mask_secret(token)
+                self._masked = token
+            return token
+
+
+class FoundryClient:
+    """Thread-safe. Both protocols go through the project client's pipeline, so they fail the same way."""
+
+    def __init__(
+        self,
+        *,
+        agent_name: str,
+        conn_id: str | None,
+        endpoint: str | None,
+        api_version: str,
+        user_isolation_key: str | None,
+    ) -> None:
+        if not (isinstance(agent_name, str) and agent_name.strip(". ")):
+            raise TerminalAgentError(f"agent_name is {agent_name!r}. Give the name of a deployed agent.")
+        key = None if user_isolation_key is None else str(user_isolation_key)
+        if key is not None and not (key and key == key.strip() and key.isascii() and key.isprintable()):
+            raise TerminalAgentError("user_isolation_key goes in a header: it must be one line of ASCII.")
+        try:
+            endpoint, credential = _Hook(conn_id or "", endpoint, api_version).resolve(conn_id)
+        except ValueError as error:
+            raise TerminalAgentError(str(error)) from error
+        if not endpoint.lower().startswith("https://"):
+            raise TerminalAgentError(
+                "The project endpoint must look like https://RESOURCE.services.ai.azure.com/api/projects/NAME."
+            )
+        self._tokens = _Tokens(credential)
+        self._project = AIProjectClient(
+            endpoint,
+            credential,
+            allow_preview=True,
+            # Of the usual policies, three resend a request and one logs its headers at INFO.
+            policies=[RequestIdPolicy(), UserAgentPolicy(sdk_moniker="airflow-provider-managed-agents")],
+            transport=RequestsTransport(session=pooled_session(), connection_data_block_size=2**16),
+        )
+        name = quote(agent_name, safe="")
+        self._base = f"{endpoint}/agents/{name}/endpoint/protocols"
+        self._api_version = api_version
+        self._headers = {"Content-Type": "application/json"}
+        if key:
+            self._headers["x-ms-user-isolation-key"] = key
+        # Agents of a kind that is in preview need an opt-in, whose value changes with the SDK's version.
+        with self._project.get_openai_client(agent_name=name) as openai:
+            if isinstance(features := openai.default_headers.get("Foundry-Features"), str):
+                self._headers["Foundry-Features"] = features
+
+    @contextmanager
+    def open(
+        self,
+        method: str,
+        path: str,
+        call: AgentCall,
+        *,
+        silence: float | None,
+        body: bytes | None = None,
+        session_id: str | None = None,
+        outlive: bool = False,
+    ) -> Iterator[Reply]:
+        """
+        Send one request and yield its reply, unread. Blocking.
+
+        :param silence: The seconds for which the server may send nothing.
+        :param outlive: Whether the reply can still be read once the call is abandoned.
+        """
+        query = {"api-version": self._api_version} | ({"agent_session_id": session_id} if session_id else {})
+        headers = {**self._headers, "Authorization": f"Bearer {self._tokens.get()}"}
+        if call.abandoned:
+            raise TransientAgentError("The call was abandoned before it was sent.", reached=Reached.NO)
+        request = HttpRequest(
+            method, f"{self._base}/{path}?{urlencode(query)}", headers=headers, content=body
+        )
+        sent = self._project.send_request(
+            request, stream=True, connection_timeout=CONNECT_SECONDS, read_timeout=silence
+        )
+        with closing(sent) as response:
+            if method == "POST" or call.request_id is None:  # A poll's id says nothing about the run.
+                call.request_id = next(filter(None, map(response.headers.get, _REQUEST_IDS)), None)
+            if response.status_code >= 300:
+                response.read()
+                raise HttpResponseError(response=response)
+            yield Reply(
+                response.status_code,
+                response.content_type or "",
+                response.headers.get("x-agent-session-id"),
+                watched(response.iter_bytes(), AgentCall() if outlive else call, _REPLY_BYTES),
+            )

@@ -1,0 +1,137 @@
+"""
+The bodies of Foundry's Invocations protocol, whose shapes the agent's author picks. Nothing here does I/O.
+
+The common shapes are the same as on AgentCore. This module adds the habits of Azure's library and samples.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._agentcore_envelopes import unwrap
+from airflow_managed_agents.toolsets._agentcore_replies import decode_reply, require_answer
+from airflow_managed_agents.toolsets._agentcore_signals import failure_in
+from airflow_managed_agents.toolsets._agentcore_stream import Stream
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
+
+_EVENTS = "text/event-stream"
+_IDS = ("invocation_id", "agent_session_id")
+_UNFINISHED = ("accepted", "queued", "pending", "running", "in_progress")
+
+
+def write_request(call: AgentCall, build_payload: Callable[[AgentCall], Any] | None) -> bytes:
+    if build_payload is None:
+        return json.dumps({"message": call.prompt}).encode()
+    try:
+        if (payload := build_payload(call)) is None:
+            raise ValueError("it returned None")
+        if not isinstance(payload, str | bytes):
+            payload = json.dumps(payload, allow_nan=False)
+        return payload.encode() if isinstance(payload, str) else bytes(payload)
+    except Exception as error:
+        raise TerminalAgentError(
+            f"build_payload failed ({type(error).__name__}: {error}). It gets an AgentCall, and must return "
+            "JSON data, text or bytes."
+        ) from error
+
+
+def read_invocation(
+    status: int,
+    content_type: str,
+    body: bytes,
+    call: AgentCall,
+    *,
+    read_answer: Callable[[Any], Any] | None = None,
+    fields: Collection[str] = (),
+) -> Any:
+    """Return the answer. ``fields`` are the ``output_type``'s, which are not to be taken for an envelope."""
+    if status == 202:
+        raise _only_accepted()
+    content_type = content_type.lower()
+    if _is_json_lines(content_type, body):
+        content_type, body = _EVENTS, _as_events(body)
+    reply = decode_reply(content_type, [body], call)
+    _check_status(reply[-1] if content_type.startswith(_EVENTS) else reply)
+    if read_answer is not None:
+        return require_answer(_apply(read_answer, reply))
+    if isinstance(reply, bytes):
+        raise TerminalAgentError(
+            f"The reply's content type is {content_type!r}, not JSON, text or events. Set read_answer to "
+            "pick the answer out.",
+            reached=Reached.YES,
+        )
+    tally = AgentCall(warnings=call.warnings)  # The tokens have been counted.
+    if not content_type.startswith(_EVENTS):
+        data = _without_ids(reply, fields)
+        only_ids = reply and not data
+        return require_answer(None if only_ids else unwrap(data, tally, fields))
+    if _kind(reply[-1]) == "token" and not body.rstrip().endswith(b"[DONE]"):
+        raise TransientAgentError("The agent's stream of tokens ended without its done event.")
+    stream = Stream(tally, fields)
+    for event in reply:
+        if _kind(event) == "done" and isinstance(event.get("full_text"), str):
+            event = {"result": event["full_text"]}
+        stream.add(_without_ids(event, fields))
+    return require_answer(stream.answer())
+
+
+def _check_status(last: Any) -> None:
+    """Raise if the reply ends on a report, in the form of Azure's samples, that the run has no result."""
+    status = last.get("status") if isinstance(last, dict) and "invocation_id" in last else None
+    if status in _UNFINISHED:
+        raise _only_accepted()
+    if status == "cancelled":
+        raise TransientAgentError("The invocation was cancelled before it finished.")
+    if status == "failed":
+        raise failure_in(last)
+
+
+def _is_json_lines(content_type: str, body: bytes) -> bool:
+    # The streaming example of Azure's library sends bare lines under the content type of events.
+    if content_type.startswith(_EVENTS):
+        return re.match(rb"\s*(:[^\n]*\n\s*)*\{", body) is not None
+    return content_type.startswith(("application/x-ndjson", "application/ndjson", "application/jsonl"))
+
+
+def _as_events(body: bytes) -> bytes:
+    lines = [line for line in map(bytes.strip, body.splitlines()) if line and not line.startswith(b":")]
+    for line in lines:
+        try:
+            json.loads(line)
+        except (ValueError, RecursionError):
+            raise TransientAgentError("A line of the agent's stream is not whole JSON.") from None
+    return b"".join(b"data: %b\n\n" % line for line in lines)
+
+
+def _kind(event: Any) -> Any:
+    return event.get("type") if isinstance(event, dict) else None
+
+
+def _without_ids(value: Any, fields: Collection[str]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: item for key, item in value.items() if key in fields or key not in _IDS}
+
+
+def _only_accepted() -> TerminalAgentError:
+    return TerminalAgentError(
+        "The agent accepted the request and is still working, but Invocations has no standard way to collect "
+        "a result. Have it answer in its reply, or serve the Responses protocol.",
+        reached=Reached.YES,
+    )
+
+
+def _apply(read_answer: Callable[[Any], Any], reply: Any) -> Any:
+    try:
+        return read_answer(reply)
+    except Exception as error:
+        failure = classify_by_type(error)
+        if failure.bucket is Bucket.REPHRASE or failure.agent_failed:
+            raise
+        raise TerminalAgentError(
+            f"read_answer failed on the reply, a {type(reply).__name__} ({type(error).__name__}: {error}).",
+            reached=Reached.YES,
+        ) from error

@@ -1,0 +1,142 @@
+"""One run over Foundry's Responses protocol: starting it, polling it, cancelling it."""
+
+import asyncio
+import json
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets._foundry_errors import classify_sdk_error
+from airflow_managed_agents.toolsets._foundry_replies import (
+    Json,
+    is_running,
+    read_answer,
+    read_id,
+    read_response,
+    read_usage,
+)
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
+from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS
+
+if TYPE_CHECKING:
+    from airflow_managed_agents.toolsets._foundry_client import FoundryClient
+
+log = logging.getLogger(__name__)
+
+_PATH = "openai/responses"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
+#: The seconds for which polls may fail in a row.
+_PATIENCE = 120.0
+
+
+async def run(client: "FoundryClient", call: AgentCall, *, background: bool, silence: float | None) -> str:
+    """Start a response and return its answer."""
+    response = await in_thread(_start, client, call, background, silence)
+    if is_running(response):
+        run_id = read_id(response)
+        await asyncio.sleep(_FIRST_PAUSE)
+        try:
+            response = await _wait(client, call, run_id, is_new=True)
+        except Exception:
+            if not call.durable:  # No later try will collect it.
+                await in_thread(_cancel_orphan, client, run_id)
+            raise
+    _count_tokens(response, call)
+    return _answer(response, call)
+
+
+async def collect(client: "FoundryClient", call: AgentCall, run_id: str) -> str:
+    """Return the answer of a response that an earlier try started."""
+    response = await _wait(client, call, run_id, is_new=False)
+    _count_tokens(response, call)
+    if (status := response.get("status")) in ("failed", "cancelled"):
+        raise RunLost(f"Response {run_id} ended as {status}.")
+    return _answer(response, call)
+
+
+def cancel(client: "FoundryClient", run_id: str) -> None:
+    """Blocking. Foundry refuses to cancel a response that has completed, and that is raised."""
+    with client.open("POST", f"{_PATH}/{run_id}/cancel", AgentCall(), silence=CONNECT_SECONDS):
+        pass
+
+
+def _start(client: "FoundryClient", call: AgentCall, background: bool, silence: float | None) -> Json:
+    body: Json = {"input": call.prompt}
+    if background:
+        body["background"] = True
+    if background or call.in_conversation:
+        body["store"] = True
+    if call.in_conversation and call.handle:
+        body |= json.loads(call.handle)
+    payload = json.dumps(body).encode()
+    # The reply must be read even if the call is abandoned meanwhile, or the run could not be cancelled.
+    with client.open("POST", _PATH, call, silence=silence, body=payload, outlive=background) as reply:
+        response = read_response(reply.content_type, reply.chunks)
+    if is_running(response):
+        if call.abandoned:
+            _cancel_orphan(client, read_id(response))
+        else:
+            call.started(read_id(response))
+    return response
+
+
+async def _wait(client: "FoundryClient", call: AgentCall, run_id: str, *, is_new: bool) -> Json:
+    """Poll until the response ends. The run exists, so whatever is raised has reached the agent."""
+    pause, last_seen = _FIRST_PAUSE, time.monotonic()
+    while True:
+        asked_pause = 0.0
+        try:
+            response = await in_thread(_fetch, client, call, run_id)
+        except Exception as error:
+            failure = classify_sdk_error(error) or classify_by_type(error)
+            if getattr(error, "status_code", None) in (404, 410):
+                if not is_new:
+                    raise RunLost(f"Foundry no longer has response {run_id}.") from error
+                failure = Failure(Bucket.TRANSIENT)  # A new response may not be readable yet.
+            problem = f"Response {run_id} was started but cannot be read: {failure.message or error}"
+            if failure.bucket is not Bucket.TRANSIENT:
+                raise TerminalAgentError(problem, reached=Reached.YES) from error
+            asked_pause = failure.retry_after or 0.0
+            if time.monotonic() + asked_pause - last_seen > _PATIENCE:
+                raise TransientAgentError(problem) from error
+        else:
+            if not is_running(response):
+                return response
+            last_seen = time.monotonic()
+        await asyncio.sleep(max(pause, asked_pause))
+        pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+
+def _fetch(client: "FoundryClient", call: AgentCall, run_id: str) -> Json:
+    with client.open("GET", f"{_PATH}/{run_id}", call, silence=CONNECT_SECONDS) as reply:
+        response = read_response(reply.content_type, reply.chunks)
+    if "status" not in response:  # It says nothing about the run, which may well go on.
+        raise TransientAgentError(f"A poll was answered with {response!r:.200}.")
+    return response
+
+
+def _cancel_orphan(client: "FoundryClient", run_id: str) -> None:
+    try:
+        cancel(client, run_id)
+    except Exception as error:
+        log.warning("Could not cancel response %s: %r", run_id, error)
+
+
+def _count_tokens(response: Json, call: AgentCall) -> None:
+    sent, received = read_usage(response)
+    call.input_tokens += sent
+    call.output_tokens += received
+
+
+def _answer(response: Json, call: AgentCall) -> str:
+    answer = read_answer(response)
+    if call.in_conversation:
+        # The first field carries the history. Without the second, each turn would get a new sandbox.
+        next_turn = {"previous_response_id": read_id(response)}
+        if isinstance(session_id := response.get("agent_session_id"), str):
+            next_turn["agent_session_id"] = session_id
+        call.handle = json.dumps(next_turn)
+    return answer

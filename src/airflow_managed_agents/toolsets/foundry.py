@@ -1,0 +1,166 @@
+"""An agent on Microsoft Foundry as a toolset."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from airflow_managed_agents.exceptions import Reached, TerminalAgentError
+from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets import _foundry_responses
+from airflow_managed_agents.toolsets._foundry_errors import classify_sdk_error
+from airflow_managed_agents.toolsets._foundry_invocations import read_invocation, write_request
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
+from airflow_managed_agents.toolsets.failures import Failure
+from airflow_managed_agents.toolsets.vendor import VendorToolset
+from airflow_managed_agents.toolsets.wire import silence_limit
+
+if TYPE_CHECKING:
+    from airflow_managed_agents.toolsets._foundry_client import FoundryClient
+
+__all__ = ["FoundryAgentToolset"]
+
+# Foundry states no limit for a plain request. This is how long Azure's own client waits for one.
+_PLAIN_REQUEST_SECONDS = 600.0
+# Foundry keeps a Responses agent's history for 30 days. An Invocations agent keeps its own, and may lose
+# it when the sandbox goes to sleep.
+_CONVERSATION_SECONDS = {"responses": 30 * 86400.0, "invocations": 15 * 60.0}
+
+
+class FoundryAgentToolset(VendorToolset["FoundryClient"]):
+    """
+    An agent on Microsoft Foundry, over the Responses or the Invocations protocol. Needs the ``azure`` extra.
+
+    The other arguments are those of ``BaseManagedAgentToolset``. ``timeout`` defaults to 600 seconds.
+
+    :param agent_name: The agent's name in its project. Templated.
+    :param protocol: The protocol that the agent serves.
+    :param azure_ai_agents_conn_id: The connection. ``None`` takes the machine's credentials, and needs
+        ``endpoint``. Templated.
+    :param endpoint: The project endpoint, in place of the connection's. Templated.
+    :param api_version: The Foundry API's version. Templated.
+    :param user_isolation_key: Sent as ``x-ms-user-isolation-key``. Templated.
+    :param background: Responses only. Start the run and poll it, so that it can be cancelled, and collected
+        by a later try. ``None``: when the workflow is durable, or ``timeout`` is past 600 seconds.
+    :param build_payload: Invocations only. Gets the ``AgentCall`` and returns the request's body: text or
+        bytes to send as they are, or JSON data. The default is ``{"message": prompt}``.
+    :param read_answer: Invocations only. Gets the decoded reply (JSON data, text, bytes, or a stream's events
+        as a list) and returns the answer. A reply that reports an error never gets that far.
+    """
+
+    extra = "azure"
+    default_timeout = _PLAIN_REQUEST_SECONDS
+    holds_conversations = True
+    agent_template_fields: Sequence[str] = (
+        "agent_name",
+        "azure_ai_agents_conn_id",
+        "endpoint",
+        "api_version",
+        "user_isolation_key",
+    )
+
+    def __init__(
+        self,
+        *,
+        agent_name: str,
+        protocol: Literal["responses", "invocations"] = "responses",
+        azure_ai_agents_conn_id: str | None = "azure_ai_agents_default",
+        endpoint: str | None = None,
+        api_version: str = "v1",
+        user_isolation_key: str | None = None,
+        background: bool | None = None,
+        build_payload: Callable[[AgentCall], Any] | None = None,
+        read_answer: Callable[[Any], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not agent_name:
+            raise ValueError("agent_name is required: give the name of a deployed agent.")
+        if protocol not in ("responses", "invocations"):
+            raise ValueError(f"protocol must be 'responses' or 'invocations', not {protocol!r}.")
+        if azure_ai_agents_conn_id is None and not endpoint:
+            raise ValueError("With azure_ai_agents_conn_id=None, give the project's endpoint.")
+        if not isinstance(background, bool | None):
+            raise ValueError(f"background must be True, False or None, not {background!r}.")
+        if background and protocol == "invocations":
+            raise ValueError(
+                "background=True needs protocol='responses': Invocations has no standard run id."
+            )
+        for name, function in (("build_payload", build_payload), ("read_answer", read_answer)):
+            if function is not None and protocol == "responses":
+                raise ValueError(f"{name} needs protocol='invocations': Responses has fixed shapes.")
+            if not (function is None or callable(function)):
+                raise ValueError(f"{name} must be a function, not {function!r}.")
+        self.agent_name = agent_name
+        self.protocol = protocol
+        self.azure_ai_agents_conn_id = azure_ai_agents_conn_id
+        self.endpoint = endpoint
+        self.api_version = api_version
+        self.user_isolation_key = user_isolation_key
+        self.background = background
+        self.build_payload = build_payload
+        self.read_answer = read_answer
+        self.conversation_lifetime = _CONVERSATION_SECONDS[protocol]
+
+    @property
+    def conn_id(self) -> str | None:
+        return self.azure_ai_agents_conn_id
+
+    @property
+    def agent_ref(self) -> ManagedAgentRef:
+        # A recorded run or conversation means nothing in another project or protocol, or to another user.
+        name = f"{(self.endpoint or self.conn_id or '').rstrip('/')}/agents/{self.agent_name}/{self.protocol}"
+        if self.user_isolation_key is not None:
+            name += f"#{hashlib.sha256(str(self.user_isolation_key).encode()).hexdigest()[:12]}"
+        return ManagedAgentRef("azure.foundry", name)
+
+    def classify(self, error: BaseException) -> Failure:
+        return classify_sdk_error(error) or super().classify(error)
+
+    def _connect(self) -> "FoundryClient":
+        from airflow_managed_agents.toolsets._foundry_client import FoundryClient
+
+        return FoundryClient(
+            agent_name=self.agent_name,
+            conn_id=self.conn_id,
+            endpoint=self.endpoint,
+            api_version=self.api_version,
+            user_isolation_key=self.user_isolation_key,
+        )
+
+    async def _send(self, client: "FoundryClient", call: AgentCall) -> Any:
+        silence = silence_limit(self.timeout)
+        if self.protocol == "invocations":
+            return await in_thread(self._invoke, client, call, silence)
+        background = self.background
+        if background is None:
+            background = call.durable or self.timeout is None or self.timeout > _PLAIN_REQUEST_SECONDS
+        return await _foundry_responses.run(client, call, background=background, silence=silence)
+
+    async def _collect(self, client: "FoundryClient", call: AgentCall, run_id: str) -> Any:
+        return await _foundry_responses.collect(client, call, run_id)
+
+    async def _stop(self, client: "FoundryClient", run_id: str) -> None:
+        await in_thread(_foundry_responses.cancel, client, run_id)
+
+    def _invoke(self, client: "FoundryClient", call: AgentCall, silence: float | None) -> Any:
+        session_id = call.handle if call.in_conversation else None
+        payload = write_request(call, self.build_payload)
+        with client.open(
+            "POST", "invocations", call, silence=silence, body=payload, session_id=session_id
+        ) as reply:
+            body = b"".join(reply.chunks)
+        fields = self._output.schema.get("properties", ()) if self._output else ()
+        answer = read_invocation(
+            reply.status, reply.content_type, body, call, read_answer=self.read_answer, fields=fields
+        )
+        if call.in_conversation:
+            served_in = reply.session_id or session_id
+            if served_in is None or session_id not in (None, served_in):
+                raise TerminalAgentError(
+                    "The reply names no session, or not this conversation's, so turns would be lost. "
+                    "Have the agent return the x-agent-session-id header, as Azure's server library does.",
+                    reached=Reached.YES,
+                )
+            call.handle = served_in
+        return answer
