@@ -39,9 +39,7 @@ USAGE = {
     "output_tokens_details": {"reasoning_tokens": 0},
 }
 
-_ROUTE = re.compile(
-    r"/api/projects/p/agents/(.*)/endpoint/protocols(?:/openai)?(/(?:responses|invocations).*)"
-)
+_ROUTE = re.compile(r"/api/projects/p/agents/(.*)/endpoint/protocols(?:/openai)?(/(?:responses|invocations).*)")
 
 
 class Seen(NamedTuple):
@@ -74,9 +72,7 @@ class FoundryServer:
         self.respond = respond
         self.token, self.token_lifetime = f"dummy-token-{uuid.uuid4().hex}", 3600
         self.crash_before_first_event = False
-        self._responses = ResponsesAgentServerHost(
-            configure_observability=None, store=InMemoryResponseProvider()
-        )
+        self._responses = ResponsesAgentServerHost(configure_observability=None, store=InMemoryResponseProvider())
         self._responses.response_handler(self._run_response)
         self._invocations = InvocationAgentServerHost(configure_observability=None)
         self._invocations.invoke_handler(self._run_invocation)
@@ -159,9 +155,7 @@ class FoundryServer:
     def _token_service(self, request, body):
         base = f"https://{request.url.netloc}/{TENANT}"
         if request.method == "GET":
-            return JSONResponse(
-                {"authorization_endpoint": f"{base}/authorize", "token_endpoint": f"{base}/token"}
-            )
+            return JSONResponse({"authorization_endpoint": f"{base}/authorize", "token_endpoint": f"{base}/token"})
         self.token_requests += 1
         if self._scripted["token"]:
             return self._scripted["token"].popleft()
@@ -171,9 +165,7 @@ class FoundryServer:
                 "error_description": "AADSTS7000215: Invalid client secret.",
             }
             return JSONResponse(refusal, 401)
-        return JSONResponse(
-            {"access_token": self.token, "token_type": "Bearer", "expires_in": self.token_lifetime}
-        )
+        return JSONResponse({"access_token": self.token, "token_type": "Bearer", "expires_in": self.token_lifetime})
 
     async def _work(self, prompt, session, history):
         self.prompts.append(prompt)
@@ -212,9 +204,7 @@ class FoundryServer:
         with suppress(ValueError, KeyError, TypeError):
             prompt = json.loads(prompt)["message"]
         session = request.state.session_id
-        history = [
-            earlier for earlier, its in zip(self.prompts, self.sessions, strict=True) if its == session
-        ]
+        history = [earlier for earlier, its in zip(self.prompts, self.sessions, strict=True) if its == session]
         answer = await self._work(prompt, session, history)
         return answer if isinstance(answer, Response) else JSONResponse({"response": answer})
 

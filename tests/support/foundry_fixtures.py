@@ -35,9 +35,7 @@ def server(serving, add_connection, monkeypatch):
 
 
 def agent(**options):
-    return FoundryAgentToolset(
-        **{"tool_name": "ask", "description": "Answers.", "agent_name": AGENT_NAME, **options}
-    )
+    return FoundryAgentToolset(**{"tool_name": "ask", "description": "Answers.", "agent_name": AGENT_NAME, **options})
 
 
 def answering(answer):

@@ -91,10 +91,7 @@ def authority(request, server, add_connection, monkeypatch):
             YES,
             "boom",
         ),
-        *[
-            (n, "busy", "later", {}, HttpResponseError, MAYBE, "later")
-            for n in (408, 409, 500, 502, 503, 504)
-        ],
+        *[(n, "busy", "later", {}, HttpResponseError, MAYBE, "later") for n in (408, 409, 500, 502, 503, 504)],
     ],
 )
 def test_an_http_error_is_sorted_and_not_resent(
@@ -129,16 +126,15 @@ def test_a_throttle_is_unsent_only_when_no_sandbox_was_found(server, protocol, c
 
 
 def test_a_challenge_for_claims_is_not_answered_with_a_second_request(server):
-    server.script(
-        error_reply(401, headers={"WWW-Authenticate": 'Bearer error="insufficient_claims", claims="e30="'})
-    )
+    server.script(error_reply(401, headers={"WWW-Authenticate": 'Bearer error="insufficient_claims", claims="e30="'}))
     assert isinstance(failure_of(agent())[0], TerminalAgentError)
     assert len(server.requests) == 1
 
 
 def test_a_proxy_page_is_sorted_by_its_status(server):
     server.script(HTMLResponse(b"<h1>Bad gateway \xff</h1>", 502))
-    assert failure_of(agent())[1] == Failure(Bucket.TRANSIENT, MAYBE)
+    error, failure = failure_of(agent())
+    assert (type(error), failure) == (HttpResponseError, Failure(Bucket.TRANSIENT, MAYBE))
 
 
 @both_protocols
@@ -162,9 +158,7 @@ def test_a_refused_connection_did_not_reach_the_agent(closed_port):
 def test_a_terminal_error_names_the_tool_the_agent_and_the_connection(server):
     error, _ = failure_of(agent(agent_name="../x?y#{z}"))
     conn_id = "azure_ai_agents_default"
-    assert str(error).startswith(
-        f"ask (agent {conn_id}/agents/../x?y#{{z}}/responses, connection '{conn_id}')"
-    )
+    assert str(error).startswith(f"ask (agent {conn_id}/agents/../x?y#{{z}}/responses, connection '{conn_id}')")
     assert server.requests[0].path.startswith("/api/projects/p/agents/..%2Fx%3Fy%23%7Bz%7D/endpoint/")
 
 
@@ -290,9 +284,7 @@ def test_a_refused_secret_is_terminal(server, authority):
 def test_a_token_service_that_is_down_is_transient(server, authority, closed_port, outage):
     authority(port=closed_port if outage == "refused" else None)
     busy = {"error": "temporarily_unavailable", "error_description": "AADSTS90033: Try again."}
-    server.script(
-        *[HTMLResponse("down", 503) if outage == "page" else JSONResponse(busy, 503)] * 20, kind="token"
-    )
+    server.script(*[HTMLResponse("down", 503) if outage == "page" else JSONResponse(busy, 503)] * 20, kind="token")
     error, failure = failure_of(agent())
     assert isinstance(error, ClientAuthenticationError)
     assert (failure, server.requests) == (Failure(Bucket.TRANSIENT, NO), [])
@@ -335,9 +327,7 @@ def test_calls_that_wait_for_one_token_share_its_refusal(server):
     toolset.prepare()
 
     async def main():
-        calls = asyncio.gather(
-            *[toolset._consult("hi", AgentCall()) for _ in range(8)], return_exceptions=True
-        )
+        calls = asyncio.gather(*[toolset._consult("hi", AgentCall()) for _ in range(8)], return_exceptions=True)
         await until(lambda: server.token_requests)
         await asyncio.sleep(0.2)
         gate.set()

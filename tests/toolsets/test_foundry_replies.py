@@ -85,9 +85,7 @@ def test_a_stream_is_read_to_its_closing_event():
         read_response("text/event-stream", [opening])
 
 
-@pytest.mark.parametrize(
-    "body", [b"<html>", b"[]", b"\xff\xfe\xfd", b"[" * 100_000], ids=lambda b: repr(b[:6])
-)
+@pytest.mark.parametrize("body", [b"<html>", b"[]", b"\xff\xfe\xfd", b"[" * 100_000], ids=lambda b: repr(b[:6]))
 def test_a_body_that_is_no_json_object_is_terminal(body):
     with pytest.raises(TerminalAgentError, match="no JSON object") as raised:
         read_response("application/json", [body])

@@ -141,9 +141,7 @@ class FoundryClient:
         headers = {**self._headers, "Authorization": f"Bearer {self._tokens.get()}"}
         if call.abandoned:
             raise TransientAgentError("The call was abandoned before it was sent.", reached=Reached.NO)
-        request = HttpRequest(
-            method, f"{self._base}/{path}?{urlencode(query)}", headers=headers, content=body
-        )
+        request = HttpRequest(method, f"{self._base}/{path}?{urlencode(query)}", headers=headers, content=body)
         sent = self._project.send_request(
             request, stream=True, connection_timeout=CONNECT_SECONDS, read_timeout=silence
         )

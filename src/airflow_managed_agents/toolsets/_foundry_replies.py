@@ -163,9 +163,7 @@ def _failure(error: object) -> Exception:
     if _THROTTLE.search(said):
         return TransientAgentError(f"The agent's model is throttled: {said}")
     if code == "data_residency_mismatch":
-        return TerminalAgentError(
-            f"{said} Use a model deployed in the project's region.", reached=Reached.YES
-        )
+        return TerminalAgentError(f"{said} Use a model deployed in the project's region.", reached=Reached.YES)
     return AgentFailed(f"crashed: {said}")
 
 

@@ -83,9 +83,7 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
         if not isinstance(background, bool | None):
             raise ValueError(f"background must be True, False or None, not {background!r}.")
         if background and protocol == "invocations":
-            raise ValueError(
-                "background=True needs protocol='responses': Invocations has no standard run id."
-            )
+            raise ValueError("background=True needs protocol='responses': Invocations has no standard run id.")
         for name, function in (("build_payload", build_payload), ("read_answer", read_answer)):
             if function is not None and protocol == "responses":
                 raise ValueError(f"{name} needs protocol='invocations': Responses has fixed shapes.")
@@ -146,9 +144,7 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
     def _invoke(self, client: "FoundryClient", call: AgentCall, silence: float | None) -> Any:
         session_id = call.handle if call.in_conversation else None
         payload = write_request(call, self.build_payload)
-        with client.open(
-            "POST", "invocations", call, silence=silence, body=payload, session_id=session_id
-        ) as reply:
+        with client.open("POST", "invocations", call, silence=silence, body=payload, session_id=session_id) as reply:
             body = b"".join(reply.chunks)
         fields = self._output.schema.get("properties", ()) if self._output else ()
         answer = read_invocation(
