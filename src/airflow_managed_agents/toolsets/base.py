@@ -15,7 +15,12 @@ from airflow_managed_agents.exceptions import AgentFailed, Reached, RunLost, Ter
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets.answers import OutputType, check_size
 from airflow_managed_agents.toolsets.call import AgentCall, current_call
-from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset, ManagedAgentRef, serialize_for_llm
+from airflow_managed_agents.toolsets.common_ai import (
+    CommonAgentToolset,
+    ManagedAgentRef,
+    mask_secrets,
+    serialize_for_llm,
+)
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 
 __all__ = ["BaseManagedAgentToolset"]
@@ -49,6 +54,7 @@ class BaseManagedAgentToolset(CommonAgentToolset):
     """
 
     at_most_once: bool = False
+    fallback: tuple["BaseManagedAgentToolset", ...] = ()
     #: Used when ``timeout`` is ``None``.
     default_timeout: ClassVar[float | None] = None
     #: Whether ``invoke`` continues a conversation from ``current_call.handle``.
@@ -181,7 +187,7 @@ class BaseManagedAgentToolset(CommonAgentToolset):
 
     async def _consult(self, prompt: str, call: AgentCall, *, at_most_once: bool = False) -> str:
         """Return the answer as masked text. After a failure, ``_member(call)`` is the one to classify it."""
-        call.prompt = self._output.add_schema(prompt) if self._output and self.send_schema else prompt
+        call.prompt = self._with_schema(prompt)
         if not self.fallback or call.in_conversation:
             return await self._attempt(call)
         failures: list[tuple[int, Exception, Failure]] = []
@@ -192,7 +198,7 @@ class BaseManagedAgentToolset(CommonAgentToolset):
             except Exception as error:
                 failure = member.classify(error)
                 broken_standby = call.served_by > 0 and failure.bucket is Bucket.TERMINAL
-                may_have_acted = at_most_once and failure.reached is not Reached.NO
+                may_have_acted = at_most_once and (call.run_id or failure.reached is not Reached.NO)
                 if may_have_acted or not (failure.is_outage or broken_standby):
                     raise
                 failures.append((call.served_by, error, failure))
@@ -202,6 +208,17 @@ class BaseManagedAgentToolset(CommonAgentToolset):
         reached = (f for f in failures if f[2].is_outage and f[2].reached is not Reached.NO)
         call.served_by, first, _ = next(reached, failures[0])
         raise first
+
+    async def _collect_run(self, prompt: str, call: AgentCall) -> str:
+        """Like :meth:`_consult`, for a call that an earlier try started as ``call.run_id``."""
+        call.prompt = self._with_schema(prompt)
+        if call.served_by > len(self.fallback):
+            call.served_by = 0
+            raise RunLost("The fallback that had the call has been removed.")
+        return await self._member(call)._attempt(call, reattach=True)
+
+    def _with_schema(self, prompt: str) -> str:
+        return self._output.add_schema(prompt) if self._output and self.send_schema else prompt
 
     async def _attempt(self, call: AgentCall, *, reattach: bool = False) -> str:
         token = current_call.set(call)
@@ -227,7 +244,8 @@ class BaseManagedAgentToolset(CommonAgentToolset):
             raise
         finally:
             current_call.reset(token)
-        return check_size(serialize_for_llm(answer))
+        masked = call.masked(answer, mask_secrets(answer))
+        return check_size(masked if isinstance(masked, str) else serialize_for_llm(masked))
 
     async def _cancel(self, call: AgentCall) -> bool:
         if call.run_id is None:

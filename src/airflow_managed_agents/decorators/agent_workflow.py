@@ -1,0 +1,79 @@
+"""``@task.agent_workflow``."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial, update_wrapper
+from typing import Any, ClassVar
+
+from airflow.sdk import Context
+from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
+
+from airflow_managed_agents.decorators.function_script import FunctionScript
+from airflow_managed_agents.operators.base import BaseWorkflowOperator
+from airflow_managed_agents.workflow.errors import WorkflowError
+
+__all__ = ["agent_workflow_task"]
+
+
+class _AgentWorkflowDecoratedOperator(DecoratedOperator, BaseWorkflowOperator):
+    custom_operator_name = "@task.agent_workflow"
+    template_fields: Sequence[str] = DecoratedOperator.template_fields
+    template_fields_renderers: ClassVar[dict[str, str]] = DecoratedOperator.template_fields_renderers
+    shallow_copy_attrs = (*DecoratedOperator.shallow_copy_attrs, *BaseWorkflowOperator.shallow_copy_attrs)
+
+    def __init__(
+        self,
+        *,
+        python_callable: Callable[..., Any],
+        op_args: Collection[Any] | None = None,
+        op_kwargs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(python_callable=python_callable, op_args=op_args, op_kwargs=op_kwargs, **kwargs)
+
+    def execute(self, context: Context) -> Any:
+        return self._run_blocking(self._run(context))
+
+    async def _run(self, context: Context) -> Any:
+        from airflow_managed_agents.workflow.run import open_run  # Dag files need no engine to be parsed.
+
+        function: FunctionScript = self.python_callable.function_script  # type: ignore[attr-defined]
+        inputs = dict(function.signature.bind_partial(*self.op_args, **self.op_kwargs).arguments)
+        async with open_run(self._entries(), self._options(), self._host(context)) as run:
+            for name, parameter in function.signature.parameters.items():
+                if name in inputs or (parameter.kind is parameter.KEYWORD_ONLY and name in run.catalog.names):
+                    continue
+                if name in context:  # As with @task, a parameter such as `ds` is filled from the context.
+                    inputs[name] = context[name]  # type: ignore[literal-required]
+                elif parameter.default is not parameter.empty:
+                    inputs[name] = parameter.default
+                else:
+                    raise WorkflowError(
+                        f"The parameter {name!r} was given no value, and no tool has that name. The tools are: "
+                        f"{', '.join(sorted(run.catalog.names)) or 'none'}."
+                    )
+            return await run.script(function.script(inputs), inputs)
+
+
+def agent_workflow_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+    """
+    Make a task of an ``async def`` whose source runs in the sandbox.
+
+    Keyword-only parameters that are named after tools are the agents; the other parameters are inputs. The keyword
+    arguments are ``AgentWorkflowOperator``'s, less ``script``, ``script_file`` and ``inputs``.
+    """
+    if python_callable is None:
+        return partial(agent_workflow_task, **kwargs)
+    function = FunctionScript(python_callable)
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{python_callable.__name__} runs only in the sandbox, as a task.")
+
+    # Airflow checks the Dag's call against this signature, and that call gives no agents.
+    parameters = [
+        p.replace(default=None) if p.kind is p.KEYWORD_ONLY and p.default is p.empty else p
+        for p in function.signature.parameters.values()
+    ]
+    update_wrapper(stand_in, python_callable)
+    vars(stand_in).update(__signature__=inspect.Signature(parameters), function_script=function)
+    return task_decorator_factory(stand_in, decorated_operator_class=_AgentWorkflowDecoratedOperator, **kwargs)

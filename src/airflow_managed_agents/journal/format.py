@@ -1,0 +1,80 @@
+"""
+The stored form of events, version 1. Nothing here does I/O; docs/journal.md describes the format.
+
+Every later release must read what this module writes. ``tests/journal/fixtures`` holds a journal to prove it.
+"""
+
+import base64
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from airflow_managed_agents.workflow import events as ev
+
+VERSION = 1
+#: With its envelope, a part stays under the 65,535 bytes at which the state store warns.
+PART_SIZE = 60_000
+
+_CLASSES = [cls for cls in vars(ev).values() if isinstance(cls, type) and isinstance(getattr(cls, "kind", 0), str)]
+_BY_KIND: dict[str, type[ev.Event]] = {cls.kind: cls for cls in _CLASSES}  # type: ignore[attr-defined]
+_DEFAULTS = {cls: [(f.name, f.default) for f in dataclasses.fields(cls)] for cls in _BY_KIND.values()}
+#: What only replay needs, and a run that is not durable does not store.
+_REPLAY_EVENTS = (ev.Delivered, ev.Slept, ev.Remembered, ev.RemoteRunStarted)
+_REPLAY_FIELDS = ("arguments", "answer", "handle", "key")
+
+
+class Unreadable(ValueError):
+    """A stored value that cannot be trusted. The text completes "Part N of try M ..."."""
+
+
+def encode(events: Iterable[ev.Event], *, durable: bool) -> list[dict[str, Any]]:
+    """Return one write's parts."""
+    rows = [_row(event, durable) for event in events if durable or not isinstance(event, _REPLAY_EVENTS)]
+    if not rows:
+        return []
+    # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
+    text = base64.b64encode(zlib.compress(json.dumps(rows, separators=(",", ":")).encode(), 1)).decode()
+    pieces = [text[start : start + PART_SIZE] for start in range(0, len(text), PART_SIZE)]
+    return [seal({"index": index, "count": len(pieces), "data": piece}) for index, piece in enumerate(pieces)]
+
+
+def decode(parts: Sequence[dict[str, Any]]) -> list[ev.Event]:
+    """Return the events of one whole write, given its unsealed parts."""
+    try:
+        rows = json.loads(zlib.decompress(base64.b64decode("".join(part["data"] for part in parts))))
+        return [_BY_KIND[row.pop("kind")](**row) for row in rows]
+    except (ValueError, KeyError, TypeError, zlib.error) as error:
+        raise Unreadable(f"holds what this release cannot read ({error!r})") from error
+
+
+def seal(content: dict[str, Any]) -> dict[str, Any]:
+    return {"version": VERSION, "checksum": _checksum(content), **content}
+
+
+def unseal(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict) or not isinstance(value.get("version"), int):
+        raise Unreadable("is damaged, or is kept in a custom state store backend")
+    if value["version"] > VERSION:
+        raise Unreadable(f"has format {value['version']}, and this release reads up to {VERSION}; upgrade the provider")
+    content = {name: item for name, item in value.items() if name not in ("version", "checksum")}
+    if value.get("checksum") != _checksum(content):
+        raise Unreadable("is damaged")
+    return content
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):08x}"
+
+
+def _row(event: ev.Event, durable: bool) -> dict[str, Any]:
+    row = {"kind": event.kind}
+    for name, default in _DEFAULTS[type(event)]:
+        value = getattr(event, name)
+        if value is not default and (value != default or type(value) is not type(default)):
+            row[name] = value
+    if not durable:
+        for name in _REPLAY_FIELDS:
+            row.pop(name, None)
+    return row

@@ -1,0 +1,171 @@
+"""What the operators share: options, templated toolsets, the journal, stopping, and which errors skip retries."""
+
+import copy
+from collections.abc import Coroutine, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
+
+import jinja2
+from airflow.sdk import BaseOperator, Context
+from airflow.sdk.configuration import conf
+from airflow.sdk.exceptions import AirflowFailException
+from pydantic_ai.toolsets import AbstractToolset
+
+from airflow_managed_agents.threads import BlockingRunner
+from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
+from airflow_managed_agents.workflow.errors import WorkflowError
+from airflow_managed_agents.workflow.events import Observer
+from airflow_managed_agents.workflow.options import (
+    Options,
+    ResourceLimits,
+    Toolsets,
+    WorkflowTool,
+    as_entries,
+)
+from airflow_managed_agents.workflow.replay import OnClear
+
+if TYPE_CHECKING:
+    from airflow_managed_agents.workflow.catalog import Catalog
+    from airflow_managed_agents.workflow.run import Host
+
+
+class BaseWorkflowOperator(BaseOperator):
+    """``AgentWorkflowOperator`` describes the arguments."""
+
+    # Agents hold clients and locks, which cannot be deep-copied.
+    shallow_copy_attrs: ClassVar[Sequence[str]] = ("toolsets", "on_event")  # type: ignore[misc]
+    ui_color = "#dcebfa"
+
+    def __init__(
+        self,
+        *,
+        toolsets: Toolsets,
+        durable: bool = False,
+        on_clear: OnClear = "auto",
+        max_calls: int = Options.max_calls,
+        max_concurrency: int = Options.max_concurrency,
+        max_tokens: int | None = None,
+        throttle_wait: float = Options.throttle_wait,
+        max_failures: float | None = Options.max_failures,
+        on_event: Observer | None = None,
+        resource_limits: ResourceLimits = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if on_clear not in get_args(OnClear):
+            raise ValueError(f'on_clear must be "auto", "resume" or "restart", not {on_clear!r}.')
+        if not isinstance(durable, bool):
+            raise ValueError(f"durable must be True or False, not {durable!r}.")
+        self.toolsets = toolsets
+        self.durable = durable
+        self.on_clear = on_clear
+        self.max_calls = max_calls
+        self.max_concurrency = max_concurrency
+        self.max_tokens = max_tokens
+        self.throttle_wait = throttle_wait
+        self.max_failures = max_failures
+        self.on_event = on_event
+        self.resource_limits = resource_limits
+        self._runner: BlockingRunner[Any] | None = None
+        self._killed = False
+        self._options()
+        self._entries()
+
+    def on_kill(self) -> None:
+        self._killed = True
+        if self._runner:
+            self._runner.stop()
+
+    def _entries(self) -> list[WorkflowTool]:
+        return as_entries(self.toolsets, durable=self.durable)
+
+    def _options(self) -> Options:
+        return Options(**{name: getattr(self, name) for name in Options.__dataclass_fields__})
+
+    def _run_blocking(self, main: Coroutine[Any, Any, Any]) -> Any:
+        """Run a workflow to its end, and turn an error that no retry can mend into Airflow's own."""
+        self._runner = runner = BlockingRunner[Any]()
+        if self._killed:
+            runner.stop()
+        try:
+            return runner.run(main)
+        except AirflowFailException:
+            raise
+        except Exception as error:
+            if classify_by_type(error).bucket is Bucket.TRANSIENT:
+                raise
+            raise AirflowFailException(f"{type(error).__name__}: {error}") from error
+        finally:
+            self._runner = None
+
+    def _host(self, context: Context) -> "Host":
+        # Imported here, so that parsing a Dag file loads neither the engine nor Monty.
+        from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
+        from airflow_managed_agents.journal.task_state import TaskStateStore
+        from airflow_managed_agents.workflow.run import Host
+
+        ti, accessor = context.get("ti"), context.get("task_state_store")
+        if ti is None or accessor is None:
+            if self.durable:
+                raise WorkflowError("durable=True needs Airflow's task state store. Run the task through Airflow.")
+            return Host(context=context, logger=self.log)
+        task = TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
+        return Host(
+            journal=StoredJournal(TaskStateStore(accessor), task, ti.try_number, durable=self.durable),
+            durable=self.durable,
+            try_number=ti.try_number,
+            max_tries=ti.max_tries,
+            on_clear=self.on_clear,
+            context=context,
+            logger=self.log,
+            check_catalog=_check_deployment,
+        )
+
+    def _do_render_template_fields(
+        self,
+        parent: Any,
+        template_fields: Iterable[str],
+        context: Context,
+        jinja_env: jinja2.Environment,
+        seen_oids: set[int],
+    ) -> None:
+        # This hook, unlike render_template_fields, also runs for a mapped task. `toolsets` is no template field,
+        # since its repr would change the Dag's hash at every parse.
+        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+
+        def render(toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+            if fields := getattr(toolset, "agent_template_fields", None):
+                toolset = copy.copy(toolset)  # Other tasks and map indexes share the original.
+                self._do_render_template_fields(toolset, fields, context, jinja_env, seen_oids)
+            return toolset
+
+        def render_entry(entry: WorkflowTool) -> WorkflowTool:
+            if not isinstance(entry.tool, AbstractToolset) or not _has_templates(entry.tool):
+                return entry
+            return replace(entry, tool=entry.tool.visit_and_replace(render))
+
+        if parent is self:
+            self.toolsets = [render_entry(entry) for entry in self._entries()]
+
+
+def _has_templates(toolset: AbstractToolset[Any]) -> bool:
+    leaves: list[AbstractToolset[Any]] = []
+    toolset.apply(leaves.append)
+    return any(getattr(leaf, "agent_template_fields", None) for leaf in leaves)
+
+
+def _check_deployment(catalog: "Catalog") -> list[str]:
+    """Refuse, or return warnings about, Airflow settings that undermine at-most-once calls."""
+    if not catalog.at_most_once:
+        return []
+    if conf.get("workers", "state_store_backend", fallback=None):
+        raise WorkflowError(
+            "at_most_once cannot be used with a custom [workers] state_store_backend: Airflow's REST API then "
+            "returns references, not values, so an unknown outcome could not be settled. Unset it for this worker."
+        )
+    if conf.getboolean("state_store", "clear_on_success", fallback=False):
+        return [
+            "[state_store] clear_on_success is on, so Airflow deletes this journal when the task succeeds. "
+            "Clearing the task after that would repeat its at-most-once calls."
+        ]
+    return []

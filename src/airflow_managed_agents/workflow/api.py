@@ -1,0 +1,79 @@
+"""A workflow without Airflow's scheduler or database."""
+
+import os
+from collections.abc import Coroutine, Mapping
+from typing import Any, Protocol
+
+from airflow_managed_agents.threads import BlockingRunner
+from airflow_managed_agents.workflow.events import Observer
+from airflow_managed_agents.workflow.options import Options, ResourceLimits, Toolsets, as_entries
+from airflow_managed_agents.workflow.script import Script
+
+__all__ = ["AgentFunction", "Workflow"]
+
+
+class AgentFunction(Protocol):
+    """The type of an agent inside a script, for annotating the parameters of ``@task.agent_workflow``."""
+
+    def __call__(
+        self, prompt: str, *, key: str | int | None = None, conversation: str | None = None
+    ) -> Coroutine[Any, Any, Any]: ...
+
+
+class Workflow:
+    """
+    A sandboxed Python script over agents and tools.
+
+    :param script: The script's text. Each tool is an async function in it, and its last expression is its value.
+    :param script_file: A path to read the script from instead.
+    :param toolsets: Managed-agent toolsets, other pydantic-ai toolsets, ``Agent`` objects, or ``WorkflowTool``.
+    :param max_calls: The script is stopped as soon as it asks for more calls than this.
+    :param max_concurrency: The most calls in flight.
+    :param max_tokens: No new call starts once the agents have reported more tokens than this.
+    :param throttle_wait: Seconds for which each call waits out throttles. After that they are transient failures.
+    :param max_failures: How many ``AgentRejected`` and ``AgentFailed`` the script may catch. A fraction is a share
+        of the finished calls, and ``None`` allows any number.
+    :param on_event: Called with each event of a run. Its errors are logged and change nothing.
+    :param resource_limits: ``max_memory`` in bytes (256 MB) and ``max_duration_secs`` of the script's own running
+        time (60), or ``"unlimited"``.
+    """
+
+    def __init__(
+        self,
+        script: str | None = None,
+        *,
+        script_file: str | os.PathLike[str] | None = None,
+        toolsets: Toolsets,
+        max_calls: int = Options.max_calls,
+        max_concurrency: int = Options.max_concurrency,
+        max_tokens: int | None = None,
+        throttle_wait: float = Options.throttle_wait,
+        max_failures: float | None = Options.max_failures,
+        on_event: Observer | None = None,
+        resource_limits: ResourceLimits = None,
+    ) -> None:
+        self._script = Script.load(script, script_file)
+        self._entries = as_entries(toolsets)
+        self._options = Options(
+            max_calls=max_calls,
+            max_concurrency=max_concurrency,
+            max_tokens=max_tokens,
+            throttle_wait=throttle_wait,
+            max_failures=max_failures,
+            on_event=on_event,
+            resource_limits=resource_limits,
+        )
+
+    async def run(self, inputs: Mapping[str, Any] | None = None) -> Any:
+        """Run the script with each key of ``inputs`` as a variable, and return its value as JSON data."""
+        from airflow_managed_agents.workflow.run import (  # Dag files need no engine to be parsed.
+            Host,
+            run_script,
+        )
+
+        inputs = {} if inputs is None else inputs
+        return await run_script(self._script, inputs, self._entries, self._options, Host(context=inputs))
+
+    def run_sync(self, inputs: Mapping[str, Any] | None = None) -> Any:
+        """Like :meth:`run`, for a caller that is not async."""
+        return BlockingRunner[Any]().run(self.run(inputs))

@@ -1,0 +1,89 @@
+"""Turns a user's ``toolsets`` into the functions that a script can call."""
+
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.usage import RunUsage
+
+from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.workflow.errors import WorkflowError
+from airflow_managed_agents.workflow.local_tools import AgentTool, FunctionTool
+from airflow_managed_agents.workflow.options import WorkflowTool, check_modes, check_name, check_unique
+from airflow_managed_agents.workflow.tools import ManagedTool, Tool
+
+
+class Catalog:
+    """
+    The tools of one run, by name. Toolsets stay entered until ``resources`` is closed.
+
+    :param context: What each entry's ``when`` is called with.
+    :param ctx: The pydantic-ai run that the workflow is part of, if any.
+    """
+
+    def __init__(
+        self, resources: AsyncExitStack, *, durable: bool, context: Any, ctx: RunContext[Any] | None = None
+    ) -> None:
+        self.tools: dict[str, Tool] = {}
+        #: Tools that ``when`` kept from this run. A script may name them, as long as it does not call them.
+        self.withheld: set[str] = set()
+        self._resources = resources
+        self._durable = durable
+        self._context = context
+        # A toolset wants a run's context, though there is no model here to run.
+        self._ctx = ctx or RunContext(deps=None, model=TestModel(), usage=RunUsage())
+
+    async def add(self, entries: Iterable[WorkflowTool]) -> None:
+        try:
+            for entry in entries:
+                if entry.when is not None and not entry.when(self._context):
+                    self.withheld.update(filter(None, [entry.known_name]))
+                    continue
+                for tool in await self._tools_of(entry):
+                    check_name(tool.name, "tool", "Give it another with toolset.renamed({...}).")
+                    check_unique([*self.tools, tool.name])
+                    if tool.shared and (problem := tool.why_no_conversation()):
+                        raise ValueError(f"{tool.name!r} cannot be shared: {problem}.")
+                    self.tools[tool.name] = tool
+            check_modes({name: tool.mode for name, tool in self.tools.items()}, durable=self._durable)
+        except ValueError as error:
+            raise WorkflowError(str(error)) from error
+
+    @property
+    def names(self) -> set[str]:
+        return self.tools.keys() | self.withheld
+
+    @property
+    def at_most_once(self) -> set[str]:
+        return {name for name, tool in self.tools.items() if tool.mode == "at_most_once"}
+
+    def describe(self) -> dict[str, ev.ToolInfo]:
+        return {
+            name: {"platform": tool.platform, "agent": tool.agent, "mode": tool.mode}
+            for name, tool in self.tools.items()
+        }
+
+    def agent_tool(self, entry: WorkflowTool, agent: AbstractAgent[Any, Any]) -> Tool:
+        return AgentTool(entry, agent, {"deps": self._ctx.deps})
+
+    async def _tools_of(self, entry: WorkflowTool) -> list[Tool]:
+        source = entry.tool
+        if isinstance(source, AbstractAgent):
+            return [self.agent_tool(entry, source)]
+        if isinstance(source, BaseManagedAgentToolset):
+            for member in (source, *source.fallback):
+                await self._resources.enter_async_context(member)
+            return [ManagedTool(entry, source)]
+        toolset = await self._resources.enter_async_context(await source.for_run(self._ctx))
+        toolset = await toolset.for_run_step(self._ctx)
+        found = await toolset.get_tools(self._ctx)
+        if len(found) != 1 and (entry.name or entry.description):
+            raise ValueError(
+                f"WorkflowTool's name and description are for one tool, but {toolset.label} has {len(found)}. "
+                "Use toolset.renamed({...}) or toolset.prefixed(...)."
+            )
+        return [FunctionTool(entry, toolset, tool, self._ctx) for tool in found.values()]

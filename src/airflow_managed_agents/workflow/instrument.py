@@ -1,0 +1,149 @@
+"""
+Rewrites a script, line for line, so that its calls know their line and none can go unawaited.
+
+Monty hands a host function's call over at once, awaited or not. So a tool is an ``async def`` inside the
+sandbox, and, as in Python, nothing is sent until it is awaited. Each call that may make a coroutine is wrapped
+to count it until it starts. The wrapper is named after its line, so even its ``repr`` in a prompt gives it away.
+"""
+
+import ast
+import builtins
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from airflow_managed_agents.workflow.script import Script
+
+#: A script cannot define exception classes, so ours are two built-in ones that a sandbox has no other use for.
+STAND_INS: dict[str, type[OSError]] = {"AgentRejected": IsADirectoryError, "AgentFailed": NotADirectoryError}
+ASK = "_wf_ask"
+#: Line 0 stands for a tool that was called from a place that is not wrapped, as by ``map``.
+UNAWAITED_LINES = "[_wf_line for _wf_line in _wf_open if _wf_open[_wf_line]]"
+#: Monty turns what it cannot hand over into its repr, so the result is tested while it is still inside.
+CHECK_RESULT = "_wf_json.dumps(_wf_results)\nNone"
+STRAY_COROUTINE = re.compile(r"<coroutine (?:object _wf_(?:line_(\d+)|tool)>|external_future\()")
+
+_PRELUDE = """
+import json as _wf_json
+_wf_here = [0]
+_wf_results = [None]
+_wf_type = type
+_wf_names = {names!r}
+async def _wf_tool(name, args, kwargs):
+    _wf_open[0] -= 1
+    return await {ask}(name, _wf_here[0], args, kwargs)
+_wf_coroutine = type(_wf_tool(0, 0, 0))
+def _wf_track(line, start, value):
+    if _wf_type(value) is not _wf_coroutine:
+        return value
+    _wf_open[line] += 1
+    return start(value)
+def _wf_result(value):
+    _wf_results[0] = value
+    return value
+def _wf_name(name):
+    return _wf_names.get(name, name)
+_wf_open = {counts!r}
+"""
+_LINE = """
+async def _wf_line_{line}(call):
+    _wf_open[{line}] -= 1
+    _wf_here[0] = {line}
+    return await call
+"""
+_TOOL = """
+def {name}(*args, **kwargs):
+    _wf_open[0] += 1
+    return _wf_tool({name!r}, args, kwargs)
+"""
+
+
+class Program(NamedTuple):
+    """``prelude`` is fed first, so that ``source`` keeps the script's line numbers."""
+
+    prelude: str
+    source: str
+
+
+def instrument(script: Script, tools: Collection[str]) -> Program:
+    tree = script.tree
+    calls = list(_coroutine_calls(tree, tools))
+    wraps: list[tuple[ast.expr, str, str]] = [(node, "_wf_result((", "))") for node in _results(tree)]
+    wraps += [(call, f"_wf_track({call.lineno}, _wf_line_{call.lineno}, ", ")") for call in calls]
+    wraps += [
+        (node, "_wf_name(", ")")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr == "__name__" and isinstance(node.value, ast.Call)
+    ]
+    lines = sorted({call.lineno for call in calls})
+    names = {stand_in.__name__: name for name, stand_in in STAND_INS.items()}
+    prelude = _PRELUDE.format(ask=ASK, names=names, counts=dict.fromkeys([0, *lines], 0))
+    prelude += "".join(_LINE.format(line=line) for line in lines)
+    prelude += "".join(_TOOL.format(name=name) for name in tools)
+    return Program(prelude, _wrap(script, wraps))
+
+
+def _results(tree: ast.Module) -> Iterator[ast.expr]:
+    if isinstance(last := tree.body[-1], ast.Expr):
+        yield last.value
+    pending: list[ast.AST] = list(tree.body)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Return) and node.value:
+            yield node.value
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
+            pending.extend(ast.iter_child_nodes(node))
+
+
+def _coroutine_calls(tree: ast.Module, tools: Collection[str]) -> Iterator[ast.Call]:
+    nodes = list(ast.walk(tree))
+    asynchronous = {node.name for node in nodes if isinstance(node, ast.AsyncFunctionDef)}
+    plain = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    plain |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    plain = (plain | set(dir(builtins))) - asynchronous - set(tools)
+    awaited = {node.value for node in nodes if isinstance(node, ast.Await)}
+    for node in nodes:
+        match node:
+            case ast.Call(func=ast.Name(id=name)) if name in plain:
+                pass
+            case ast.Call(func=ast.Name(id=name)) if name in asynchronous and node in awaited:
+                pass
+            case ast.Call(func=ast.Attribute(attr=name)) if name not in asynchronous or node in awaited:
+                pass
+            case ast.Call():
+                yield node
+
+
+def _wrap(script: Script, wraps: list[tuple[ast.expr, str, str]]) -> str:
+    """Put text before and after each node. Of two wraps of one node, the earlier is the outer."""
+    lines = [line.encode() for line in script.source.split("\n")]
+    in_strings = {
+        inner
+        for node in ast.walk(script.tree)
+        if isinstance(node, ast.FormattedValue)
+        for inner in ast.walk(node.value)
+    }
+    insertions: list[tuple[int, int, tuple[int, ...], str]] = []
+    for rank, (node, before, after) in enumerate(wraps):
+        start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+        if node in in_strings and not _stands_at(node, lines):
+            continue
+        insertions.append((*start, (1, -end[0], -end[1], rank), before))
+        insertions.append((*end, (0, -start[0], -start[1], -rank), after))
+    for number, column, _, text in sorted(insertions, reverse=True):
+        line = lines[number - 1]
+        lines[number - 1] = line[:column] + text.encode() + line[column:]
+    return b"\n".join(lines).decode()
+
+
+def _stands_at(node: ast.expr, lines: list[bytes]) -> bool:
+    """Whether a node in an f-string is safe to wrap: Python 3.11 can misplace it, and ``{x=}`` prints it."""
+    if node.lineno != node.end_lineno or node.lineno > len(lines):
+        return False
+    line = lines[node.lineno - 1]
+    if re.search(rb"=\s*[}!:]", line):
+        return False
+    try:
+        return ast.dump(ast.parse(line[node.col_offset : node.end_col_offset], mode="eval").body) == ast.dump(node)
+    except (SyntaxError, ValueError):
+        return False

@@ -1,0 +1,76 @@
+"""Runs a durable workflow try after try, as Airflow would, over a store in memory."""
+
+import asyncio
+
+from airflow_managed_agents.journal import streams
+from airflow_managed_agents.journal.memory import MemoryStore
+from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
+from airflow_managed_agents.threads import BlockingRunner
+from airflow_managed_agents.workflow.options import Options, as_entries
+from airflow_managed_agents.workflow.run import Host, run_script
+from airflow_managed_agents.workflow.script import Script
+
+KEY = TaskInstanceKey("claims", "manual__1", "review")
+
+
+class Killed(Exception):
+    """The try was ended as by SIGKILL."""
+
+
+class _TryStore:
+    """One try's view of the store. Once the try is dead, nothing more that it writes arrives."""
+
+    def __init__(self, store):
+        self.store, self.get, self.dead = store, store.get, False
+
+    def set(self, key, value, *, keep):
+        if not self.dead:
+            self.store.set(key, value, keep=keep)
+
+
+class Task:
+    def __init__(self, script, toolsets, store=None, **options):
+        self.script, self.toolsets, self.options = script, toolsets, options
+        self.store = store or MemoryStore()
+        self.try_number, self.max_tries = 0, 9
+        self.events = []
+
+    def run(self, inputs=None, *, kill_when=None, on_clear="auto", durable=True):
+        """Run the next try. It is killed, after time for a write, once ``kill_when()`` is true."""
+        self.try_number += 1
+        self.events = []
+        return BlockingRunner().run(self._run(inputs or {}, kill_when, on_clear, durable))
+
+    async def _run(self, inputs, kill_when, on_clear, durable):
+        store = _TryStore(self.store)
+        host = Host(
+            journal=StoredJournal(store, KEY, self.try_number, durable=durable),
+            durable=durable,
+            try_number=self.try_number,
+            max_tries=self.max_tries,
+            on_clear=on_clear,
+            observers=[self.events.append],
+        )
+        entries = as_entries(self.toolsets, durable=durable)
+        run = asyncio.create_task(
+            run_script(Script.from_text(self.script), inputs, entries, Options(**self.options), host)
+        )
+        while kill_when and not run.done():
+            await asyncio.sleep(0.01)
+            if kill_when():
+                await asyncio.sleep(0.3)
+                store.dead = True
+                for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                    task.cancel()
+                await asyncio.wait([run])
+                raise Killed
+        return await run
+
+    def clear(self):
+        self.max_tries = self.try_number + 9
+
+    def stored(self):
+        return streams.read(self.store.get, self.try_number)
+
+    def of(self, kind):
+        return [event for event in self.events if event.kind == kind]
