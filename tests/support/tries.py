@@ -34,6 +34,8 @@ class Task:
         self.store = store or MemoryStore()
         self.try_number, self.max_tries = 0, 9
         self.events = []
+        #: If set, each try is stopped, as by SIGTERM, once this returns true.
+        self.stop_when = None
 
     def run(self, inputs=None, *, kill_when=None, on_clear="auto", durable=True):
         """Run the next try. It is killed, after time for a write, once ``kill_when()`` is true."""
@@ -64,6 +66,11 @@ class Task:
                     task.cancel()
                 await asyncio.wait([run])
                 raise Killed
+        while self.stop_when and not run.done():
+            await asyncio.sleep(0.01)
+            if self.stop_when():
+                run.cancel()
+                break
         return await run
 
     def clear(self):

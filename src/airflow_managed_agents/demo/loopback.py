@@ -29,6 +29,9 @@ def serve(app: Any, *, authority: trustme.CA | None = None) -> Iterator[int]:
         config = uvicorn.Config(
             app, log_config=None, log_level="critical", ssl_certfile=pem, timeout_keep_alive=120, ws="none"
         )
+        config.load()
+        if config.ssl:
+            config.ssl.set_ecdh_curve("prime256v1")  # Where X25519 is slow, it dominates a burst of connections.
         server = uvicorn.Server(config)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

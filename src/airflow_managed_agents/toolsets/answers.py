@@ -11,6 +11,8 @@ from airflow_managed_agents.exceptions import AgentRejected, Reached, TerminalAg
 MAX_ANSWER_BYTES = 32 * 2**20
 
 _FENCED = re.compile(r"^[ \t]*```(?:json)?[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE | re.I)
+#: How the vendor toolsets begin what they add to an answer.
+_APPENDIX = re.compile(r"\n\n(?:Table: |Sources:\n)")
 
 
 def answer_too_large() -> TerminalAgentError:
@@ -72,8 +74,10 @@ def _candidates(answer: str) -> list[str]:
         return [text]
     if blocks := _FENCED.findall(text):
         return blocks
+    if appendix := _APPENDIX.search(text):
+        return _candidates(text[: appendix.start()])
     if text.startswith(("{", "[")) and end > 0 and text[end:].startswith("\n\n"):
-        return [text[:end]]  # What follows the blank line is the answer's sources or tables.
+        return [text[:end]]  # What follows the blank line is a remark.
     return [json.dumps(text)]  # A bare word fits str, a Literal or an Enum.
 
 

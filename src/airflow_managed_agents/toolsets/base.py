@@ -4,7 +4,7 @@ import asyncio
 import copy
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -122,8 +122,12 @@ class BaseManagedAgentToolset(CommonAgentToolset):
 
     @property
     @abstractmethod
-    def agent_ref(self) -> Mapping[str, str] | ManagedAgentRef:  # type: ignore[override]
-        """The agent's ``platform`` and ``name``. A call is replayed only while they stay the same."""
+    def agent_ref(self) -> Any:
+        """
+        A mapping with ``platform`` and ``name``, or a ``ManagedAgentRef``. It must do no I/O.
+
+        A call is replayed only while this stays the same.
+        """
 
     async def invoke(self, prompt: str) -> Any:
         """Send ``prompt`` in exactly one request and return the answer, not its envelope."""

@@ -65,6 +65,7 @@ class Driver:
         self._clock = run.started_at
         self._deliveries = self._finished = self._failures = 0
         self._latest_failure: Exception | None = None
+        self._failed_on: dict[str, int | None] = {}  # The line of each catchable failure, by its text.
         #: The calls that this pass took from the budget.
         self.spent: Counter[str] = Counter()
 
@@ -118,6 +119,9 @@ class Driver:
             if self._halted:
                 raise self._halted
             if step.raised:
+                # An `except` clause that does not match takes the blame in Monty's traceback.
+                if origin := self._failed_on.get(step.raised.message):
+                    step.raised.lines = [*step.raised.lines, origin]
                 line = step.raised.lines[-1] if step.raised.lines else None
                 self._ending = ev.ScriptEnded(scope=self._scope, outcome="raised", line=line)
                 raise explain.raised(self._script, step.raised)
@@ -385,6 +389,8 @@ class Driver:
 
     def _resolve(self, wish: _Wish, result: Any) -> None:
         wish.resolved = True
+        if isinstance(result, Exception):
+            self._failed_on[str(result)] = wish.line
         self._paid.add(wish.call)
         self._coming.discard(wish.name)
         self._offer(wish.name, result)

@@ -102,6 +102,11 @@ def _coroutine_calls(tree: ast.Module, tools: Collection[str]) -> Iterator[ast.C
     plain |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
     plain = (plain | set(dir(builtins))) - asynchronous - set(tools)
     awaited = {node.value for node in nodes if isinstance(node, ast.Await)}
+    # A branch of an awaited gather counts as awaited, though it never starts if an earlier one raises at once.
+    for node in [node for node in awaited if isinstance(node, ast.Call) and _is_gather(node.func)]:
+        for branch in node.args:
+            inner = branch.value if isinstance(branch, ast.Starred) else None
+            awaited.add(inner.elt if isinstance(inner, ast.ListComp | ast.GeneratorExp) else branch)
     for node in nodes:
         match node:
             case ast.Call(func=ast.Name(id=name)) if name in plain:
@@ -112,6 +117,10 @@ def _coroutine_calls(tree: ast.Module, tools: Collection[str]) -> Iterator[ast.C
                 pass
             case ast.Call():
                 yield node
+
+
+def _is_gather(function: ast.expr) -> bool:
+    return getattr(function, "attr", getattr(function, "id", None)) == "gather"
 
 
 def _wrap(script: Script, wraps: list[tuple[ast.expr, str, str]]) -> str:
