@@ -29,6 +29,8 @@ os.environ.update(
     AGENTSERVER_STATE_ROOT=os.path.join(HOME, "agentserver"),
 )
 
+pytest_plugins = ["tests.support.airflow"]
+
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
 
