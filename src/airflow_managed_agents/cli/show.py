@@ -1,0 +1,139 @@
+"""``managed-agents show``."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import click
+from tabulate import tabulate
+
+from airflow_managed_agents.cli.rest import RemoteTask
+from airflow_managed_agents.cli.task_options import task_options
+from airflow_managed_agents.journal.settle import PLACEHOLDER, Refused
+from airflow_managed_agents.journal.store import TaskInstanceKey
+from airflow_managed_agents.journal.tries import CallRow, Totals, Try
+from airflow_managed_agents.journal.view import CUSTOM_BACKEND, View, read
+from airflow_managed_agents.text import counted, one_line
+
+_MOST_CALLS = 50
+
+
+@click.command()
+@task_options
+@click.option("--all", "every", is_flag=True, help="List every call of every try.")
+@click.option("--json", "as_json", is_flag=True, help="Print everything as JSON, with prompts and answers.")
+def show(task: RemoteTask, every: bool, as_json: bool) -> None:
+    """Show a task instance's calls, what they cost, and what the next try will do."""
+    state = task.state()
+    view = read(task.values(), state)
+    if view.custom_backend:
+        raise Refused(CUSTOM_BACKEND)
+    if as_json:
+        click.echo(json.dumps(_finite(_as_data(view, task.key)), indent=2))
+    else:
+        # Whatever a line holds, no agent gets to move the cursor or start a line of its own.
+        click.echo("\n".join(one_line(line, len(line)) for line in _report(view, task.key, every)))
+
+
+def _report(view: View, key: TaskInstanceKey, every: bool) -> Iterator[str]:
+    index = f"[{key.map_index}]" if key.map_index >= 0 else ""
+    yield f"{key.dag_id} / {key.run_id} / {key.task_id}{index}: {view.task.state or 'no state'}"
+    if not view.tries and not view.damage:
+        yield "Nothing is recorded: the task has not run a workflow, or its record was reset or has expired."
+    yield from (f"Damaged: {problem}" for problem in view.damage)
+    for one in view.tries:
+        yield ""
+        yield from _try_report(one, every=every, last=one is view.tries[-1])
+    if (totals := view.totals).replayed:
+        saved = f"{totals.saved_seconds:,.1f} s of the agents' time and {counted(totals.saved_tokens, 'token')}"
+        yield from ("", f"Replay saved {counted(totals.replayed, 'call')}: {saved}.")
+    if view.next_try:
+        yield from ("", view.next_try.summary)
+    for row in view.unknown if every else view.unknown[:_MOST_CALLS]:
+        call = f"--call={row.call}"
+        yield ""
+        yield f"Unknown outcome: call {row.number}, of {row.tool}: {one_line(row.error or '')}"
+        yield f"  It was sent {one_line(json.dumps(row.arguments, ensure_ascii=False), 1000)}"
+        yield f"  If it happened:  {key.command('settle', call, '--answer', PLACEHOLDER)}"
+        yield f"  If it did not:   {key.command('settle', call, '--resend')}"
+    if not every and len(view.unknown) > _MOST_CALLS:
+        yield f"--all lists the other {len(view.unknown) - _MOST_CALLS:,} unknown outcomes."
+
+
+def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
+    kind = "not durable" if not one.durable else "resumed" if one.resumed else "durable"
+    yield f"Try {one.number} ({kind}): {one.outcome}, {one.ended_at - one.started_at:,.1f} s"
+    if one.error:
+        yield "  " + one_line(one.error.partition("\n")[0])
+    for script in one.scripts.values():
+        lines = script.source.split("\n")
+        if (line := script.failing_line) and 0 < line <= len(lines):
+            yield f"  at {script.filename}, line {line + script.first_line - 1}: {one_line(lines[line - 1].strip())}"
+    if not one.calls:
+        return
+    headers = ("tool", "sent", "replayed", "rejected", "failed", "in flight", "unknown", "tokens", "seconds")
+    by_tool = (_total_cells(tool, totals) for tool, totals in one.totals_by_tool().items())
+    yield from _table(by_tool, headers, "lrrrrrrrr")
+    if not (every or last):
+        return
+    rows = one.calls
+    if not every and len(rows) > _MOST_CALLS:
+        rows = [row for row in rows if row.state not in ("sent", "replayed")][:_MOST_CALLS]
+    if rows:
+        yield ""
+        headers_of_calls = ("#", "tool", "state", "seconds", "tokens", "call", "request id", "note")
+        yield from _table(map(_cells, sorted(rows, key=lambda row: row.number)), headers_of_calls, "rllrrlll")
+    if len(rows) < len(one.calls):
+        yield f"  --all lists the other {counted(len(one.calls) - len(rows), 'call')}."
+
+
+def _total_cells(tool: str, of: Totals) -> Sequence[str]:
+    counts = of.sent, of.replayed, of.rejected, of.failed, of.in_flight, of.unknown, of.tokens
+    return tool, *(f"{count:,}" for count in counts), f"{of.seconds:,.1f}"
+
+
+def _cells(row: CallRow) -> Sequence[str]:
+    notes = [f"settled ({row.settled.action})"] if row.settled else []
+    if row.why not in (None, "new"):
+        notes.append("re-attached" if row.reattached else f"sent again ({row.why})")
+    notes += [one_line(row.error, 100)] if row.error else []
+    cost = f"{row.seconds:.2f}", f"{row.input_tokens + row.output_tokens:,}"
+    state = row.state.replace("_", " ")
+    return str(row.number), row.tool, state, *cost, row.call, row.request_id or "", "; ".join(notes)
+
+
+def _table(rows: Iterable[Sequence[str]], headers: Sequence[str], alignment: str) -> Iterator[str]:
+    cells = [[one_line(cell, 300) for cell in row] for row in rows]
+    columns = [{"l": "left", "r": "right"}[letter] for letter in alignment]
+    table = tabulate(cells, headers, colalign=columns, disable_numparse=True)
+    return (f"  {line}" for line in table.split("\n"))
+
+
+def _as_data(view: View, key: TaskInstanceKey) -> dict[str, Any]:
+    tries = []
+    for one in view.tries:
+        data = {**asdict(one), "totals": asdict(Totals.of(one.calls))}
+        data["scripts"] = list(data["scripts"].values())
+        for row in data["calls"]:
+            del row["revision"]
+        tries.append(data)
+    return {
+        **asdict(key),
+        "state": view.task.state,
+        "totals": asdict(view.totals),
+        "next_try": view.next_try and {"action": view.next_try.action, "summary": view.next_try.summary},
+        "unknown": [row.call for row in view.unknown],
+        "damage": view.damage,
+        "tries": tries,
+    }
+
+
+def _finite(value: Any) -> Any:
+    """Spell NaN and infinity as strings: an answer may hold them, and JSON may not."""
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
