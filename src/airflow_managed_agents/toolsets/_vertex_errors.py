@@ -1,0 +1,138 @@
+"""Agent Engine's errors, sorted into buckets. Nothing here does I/O."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from airflow_managed_agents.exceptions import (
+    AgentFailed,
+    AgentRejected,
+    Reached,
+    TerminalAgentError,
+    TransientAgentError,
+)
+from airflow_managed_agents.toolsets._transport import classify_transport
+from airflow_managed_agents.toolsets.common_ai import mask_secrets
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type, read_retry_after
+
+#: A note on an error, which tells ``classify_vertex`` that the prompt had not gone out yet.
+OPENING_SESSION = "This happened while opening a session. The prompt was not sent."
+
+_FILTERED = re.compile(r"(IMAGE_)?(SAFETY|PROHIBITED_CONTENT|RECITATION)|BLOCKLIST|SPII|MODEL_ARMOR|JAILBREAK")
+_TOO_LONG = re.compile(r"^MAX_TOKENS:|input token count .{0,40}exceeds|ContextWindowExceeded")
+_BUSY = re.compile(
+    r"^(429|503):|\b(RESOURCE_EXHAUSTED|UNAVAILABLE)\b|ResourceExhausted|RateLimitError"
+    r"|\b429 (Resource|Quota|Too Many)|Service ?Unavailable"
+)
+# Only Google's own spellings count: a tool's "claim 404 not found" is one bad record, not a broken deployment.
+_DENIED = re.compile(r"^40[134]:|\b(UNAUTHENTICATED|PERMISSION_DENIED|NOT_FOUND)\b|PermissionDenied|Unauthenticated")
+_MISCALLED = re.compile(
+    r"method .{0,100}not found|InvocationMethodNotFound|unexpected keyword argument"
+    r"|missing \d+ required (keyword-only|positional)",
+    re.IGNORECASE,
+)
+_NO_SESSION = re.compile(r"session ?not ?found|session \S+ not found", re.IGNORECASE)
+_QUERY_QUOTA = re.compile(r"query.{0,10}reasoning.?engine|reasoning.?engine.{0,20}query", re.IGNORECASE)
+_EXECUTION_FAILED = "Reasoning Engine Execution failed"
+_FIXES = {
+    401: "Check the connection's credentials.",
+    403: "Grant the caller aiplatform.reasoningEngines.query on the agent.",
+    404: "Check project_id, location and agent_engine_id.",
+}
+
+
+def read_error(body: bytes) -> str:
+    """Return the message in the body of an HTTP error."""
+    try:
+        parsed = json.loads(body)
+        message = (parsed[0] if isinstance(parsed, list) else parsed)["error"]["message"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        message = body.decode(errors="replace")
+    return _trimmed(message)
+
+
+def error_in_reply(code: object, message: object) -> Exception:
+    """Return the exception for an error that came inside a 200."""
+    words = f"{_trimmed(code or 'error')}: {_trimmed(message or 'no details given')}"
+    if _FILTERED.fullmatch(str(code)):
+        return AgentRejected(f"content_filter: {words}")
+    failure = _agent_raised(words)
+    if failure.bucket is Bucket.TERMINAL:
+        return TerminalAgentError(str(failure.message), reached=Reached.YES)
+    if failure.bucket is Bucket.REPHRASE:
+        return AgentRejected(str(failure.message))
+    return AgentFailed(str(failure.message)) if failure.agent_failed else TransientAgentError(words)
+
+
+def classify_status(status: int, message: str, headers: Mapping[str, str]) -> Failure:
+    """Sort an HTTP error. A 400 is also how the service reports that the agent's own code raised."""
+    retry_after = read_retry_after(headers)
+    if status == 400 and message.startswith(_EXECUTION_FAILED):
+        details = message.partition("Error Details:")[2].strip()
+        if not details or details.startswith("Service Unavailable"):  # No instance answered: a cold start.
+            return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=retry_after)
+        if _MISCALLED.search(details):
+            fix = "For an ADK agent pass adk=True; for another, check class_method and input_key."
+            return Failure(Bucket.TERMINAL, Reached.YES, message=f"{details} {fix}")
+        return replace(_agent_raised(details), retry_after=retry_after)
+    if status == 429:
+        # Any other quota may be the model's, which ran out in the middle of the agent's work.
+        reached = Reached.NO if _QUERY_QUOTA.search(message) else Reached.MAYBE
+        return Failure(Bucket.TRANSIENT, reached, throttled=True, retry_after=retry_after)
+    if status >= 500 or status in (408, 409, 499):
+        return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=retry_after)
+    fix = _FIXES.get(status, "Check the toolset's arguments.")
+    reached = Reached.NO if status >= 400 else Reached.MAYBE
+    return Failure(Bucket.TERMINAL, reached, message=f"HTTP {status}: {message} {fix}")
+
+
+def classify_vertex(error: BaseException) -> Failure | None:
+    """Sort an error of Google's libraries or of the network. ``None`` leaves it to its type."""
+    failure = _classify(error)
+    if OPENING_SESSION in getattr(error, "__notes__", ()):
+        failure = failure or classify_by_type(error)
+        return replace(failure, reached=Reached.NO, agent_failed=False)
+    return failure
+
+
+def _classify(error: BaseException) -> Failure | None:
+    if isinstance(error, AgentRejected | AgentFailed | TerminalAgentError | TransientAgentError):
+        return None
+    try:
+        from google.api_core.exceptions import GoogleAPICallError
+        from google.auth.exceptions import GoogleAuthError, TransportError
+    except ImportError:
+        return None
+    if isinstance(error, GoogleAPICallError) and error.response is not None:
+        return classify_status(error.response.status_code, error.message, error.response.headers)
+    if isinstance(error, GoogleAuthError):
+        if isinstance(error, TransportError) or isinstance(error.__cause__, TransportError):
+            failure = classify_transport(error) or Failure(Bucket.TRANSIENT)
+            return replace(failure, reached=Reached.NO)
+        # Impersonation and workload identity do not mark their outages as retryable.
+        if error.retryable or re.search(r'"code": (429|5\d\d)|temporarily_unavailable|server_error', str(error)):
+            return Failure(Bucket.TRANSIENT, Reached.NO)
+        message = f"Google gave no access token: {_trimmed(error)}. {_FIXES[401]}"
+        return Failure(Bucket.TERMINAL, Reached.NO, message=message)
+    return classify_transport(error)
+
+
+def _agent_raised(words: str) -> Failure:
+    if _BUSY.search(words):
+        return Failure(Bucket.TRANSIENT, Reached.YES)
+    if _TOO_LONG.search(words):
+        return Failure(Bucket.REPHRASE, Reached.YES, message=f"too_long: {words}")
+    if _NO_SESSION.search(words):
+        fix = 'The conversation\'s session is gone; clear the task with on_clear="restart".'
+        return Failure(Bucket.TERMINAL, Reached.YES, message=f"{words} {fix}")
+    if _DENIED.search(words):
+        fix = "Check the model's name, and the roles of the agent's own service account."
+        return Failure(Bucket.TERMINAL, Reached.YES, message=f"The agent failed with {words} {fix}")
+    return Failure(Bucket.TRANSIENT, Reached.YES, agent_failed=True, message=f"crashed: {words}")
+
+
+def _trimmed(message: object) -> str:
+    # The runtime appends the request to its errors. The prompt must neither decide a bucket nor be logged.
+    words = str(message).partition("Request Data:")[0].removesuffix("\\n").strip()
+    return str(mask_secrets(words))[:2000]

@@ -1,0 +1,216 @@
+"""
+Vertex AI Agent Engine on loopback: Google's own ADK runner, behind a gateway and a token service.
+
+    server = VertexServer(respond)
+    with serve(server.app) as port:
+        ...  # Define a connection from server.connection(port), then:
+        AgentEngineToolset(**server.arguments(port), adk=True, ...)
+"""
+
+import asyncio
+import functools
+import json
+import uuid
+from collections import defaultdict, deque
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+from google.adk.agents import LlmAgent
+from google.adk.models import BaseLlm, LlmResponse
+from google.adk.runners import InMemoryRunner
+from google.genai import types
+from starlette.requests import Request
+from starlette.responses import JSONResponse, StreamingResponse
+
+ENGINE = "projects/my-project/locations/us-central1/reasoningEngines/42"
+USAGE = types.GenerateContentResponseUsageMetadata(
+    prompt_token_count=3, candidates_token_count=5, thoughts_token_count=2
+)
+
+
+class Seen(NamedTuple):
+    """A request at the gateway. Its kind is ``run``, ``session`` or ``token``."""
+
+    kind: str
+    url: str
+    headers: dict
+    body: Any
+
+
+def error_reply(code, status="UNKNOWN", message="It went wrong.", headers=None):
+    return JSONResponse({"error": {"code": code, "message": message, "status": status}}, code, headers)
+
+
+def execution_failed(details):
+    message = f"Reasoning Engine Execution failed.\nSee the logs.\nError Details: {details}"
+    return error_reply(400, "FAILED_PRECONDITION", message)
+
+
+def agent_raised(error, arguments):
+    return execution_failed(json.dumps({"detail": f"Exception: {error}\nRequest Data: {arguments}"}))
+
+
+def raw_reply(*chunks, cut=False):
+    """A 200 with these chunks. With ``cut``, the connection drops after them."""
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        for chunk in chunks:
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await asyncio.sleep(0.002)
+        if not cut:
+            await send({"type": "http.response.body"})
+
+    return app
+
+
+def says(*parts, **fields):
+    """What the model replies."""
+    parts = [types.Part(text=part) if isinstance(part, str) else part for part in parts]
+    fields = {"finish_reason": "STOP", "usage_metadata": USAGE, **fields}
+    return LlmResponse(content=types.Content(role="model", parts=parts), **fields)
+
+
+async def echo(prompt):
+    return f"echo: {prompt}"
+
+
+@functools.cache
+def _private_key():
+    key = rsa.generate_private_key(public_exponent=65537, key_size=2048)
+    pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return pem.decode()
+
+
+class _Model(BaseLlm):
+    server: Any
+
+    async def generate_content_async(self, llm_request, stream=False):
+        texts = [part.text for content in llm_request.contents for part in content.parts if part.text]
+        self.server.histories.append(texts[:-1])
+        answer = await self.server.work(texts[-1])
+        yield answer if isinstance(answer, LlmResponse) else says(answer)
+
+
+class VertexServer:
+    """
+    One engine, with a custom agent's ``query`` method and an ADK agent's methods.
+
+    ``respond(prompt)`` returns what ``query`` returns, or the ADK model's text or whole ``LlmResponse``.
+    """
+
+    def __init__(self, respond=echo):
+        self.respond = respond
+        self.token, self.token_lifetime = f"dummy-token-{uuid.uuid4().hex}", 3600
+        self.model = _Model(model="scripted", server=self)
+        self.reset()
+
+    def reset(self):
+        #: The prompt of each run that started, and the texts that came before the last in each model request.
+        self.prompts, self.histories = [], []
+        self.requests = []
+        self.in_flight = self.max_in_flight = 0
+        self._scripted = defaultdict(deque)
+        self.deploy(LlmAgent(name="analyst", model=self.model))
+
+    def deploy(self, agent):
+        self._runner = InMemoryRunner(agent, app_name="engine")
+
+    def script(self, *replies, kind="run"):
+        """Answer the next requests of one kind with these ASGI apps, such as ``error_reply``."""
+        self._scripted[kind].extend(replies)
+
+    def count(self, kind="run"):
+        return sum(seen.kind == kind for seen in self.requests)
+
+    def connection(self, port):
+        """The Airflow connection's fields: a service account whose tokens come from this server."""
+        key = {
+            "type": "service_account",
+            "client_email": "airflow@my-project.invalid",
+            "private_key": _private_key(),
+            "token_uri": f"http://127.0.0.1:{port}/token",
+        }
+        return {"conn_type": "google_cloud_platform", "extra": {"keyfile_dict": json.dumps(key)}}
+
+    @staticmethod
+    def arguments(port):
+        """What the toolset needs besides the connection."""
+        return {
+            "project_id": "my-project",
+            "location": "us-central1",
+            "agent_engine_id": "42",
+            "api_endpoint": f"http://127.0.0.1:{port}",
+        }
+
+    async def work(self, prompt):
+        self.in_flight += 1
+        self.max_in_flight = max(self.max_in_flight, self.in_flight)
+        try:
+            return await self.respond(prompt)
+        finally:
+            self.in_flight -= 1
+
+    @property
+    def app(self):
+        async def app(scope, receive, send):
+            if scope["type"] == "http":
+                reply = await self._gateway(Request(scope, receive))
+                with suppress(_Broken):
+                    await reply(scope, receive, send)
+
+        return app
+
+    async def _gateway(self, request):
+        path = request.url.path
+        body = await request.body() if path == "/token" else await request.json()
+        kind = "token" if path == "/token" else "session" if "session" in body["class_method"] else "run"
+        self.requests.append(Seen(kind, str(request.url), dict(request.headers), body))
+        if self._scripted[kind]:
+            return self._scripted[kind].popleft()
+        if kind == "token":
+            return JSONResponse({"access_token": self.token, "expires_in": self.token_lifetime})
+        if request.headers.get("authorization") != f"Bearer {self.token}":
+            return error_reply(401, "UNAUTHENTICATED", "Request had invalid authentication credentials.")
+        engine, _, verb = path.rpartition(":")
+        if engine != f"/v1/{ENGINE}":
+            return error_reply(404, "NOT_FOUND", "The ReasoningEngine does not exist.")
+        methods = {
+            ("query", "query"): self.query,
+            ("query", "async_create_session"): self.async_create_session,
+            ("streamQuery", "async_stream_query"): self.async_stream_query,
+        }
+        try:
+            if (verb, body["class_method"]) not in methods:
+                raise LookupError(f"User-specified method `{body['class_method']}` not found.")
+            result = methods[verb, body["class_method"]](**body["input"])
+            if verb == "streamQuery":
+                return StreamingResponse(result, media_type="application/json")
+            return JSONResponse({"output": await result})
+        except Exception as error:
+            return agent_raised(error, body["input"])
+
+    async def query(self, *, input):
+        self.prompts.append(input)
+        return await self.work(input)
+
+    async def async_create_session(self, *, user_id):
+        session = await self._runner.session_service.create_session(app_name="engine", user_id=user_id)
+        return session.model_dump(mode="json")
+
+    async def async_stream_query(self, *, message, user_id, session_id=None):
+        self.prompts.append(message)
+        session_id = session_id or (await self.async_create_session(user_id=user_id))["id"]
+        content = types.Content(role="user", parts=[types.Part(text=message)])
+        try:
+            events = self._runner.run_async(user_id=user_id, session_id=session_id, new_message=content)
+            async for event in events:
+                yield event.model_dump_json(exclude_none=True) + "\n"
+        except Exception as error:
+            raise _Broken from error
+
+
+class _Broken(Exception):
+    """The status has gone out, so all that the runtime can do about a crash is to drop the connection."""
