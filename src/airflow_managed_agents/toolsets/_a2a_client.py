@@ -1,0 +1,196 @@
+"""The requests of one A2A call: read the card, send the message once, follow the task."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import cast
+
+import httpx
+from a2a.client import Client, ClientCallContext, ClientConfig, ClientFactory
+from a2a.client.card_resolver import parse_agent_card
+from a2a.types import (
+    AgentCard,
+    CancelTaskRequest,
+    GetTaskRequest,
+    Message,
+    Part,
+    Role,
+    SendMessageConfiguration,
+    SendMessageRequest,
+    StreamResponse,
+)
+from a2a.utils.errors import InternalError, InvalidAgentResponseError, TaskNotFoundError
+from google.protobuf.json_format import ParseError
+
+from airflow_managed_agents.exceptions import AgentFailed, RunLost, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._a2a_connection import HttpConnection
+from airflow_managed_agents.toolsets._a2a_errors import FOLLOWING_TASK, READING_CARD, classify_a2a, excerpt
+from airflow_managed_agents.toolsets._a2a_replies import Turn
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.failures import Failure
+from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS
+
+_BINDINGS = ["JSONRPC", "HTTP+JSON"]
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
+#: How long polls may fail in a row before the outage is Airflow's to retry.
+_OUTAGE_SECONDS = 60.0
+
+
+class RemoteAgent:
+    """One A2A agent. Between calls it keeps only the agent card, so any event loop may use it."""
+
+    def __init__(self, connection: HttpConnection, card_path: str, *, use_card_url: bool) -> None:
+        self._connection = connection
+        self._card_url = f"{str(connection.url).rstrip('/')}/{card_path.lstrip('/')}"
+        self._use_card_url = use_card_url
+        self._card: AgentCard | None = None
+
+    async def ask(self, call: AgentCall, *, background: bool | None) -> str:
+        turn = Turn(call)
+        request = SendMessageRequest(
+            message=Message(
+                message_id=uuid.uuid4().hex,
+                role=Role.ROLE_USER,
+                parts=[Part(text=call.prompt.encode(errors="replace").decode())],
+                context_id=turn.previous.context_id,
+                task_id=turn.previous.task_id,
+            ),
+            configuration=SendMessageConfiguration(history_length=0),
+        )
+        async with self._connection.open() as http:
+            card = await self._read_card(http)
+            if background is None:
+                # A plain request names its task only at the end, which is too late to cancel it.
+                background = call.durable or not card.capabilities.streaming
+            client = _client(card, http, background=background)
+            try:
+                await _send(client, request, turn)
+                await _follow(client, turn)
+            except TaskNotFoundError as error:
+                if not turn.task.id:
+                    raise
+                raise TransientAgentError(
+                    f"The agent no longer knows task {turn.task.id}. If its replicas share no task store, "
+                    "pass background=False."
+                ) from error
+            except Exception as error:
+                if turn.task.id:
+                    error.add_note(FOLLOWING_TASK)
+                raise
+        return turn.answer()
+
+    async def collect(self, call: AgentCall, task_id: str) -> str:
+        turn, handle = Turn(call, task_id), call.handle
+        try:
+            async with self._open() as client:
+                await _follow(client, turn)
+        except TaskNotFoundError as error:
+            call.handle = handle
+            raise RunLost(f"The agent no longer knows task {task_id}.") from error
+        except Exception as error:
+            error.add_note(FOLLOWING_TASK)
+            raise
+        if turn.is_lost:
+            call.handle = handle
+            raise RunLost(turn.describe())
+        return turn.answer()
+
+    async def cancel(self, task_id: str) -> None:
+        async with self._open() as client:
+            await client.cancel_task(CancelTaskRequest(id=task_id))
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[Client]:
+        async with self._connection.open() as http:
+            yield _client(await self._read_card(http), http, background=True)
+
+    async def _read_card(self, http: httpx.AsyncClient) -> AgentCard:
+        # Not in prepare(): an agent that is down must fail in its call, where a fallback can take over.
+        if self._card is None:
+            try:
+                response = await http.get(self._card_url, timeout=CONNECT_SECONDS)
+                self._card = self._usable_card(response.raise_for_status())
+            except Exception as error:
+                error.add_note(READING_CARD)
+                raise
+        return self._card
+
+    def _usable_card(self, response: httpx.Response) -> AgentCard:
+        """Return the card with only the interfaces that this connection may call."""
+        try:
+            card = parse_agent_card(response.json())
+        except (ValueError, ParseError, RecursionError) as error:
+            raise TerminalAgentError(
+                f"{self._card_url} is not an agent card. Check the connection's host, endpoint and card_path."
+            ) from error
+        spoken = [
+            interface
+            for interface in card.supported_interfaces
+            if interface.protocol_binding in _BINDINGS
+            and (interface.protocol_version or "1.0").startswith(("1.", "0.3"))
+        ]
+        if not spoken:
+            raise TerminalAgentError("The agent card offers neither JSONRPC nor HTTP+JSON in A2A 1.x or 0.3.")
+        if not self._use_card_url:
+            spoken[0].url = str(self._connection.url)
+            spoken = spoken[:1]
+        own = [interface for interface in spoken if self._connection.is_own(interface.url)]
+        if not own:
+            raise TerminalAgentError(
+                f"The agent card asks for messages at {excerpt(spoken[0].url)!r}, but the connection's "
+                f"credentials go to {self._connection.url} only. Correct the card or the connection, or pass "
+                "use_card_url=False."
+            )
+        return AgentCard(supported_interfaces=own, capabilities=card.capabilities)
+
+
+def _client(card: AgentCard, http: httpx.AsyncClient, *, background: bool) -> Client:
+    config = ClientConfig(
+        httpx_client=http, streaming=not background, polling=background, supported_protocol_bindings=_BINDINGS
+    )
+    return ClientFactory(config).create(card)
+
+
+async def _send(client: Client, request: SendMessageRequest, turn: Turn) -> None:
+    """Send the message, and read the reply for as long as it lasts."""
+    try:
+        replies = cast("AsyncGenerator[StreamResponse]", client.send_message(request))
+        async with aclosing(replies):
+            async for reply in replies:
+                turn.take(reply)
+                if turn.is_over:
+                    return
+    except Exception as error:
+        if turn.task.id and isinstance(error, InternalError | InvalidAgentResponseError):
+            raise AgentFailed(f"crashed: task {turn.task.id} failed: {excerpt(error)}") from error
+        if not (turn.task.id and _outage(error)):  # A task outlives its stream.
+            raise
+    if not turn.task.id:
+        raise TransientAgentError("The agent's stream ended with no answer and no task.")
+
+
+async def _follow(client: Client, turn: Turn) -> None:
+    """Poll the task until it is over."""
+    request = GetTaskRequest(id=turn.task.id, history_length=0)
+    began = last_heard = time.monotonic()
+    retry_after = 0.0
+    while not turn.is_over:
+        pause = min(max((time.monotonic() - began) / 5, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        await asyncio.sleep(max(pause, retry_after))
+        try:
+            task = await client.get_task(request, context=ClientCallContext(timeout=CONNECT_SECONDS))
+        except Exception as error:
+            outage = _outage(error)
+            retry_after = (outage and outage.retry_after) or 0.0
+            if not outage or time.monotonic() + retry_after - last_heard > _OUTAGE_SECONDS:
+                raise
+        else:
+            last_heard, retry_after = time.monotonic(), 0.0
+            turn.take(StreamResponse(task=task))
+
+
+def _outage(error: Exception) -> Failure | None:
+    failure = classify_a2a(error)
+    return failure if failure and failure.is_outage else None

@@ -1,0 +1,85 @@
+"""What A2A replies add up to, on plain values."""
+
+from contextlib import suppress
+
+import pytest
+from a2a.types import StreamResponse
+from google.protobuf.json_format import ParseDict
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_managed_agents.exceptions import (
+    AgentFailed,
+    AgentRejected,
+    TerminalAgentError,
+    TransientAgentError,
+)
+from airflow_managed_agents.toolsets._a2a_replies import Turn
+from airflow_managed_agents.toolsets.call import AgentCall
+
+
+def turn_after(*replies, call=None):
+    turn = Turn(call or AgentCall())
+    for reply in replies:
+        turn.take(ParseDict(reply, StreamResponse()))
+    return turn
+
+
+def task(state, question="", **fields):
+    status = {"state": f"TASK_STATE_{state}", "message": {"messageId": question, "parts": [{"text": "Done."}]}}
+    return {"task": {"id": "t", "contextId": "c", "status": status, **fields}}
+
+
+@pytest.mark.parametrize(
+    ("parts", "answer"),
+    [
+        ([{"text": "one"}, {"text": "two"}], "one\ntwo"),
+        ([{"text": "Hmm.", "metadata": {"adk_thought": True}}, {"text": "42"}], "42"),
+        ([{"data": {"b": [1, 2.5], "a": "é"}}], '{"a": "é", "b": [1, 2.5]}'),
+        ([{"raw": "YSxi", "mediaType": "text/csv"}], "a,b"),
+    ],
+)
+def test_a_messages_parts(parts, answer):
+    assert turn_after({"message": {"parts": parts}}).answer() == answer
+
+
+def test_a_binary_file_is_not_dropped_in_silence():
+    parts = [{"text": "See the chart."}, {"raw": "/w==", "filename": "chart.png"}]
+    with pytest.raises(TerminalAgentError, match=r"chart\.png"):
+        turn_after({"message": {"parts": parts}}).answer()
+
+
+def test_a_closing_status_does_not_stand_in_for_an_empty_artifact():
+    with pytest.raises(AgentFailed, match="no answer"):
+        turn_after(task("COMPLETED", artifacts=[{"parts": [{"text": ""}]}])).answer()
+
+
+def test_a_question_that_was_just_answered_does_not_end_the_next_turn():
+    turn_after(task("INPUT_REQUIRED", "q1"), call=(first := AgentCall(in_conversation=True)))
+    for question, is_over in (("q1", False), ("q2", True)):
+        call = AgentCall(in_conversation=True, handle=first.handle)
+        assert turn_after(task("INPUT_REQUIRED", question), call=call).is_over == is_over
+
+
+def some(**fields):
+    return st.fixed_dictionaries({}, optional=fields)
+
+
+NAMES = st.sampled_from(["", " ", "a", "b"])
+DATA = st.none() | st.floats() | st.lists(st.integers(0, 9), max_size=2)
+PARTS = st.lists(some(text=NAMES) | some(data=DATA) | some(raw=st.just("/w=="), mediaType=st.just("text/x")))
+STATUS = some(state=st.integers(0, 10), message=some(parts=PARTS))
+ARTIFACT = some(artifactId=NAMES, parts=PARTS)
+REPLIES = st.one_of(
+    some(message=some(parts=PARTS, contextId=NAMES)),
+    some(task=some(id=NAMES, status=STATUS, artifacts=st.lists(ARTIFACT, max_size=2))),
+    some(statusUpdate=some(taskId=NAMES, status=STATUS)),
+    some(artifactUpdate=some(taskId=NAMES, artifact=ARTIFACT, append=st.booleans())),
+)
+
+
+@given(st.lists(REPLIES, max_size=4), st.booleans())
+def test_odd_replies_give_an_answer_or_one_of_our_errors(replies, in_conversation):
+    with suppress(AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError):
+        turn = turn_after(*replies, call=AgentCall(in_conversation=in_conversation))
+        assert not turn.is_over or turn.answer().strip()
