@@ -1,0 +1,123 @@
+"""Metrics and spans, read from a run's events. Neither holds a prompt, an answer or an agent's words."""
+
+from datetime import timedelta
+
+from airflow.sdk.observability import stats
+from opentelemetry import trace
+
+from airflow_managed_agents.workflow import events as ev
+
+
+def _outcome(event: ev.CallAnswered | ev.CallFailed) -> str:
+    if isinstance(event, ev.CallFailed):
+        return event.outcome
+    return "rejected" if event.misfit else "answered"
+
+
+class Metrics:
+    """An observer that feeds Airflow's ``Stats``."""
+
+    def __init__(self) -> None:
+        self._tags: dict[str, dict[str, str]] = {}
+
+    def __call__(self, event: ev.Event) -> None:
+        if isinstance(event, ev.RunStarted):
+            self._tags = {name: {"tool": name, "platform": info["platform"]} for name, info in event.tools.items()}
+        elif isinstance(event, ev.CallReplayed):
+            stats.incr("managed_agents.calls", tags=self._tags_of(event, outcome="replayed"))
+        elif isinstance(event, ev.CallAnswered | ev.CallFailed):
+            tags = self._tags_of(event, outcome=_outcome(event))
+            stats.incr("managed_agents.calls", tags=tags)
+            stats.timing("managed_agents.call_duration", timedelta(seconds=event.seconds), tags=tags)
+            for kind, count in (("input", event.input_tokens), ("output", event.output_tokens)):
+                if count:
+                    stats.incr("managed_agents.tokens", count, tags=self._tags_of(event, type=kind))
+        elif isinstance(event, ev.RunEnded):
+            stats.incr("managed_agents.runs", tags={"outcome": event.outcome})
+
+    def _tags_of(self, event: ev.CallEvent, **more: str) -> dict[str, str]:
+        # A tool that joined mid-run has a name that a model chose, which would make the tags unbounded.
+        return {**self._tags.get(event.tool, {"tool": "other", "platform": "other"}), **more}
+
+
+class Spans:
+    """An observer that makes a span for the run and one for each call, named by OpenTelemetry's GenAI conventions."""
+
+    def __init__(self, name: str, tracer: trace.Tracer | None = None) -> None:
+        self._name = name
+        self._tracer = tracer or trace.get_tracer("airflow_managed_agents")
+        self._run: trace.Span = trace.INVALID_SPAN
+        self._tools: dict[str, ev.ToolInfo] = {}
+        self._calls: dict[str, trace.Span] = {}
+
+    def __call__(self, event: ev.Event) -> None:
+        if isinstance(event, ev.RunStarted):
+            self._begin(event)
+        elif not self._run.is_recording():
+            return
+        elif isinstance(event, ev.CallStarted):
+            self._calls[event.call] = self._call_span(event, replayed=False)
+        elif isinstance(event, ev.CallReplayed):
+            _end(self._call_span(event, replayed=True), event, event.outcome, failed=False)
+        elif isinstance(event, ev.CallAnswered | ev.CallFailed) and (span := self._calls.pop(event.call, None)):
+            reported = {
+                "gen_ai.usage.input_tokens": event.input_tokens,
+                "gen_ai.usage.output_tokens": event.output_tokens,
+                "gen_ai.response.id": event.request_id,
+                "managed_agents.fallback": event.agent,
+            }
+            span.set_attributes({name: value for name, value in reported.items() if value})
+            _end(span, event, _outcome(event), failed=_outcome(event) != "answered")
+        elif isinstance(event, ev.RunEnded):
+            for unfinished in self._calls.values():
+                _end(unfinished, event, "abandoned", failed=True)
+            _end(self._run, event, event.outcome, failed=event.outcome != "succeeded")
+
+    def _begin(self, event: ev.RunStarted) -> None:
+        self._tools = event.tools
+        attributes: dict[str, str | bool] = {
+            "gen_ai.operation.name": "invoke_workflow",
+            "gen_ai.workflow.name": self._name,
+            "managed_agents.durable": event.durable,
+            "managed_agents.resumed": event.resumed,
+        }
+        self._run = self._tracer.start_span(
+            f"invoke_workflow {self._name}", attributes=attributes, start_time=_nanoseconds(event)
+        )
+
+    def _call_span(self, event: ev.CallEvent, *, replayed: bool) -> trace.Span:
+        info = self._tools.get(event.tool)
+        platform = info["platform"] if info else "pydantic-ai"
+        attributes: dict[str, str | int | bool] = {
+            "managed_agents.call": event.call,
+            "managed_agents.call_number": event.number,
+            "managed_agents.replayed": replayed,
+        }
+        if platform == "toolset":
+            operation = "execute_tool"
+            attributes["gen_ai.tool.name"] = event.tool
+        else:
+            operation = "invoke_agent"
+            attributes["gen_ai.agent.name"] = event.tool
+            attributes["gen_ai.agent.id"] = info["agent"] if info else event.tool
+            attributes["gen_ai.provider.name"] = platform
+        remote = not replayed and platform not in ("toolset", "pydantic-ai")
+        return self._tracer.start_span(
+            f"{operation} {event.tool}",
+            trace.set_span_in_context(self._run),
+            trace.SpanKind.CLIENT if remote else trace.SpanKind.INTERNAL,
+            {"gen_ai.operation.name": operation, **attributes},
+            start_time=_nanoseconds(event),
+        )
+
+
+def _end(span: trace.Span, event: ev.Event, outcome: str, *, failed: bool) -> None:
+    span.set_attribute("managed_agents.outcome", outcome)
+    if failed:
+        span.set_attribute("error.type", outcome)
+        span.set_status(trace.StatusCode.ERROR)
+    span.end(_nanoseconds(event))
+
+
+def _nanoseconds(event: ev.Event) -> int:
+    return int(event.at * 1e9)
