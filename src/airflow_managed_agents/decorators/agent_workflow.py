@@ -10,7 +10,6 @@ from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factor
 
 from airflow_managed_agents.decorators.function_script import FunctionScript
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
-from airflow_managed_agents.workflow.errors import WorkflowError
 
 __all__ = ["agent_workflow_task"]
 
@@ -40,18 +39,12 @@ class _AgentWorkflowDecoratedOperator(DecoratedOperator, BaseWorkflowOperator):
         function: FunctionScript = self.python_callable.function_script  # type: ignore[attr-defined]
         inputs = dict(function.signature.bind_partial(*self.op_args, **self.op_kwargs).arguments)
         async with open_run(self._entries(), self._options(), self._host(context)) as run:
-            for name, parameter in function.signature.parameters.items():
-                if name in inputs or (parameter.kind is parameter.KEYWORD_ONLY and name in run.catalog.names):
+            for name in function.input_names(run.catalog.names, inputs):
+                if name in inputs:
                     continue
-                if name in context:  # As with @task, a parameter such as `ds` is filled from the context.
-                    inputs[name] = context[name]  # type: ignore[literal-required]
-                elif parameter.default is not parameter.empty:
-                    inputs[name] = parameter.default
-                else:
-                    raise WorkflowError(
-                        f"The parameter {name!r} was given no value, and no tool has that name. The tools are: "
-                        f"{', '.join(sorted(run.catalog.names)) or 'none'}."
-                    )
+                # As with @task, a parameter such as `ds` is filled from the context.
+                default = function.signature.parameters[name].default
+                inputs[name] = context.get(name, None if default is inspect.Parameter.empty else default)
             return await run.script(function.script(inputs), inputs)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any
 
+from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
+
 import airflow_managed_agents.exceptions
 from airflow_managed_agents.workflow.analysis import MODULES, Analysis
 from airflow_managed_agents.workflow.errors import ScriptError
@@ -51,6 +53,22 @@ class FunctionScript:
                     "in as an argument, or define it inside the function. An agent is a keyword-only parameter.",
                     uses[0].lineno,
                 )
+
+    def input_names(self, tools: Collection[str], given: Collection[str] | None) -> list[str]:
+        """Return the parameters that are not agents. ``given`` is those that have a value, if that is known."""
+        names = []
+        for name, parameter in self.signature.parameters.items():
+            if parameter.kind is parameter.KEYWORD_ONLY and name not in (given or ()):
+                if name in tools:
+                    continue
+                if given is not None and parameter.default is parameter.empty and name not in KNOWN_CONTEXT_KEYS:
+                    raise self.script(()).error(
+                        f"The parameter {name!r} was given no value, and no tool has that name. The tools are: "
+                        f"{', '.join(sorted(tools)) or 'none'}.",
+                        None,
+                    )
+            names.append(name)
+        return names
 
     def script(self, inputs: Collection[str]) -> Script:
         """The parameters that are not ``inputs`` become the script's globals, which is where tools are."""

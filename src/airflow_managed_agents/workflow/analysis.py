@@ -65,6 +65,9 @@ class Analysis:
         for node in self._nodes:
             if isinstance(node, ast.Call):
                 found += self._call_findings(node, tools)
+        if _looks_like_a_result(last := self._tree.body[-1]) and not isinstance(last, ast.Expr):
+            message = "The script's result is None, since its last statement is no expression. End with the value."
+            found.append(Finding(last.lineno, message, certain=False))
         return found
 
     def probes(self, known: Collection[str]) -> Iterator[Probe]:
@@ -174,6 +177,15 @@ def _evaluated(tree: ast.AST) -> Iterator[ast.AST]:
         yield (node := pending.pop())
         annotations = (getattr(node, "annotation", None), getattr(node, "returns", None))
         pending += reversed([child for child in ast.iter_child_nodes(node) if child not in annotations])
+
+
+def _looks_like_a_result(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.If() | ast.Try():
+            return _looks_like_a_result(statement.body[-1])
+        case ast.Expr(value=value):
+            return not isinstance(value, ast.Call | ast.Await)  # Those may be there for their effect.
+    return isinstance(statement, ast.Assign | ast.AnnAssign)
 
 
 def _bound_name(node: ast.AST) -> str | None:

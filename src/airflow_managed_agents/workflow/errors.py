@@ -1,6 +1,11 @@
 """Why a run ends, other than an agent's own error."""
 
+from typing import TYPE_CHECKING
+
 from airflow.sdk.exceptions import AirflowFailException
+
+if TYPE_CHECKING:
+    from airflow_managed_agents.workflow.script import Script
 
 __all__ = [
     "BudgetExceeded",
@@ -18,6 +23,10 @@ class WorkflowError(AirflowFailException):
 
 class ScriptError(WorkflowError):
     """The script is wrong, or raised. ``line`` counts from the script's own first line."""
+
+    #: For an error about one place in a script: that script, and the message without the place.
+    script: "Script | None" = None
+    problem = ""
 
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)

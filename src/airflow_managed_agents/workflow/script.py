@@ -119,7 +119,9 @@ class Script:
         return f"\n  at {self.where(line)}{text}"
 
     def error(self, message: str, line: int | None) -> ScriptError:
-        return ScriptError(message + self.quote(line), line)
+        error = ScriptError(message + self.quote(line), line)
+        error.script, error.problem = self, message
+        return error
 
 
 def _check_size(size: int, filename: str) -> None:

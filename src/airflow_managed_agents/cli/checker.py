@@ -1,0 +1,217 @@
+"""What ``managed-agents check`` looks for. Scripts get the same checks as before a real run."""
+
+import ast
+import builtins
+import os
+import re
+import traceback
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from airflow_managed_agents.cli.dag_file import Task, load_tasks
+from airflow_managed_agents.testing.fake_agent import FakeAgent
+from airflow_managed_agents.text import one_line
+from airflow_managed_agents.threads import BlockingRunner, in_thread
+from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.toolsets.vendor import VendorToolset
+from airflow_managed_agents.workflow.analysis import MODULES, Analysis
+from airflow_managed_agents.workflow.catalog import Catalog
+from airflow_managed_agents.workflow.errors import ScriptError, WorkflowError
+from airflow_managed_agents.workflow.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries
+from airflow_managed_agents.workflow.preflight import check_inputs, find_problems
+from airflow_managed_agents.workflow.sandbox import Sandbox
+from airflow_managed_agents.workflow.script import Script
+
+_DISTRIBUTION = "airflow-provider-managed-agents"
+_IMPORTS_AIRFLOW = re.compile(rb"^\s*(from|import)\s+airflow\b", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str
+    line: int
+    message: str
+    is_error: bool = True
+
+    def __str__(self) -> str:
+        file = os.path.relpath(self.file) if Path(self.file).is_relative_to(Path.cwd()) else self.file
+        return f"{file}:{self.line}: {'' if self.is_error else 'warning: '}{one_line(self.message, 2000)}"
+
+
+def check_file(path: Path, *, tools: Collection[str], inputs: Collection[str], connections: bool) -> list[Problem]:
+    # Outside a task, this is what lets Airflow look for connections in its database too.
+    os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
+
+    async def collect(problems: AsyncIterator[Problem]) -> list[Problem]:
+        return list(dict.fromkeys([problem async for problem in problems]))
+
+    try:
+        if path.is_file() and _IMPORTS_AIRFLOW.search(path.read_bytes().removeprefix(b"\xef\xbb\xbf")):
+            problems = _check_tasks(path, load_tasks(path), connections)
+        else:
+            problems = _check_lone_script(Script.from_file(path), tools, inputs)
+        return BlockingRunner[list[Problem]]().run(collect(problems))
+    except Exception as error:
+        return [_from_error(error, path)]
+
+
+def _from_error(error: Exception, path: Path, line: int = 1) -> Problem:
+    if isinstance(error, ScriptError) and error.script:
+        script = error.script if error.script.filename != "script" else error.script.located_in(str(path))
+        if script.filename != "script":
+            return Problem(script.filename, (error.line or 1) + script.first_line - 1, error.problem)
+    if isinstance(error, SyntaxError) and error.filename:
+        return Problem(error.filename, error.lineno or 1, f"{type(error).__name__}: {error.msg}")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
+    message = str(error) if isinstance(error, WorkflowError) else f"{type(error).__name__}: {error}"
+    return Problem(str(path), (frames[-1].lineno or 1) if frames else line, " ".join(message.split()))
+
+
+async def _check_lone_script(script: Script, tools: Collection[str], inputs: Collection[str]) -> AsyncIterator[Problem]:
+    if not tools and not inputs:
+        inputs = _undefined_names(script)
+        if inputs:
+            message = (
+                f"Taken on trust as tools or inputs: {', '.join(sorted(inputs))}. Name them with --tool and --input."
+            )
+            yield Problem(script.filename, 1, message, is_error=False)
+    async with AsyncExitStack() as resources:
+        catalog = Catalog(resources, durable=False, context=None)
+        await catalog.add(WorkflowTool(_AnyAgent(name)) for name in tools)
+        async for problem in _check_script(script, catalog, inputs):
+            yield problem
+
+
+class _AnyAgent(FakeAgent):
+    """Stands for an agent of which only the name is known."""
+
+    holds_conversations = True
+
+
+def _undefined_names(script: Script) -> set[str]:
+    return Analysis(script.tree).free_names.keys() - {*dir(builtins), *MODULES, *EXCEPTION_NAMES}
+
+
+async def _check_script(script: Script, catalog: Catalog, inputs: Collection[str]) -> AsyncIterator[Problem]:
+    check_inputs(dict.fromkeys(inputs), catalog.names)
+    async with Sandbox(Options().limits) as sandbox:
+        findings = await find_problems(script, catalog, inputs, sandbox)
+    for finding in findings:
+        yield Problem(script.filename, finding.line + script.first_line - 1, finding.message, finding.certain)
+    for node in ast.walk(script.tree):
+        match node:
+            case ast.Call(func=ast.Name(id=name), keywords=keywords) if name in catalog.at_most_once:
+                if not any(keyword.arg in ("key", None) for keyword in keywords):
+                    message = f"{name} is at_most_once and has no key=, so a changed prompt will stop a retry."
+                    yield Problem(script.filename, node.lineno + script.first_line - 1, message, is_error=False)
+
+
+async def _check_tasks(path: Path, tasks: list[Task], connections: bool) -> AsyncIterator[Problem]:
+    for task in tasks:
+        try:
+            async for problem in _check_task(path, task, connections):
+                yield problem
+        except Exception as error:
+            yield _from_error(error, path, task.line)
+
+
+async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterator[Problem]:
+    def about_task(message: str, *, is_error: bool = True) -> Problem:
+        return Problem(str(path), task.line, f"Task {task.task_id}: {message}", is_error)
+
+    toolsets = task.options.get("toolsets", ())
+    for agent in _managed_agents(toolsets):
+        if not task.is_workflow and agent.at_most_once:
+            yield about_task(f"{agent.tool_name} is at_most_once, which needs a workflow operator with durable=True.")
+        if problem := _missing_extra(agent) or (connections and await in_thread(_connection_problem, agent)):
+            yield about_task(problem)
+    if not task.is_workflow:
+        return
+    durable = task.options.get("durable", False)
+    entries = as_entries(toolsets, durable=durable)
+    Options(**{name: task.options[name] for name in Options.__dataclass_fields__ if name in task.options})
+    if durable and entries and all(entry.mode == "default" for entry in entries):
+        message = "it is durable, but a retry pays for every call again: no tool is replayable or at_most_once."
+        yield about_task(message, is_error=False)
+    if not durable and task.options.get("on_clear", "auto") != "auto":
+        yield about_task("on_clear does nothing without durable=True.", is_error=False)
+    # Of the entries that `when` chooses between, one stands for its name.
+    chosen = {entry.known_name or id(entry): replace(entry, when=None) for entry in entries}
+    async with AsyncExitStack() as resources:
+        catalog = Catalog(resources, durable=durable, context=None)
+        await catalog.add(chosen.values())
+        if found := _script_of(path, task, catalog):
+            script, inputs = found
+            async for in_script in _check_script(script, catalog, inputs):
+                located = in_script.file != "script"
+                yield (
+                    in_script
+                    if located
+                    else about_task(
+                        f"line {in_script.line} of its script: {in_script.message}", is_error=in_script.is_error
+                    )
+                )
+
+
+def _script_of(path: Path, task: Task, catalog: Catalog) -> tuple[Script, Collection[str]] | None:
+    """The task's script and the names of its inputs."""
+    options = task.options
+    if function := getattr(options.get("python_callable"), "function_script", None):
+        given = None if task.expanded is None else {*(options.get("op_kwargs") or ()), *task.expanded}
+        names = function.input_names(catalog.names, given)
+        return function.script(names), names
+    text, file = options.get("script"), options.get("script_file")
+    if text is None and file is None:
+        return None
+    script = Script.load(text, file and path.parent / file)
+    script = script.located_in(str(path)) if text else script
+    mapped: Any = None if task.expanded is None else task.expanded.get("inputs", [{}])
+    each = [options["inputs"]] if "inputs" in options else mapped
+    if isinstance(each, list) and all(isinstance(inputs, Mapping) for inputs in each):
+        return script, {name for inputs in each for name in inputs}
+    # The inputs come from another task, so any name that is not called may be one.
+    calls = (node.func for node in ast.walk(script.tree) if isinstance(node, ast.Call))
+    return script, _undefined_names(script) - catalog.names - {f.id for f in calls if isinstance(f, ast.Name)}
+
+
+def _managed_agents(toolsets: Any) -> Iterator[BaseManagedAgentToolset]:
+    leaves: list[Any] = []
+    for entry in toolsets if isinstance(toolsets, list | tuple) else ():
+        toolset = entry.tool if isinstance(entry, WorkflowTool) else entry
+        if hasattr(toolset, "apply"):
+            toolset.apply(leaves.append)
+    for leaf in leaves:
+        if isinstance(leaf, BaseManagedAgentToolset):
+            yield from (leaf, *leaf.fallback)
+
+
+def _missing_extra(agent: BaseManagedAgentToolset) -> str | None:
+    if not isinstance(agent, VendorToolset):
+        return None
+    for requirement in metadata.requires(_DISTRIBUTION) or ():
+        if needed := re.fullmatch(rf"""([\w.-]+).*extra == ["']{agent.extra}["']""", requirement):
+            try:
+                metadata.version(needed[1])
+            except metadata.PackageNotFoundError:
+                install = f"pip install '{_DISTRIBUTION}[{agent.extra}]'"
+                return f"{agent.tool_name} needs {needed[1]}. Install it with: {install}"
+    return None
+
+
+def _connection_problem(agent: BaseManagedAgentToolset) -> str | None:
+    def templated(value: object) -> bool:
+        return "{{" in str(value) or "{%" in str(value)
+
+    try:
+        if not any(templated(getattr(agent, name)) for name in agent.agent_template_fields):
+            agent.prepare()
+        elif isinstance(agent, VendorToolset) and not templated(agent.conn_id):
+            with agent._sorted_errors():
+                agent._require_connection()
+    except Exception as error:
+        return " ".join(str(error).split())
+    return None
