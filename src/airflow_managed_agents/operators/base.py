@@ -102,22 +102,23 @@ class BaseWorkflowOperator(BaseOperator):
         # Imported here, so that parsing a Dag file loads neither the engine nor Monty.
         from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
         from airflow_managed_agents.journal.task_state import TaskStateStore
+        from airflow_managed_agents.telemetry import Metrics, Spans
         from airflow_managed_agents.workflow.run import Host
 
+        host = Host(context=context, logger=self.log, observers=[Metrics(), Spans(f"{self.dag_id}.{self.task_id}")])
         ti, accessor = context.get("ti"), context.get("task_state_store")
         if ti is None or accessor is None:
             if self.durable:
                 raise WorkflowError("durable=True needs Airflow's task state store. Run the task through Airflow.")
-            return Host(context=context, logger=self.log)
+            return host
         task = TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
-        return Host(
+        return replace(
+            host,
             journal=StoredJournal(TaskStateStore(accessor), task, ti.try_number, durable=self.durable),
             durable=self.durable,
             try_number=ti.try_number,
             max_tries=ti.max_tries,
             on_clear=self.on_clear,
-            context=context,
-            logger=self.log,
             check_catalog=_check_deployment,
         )
 
