@@ -8,37 +8,33 @@ One real Airflow for all slow tests. It runs the Dags in tests/dags/ and example
         assert task.xcom() == 42
 
 ``airflow.api`` is the user ``admin``, and ``airflow.client("viewer")`` may only read. Dag files are parsed once, at
-the start. Tasks trust the certificates of ``airflow.authority``.
+the start. Tasks trust the certificates of ``airflow.authority``. ``azure_ai_agents_default`` leads to the
+server ``airflow.foundry``.
 """
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import trustme
 
-from airflow_managed_agents.demo.local_airflow import LocalAirflow
+from airflow_managed_agents.demo.local_airflow import PRELOAD, LocalAirflow
 
 ROOT = Path(__file__).parents[2]
 
-PRELOAD = [
-    "airflow_managed_agents.operators.agent_workflow",
-    "airflow.providers.amazon.aws.hooks.base_aws",
-    "airflow.providers.snowflake.hooks.snowflake",
-]
-
 
 class SharedAirflow(LocalAirflow):
-    def __init__(self, bundle):
-        self.authority = trustme.CA()
-        self.authority.cert_pem.write_to_path(bundle)
+    def __init__(self, authority, foundry, environment):
+        self.authority, self.foundry = authority, foundry
         super().__init__(
             ROOT / "tests" / "dags",
             ROOT / "example_dags",
             users={"admin": "admin", "viewer": "viewer"},
             env={
-                "REQUESTS_CA_BUNDLE": str(bundle),
-                "SSL_CERT_FILE": str(bundle),
+                **environment,
+                "SSL_CERT_FILE": environment["REQUESTS_CA_BUNDLE"],
                 "AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": "0",
                 # A task learns from a heartbeat that it was marked failed.
                 "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "2",
@@ -60,9 +56,27 @@ class SharedAirflow(LocalAirflow):
         self.api.call("POST", "/variables", json={"key": key, "value": value})
 
 
+def survivors(processes):
+    """Those that still run. A killed orphan may stay a zombie for a while."""
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
 @pytest.fixture(scope="session")
-def airflow(tmp_path_factory):
-    with SharedAirflow(tmp_path_factory.mktemp("authority") / "ca.pem") as shared:
+def airflow():
+    from tests.support.foundry import FoundryServer  # Slow to import, and this module is part of every test run.
+
+    # Azure's SDK finds its token service in the environment, so this one server must be there before Airflow is.
+    authority, foundry = trustme.CA(), FoundryServer()
+    with (
+        foundry.serving(authority) as (connection, environment),
+        SharedAirflow(authority, foundry, environment) as shared,
+    ):
+        shared.add_connection("azure_ai_agents_default", **connection)
         yield shared
 
 

@@ -9,6 +9,9 @@ from urllib.parse import quote
 
 import httpx
 
+from airflow_managed_agents.journal import streams
+from airflow_managed_agents.workflow.events import Event
+
 __all__ = ["AirflowClient", "DagRun", "LocalAirflowError", "TaskInstance", "wait_until"]
 
 Json = dict[str, Any]
@@ -139,6 +142,16 @@ class TaskInstance:
     def xcom(self, key: str = "return_value") -> Any:
         path = f"{self.path}/xcomEntries/{quote(key, safe='')}"
         return self.run.api.call("GET", path, params={"map_index": self.map_index})["value"]
+
+    def journal(self, try_number: int) -> list[Event]:
+        """What a workflow's try has stored so far."""
+
+        def get(key: str) -> Any:
+            path = f"/api/v2{self.path}/state-store/{key}"
+            response = self.run.api.send("GET", path, params={"map_index": self.map_index})
+            return None if response.status_code == 404 else _body(response)["value"]
+
+        return streams.read_stream(get, streams.try_stream(try_number)).events
 
     def clear(self) -> None:
         task = [self.task_id, self.map_index] if self.map_index >= 0 else self.task_id

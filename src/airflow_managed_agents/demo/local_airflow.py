@@ -20,7 +20,14 @@ import psutil
 
 from airflow_managed_agents.demo.airflow_client import AirflowClient, LocalAirflowError, wait_until
 
-__all__ = ["LocalAirflow", "LocalAirflowError"]
+__all__ = ["PRELOAD", "LocalAirflow", "LocalAirflowError"]
+
+#: For ``preload``: what an AgentCore or Cortex task would otherwise spend its first seconds importing.
+PRELOAD = (
+    "airflow_managed_agents.operators.agent_workflow",
+    "airflow.providers.amazon.aws.hooks.base_aws",
+    "airflow.providers.snowflake.hooks.snowflake",
+)
 
 _HOST = "127.0.0.1"
 
@@ -59,7 +66,8 @@ class LocalAirflow:
     Inside ``with``, a scheduler, a Dag processor and an API server run on SQLite and the ``LocalExecutor``.
 
     Nothing of the caller's own Airflow is used: ``AIRFLOW*`` variables are not passed on. Leaving the block
-    kills every process that was started and deletes the folder. In the main thread, SIGTERM and SIGHUP leave it too.
+    kills every process that was started and deletes the folder. In the main thread, SIGTERM and SIGHUP raise
+    ``KeyboardInterrupt``, so they do that too; only SIGKILL leaves Airflow behind.
 
     :param dag_folders: Each becomes a Dag bundle.
     :param env: Variables for every process, over the defaults; ``None`` removes one. Of
@@ -75,6 +83,8 @@ class LocalAirflow:
     url: str
     #: A client for the first user.
     api: AirflowClient
+    #: The whole environment of Airflow's processes.
+    env: dict[str, str]
 
     def __init__(
         self,
@@ -123,6 +133,14 @@ class LocalAirflow:
         """Keep ``airflow ARGUMENTS`` running beside the rest, such as another executor's worker."""
         self._spawn(arguments)
 
+    def kill(self, pid: int) -> None:
+        """Send SIGKILL to one of this Airflow's own processes, such as a task's."""
+        for member in _members({process.pid for process in self._processes.values()}):
+            if member.pid == pid:
+                member.kill()
+                return
+        raise LocalAirflowError(f"Process {pid} has ended, or is not one of this Airflow's.")
+
     def check(self) -> None:
         """Raise if a process that should be running has ended."""
         for command, process in list(self._processes.items()):
@@ -132,7 +150,7 @@ class LocalAirflow:
                     raise self._ended(command)
 
     def _boot(self) -> None:
-        self._cleanup.enter_context(_exit_on_signals())
+        self._cleanup.enter_context(_interrupt_on_signals())
         folder = tempfile.TemporaryDirectory(prefix="managed-agents-airflow-", ignore_cleanup_errors=True)
         self.home = Path(self._cleanup.enter_context(folder))
         self._cleanup.callback(self._stop)
@@ -143,7 +161,6 @@ class LocalAirflow:
         with _held_port() as port:
             prefix = urlsplit(self._overrides.get("AIRFLOW__API__BASE_URL") or "").path.rstrip("/")
             self.url = f"http://{_HOST}:{port}{prefix}"
-            #: The whole environment of Airflow's processes.
             self.env = self._environment(port, log_port)
             self.run("db", "migrate")
         self._spawn(["api-server"])
@@ -234,12 +251,12 @@ def _held_port() -> Iterator[int]:
 
 
 @contextmanager
-def _exit_on_signals() -> Iterator[None]:
-    """By default these signals end Python without running any ``finally``."""
+def _interrupt_on_signals() -> Iterator[None]:
+    """Treat SIGTERM and SIGHUP as Ctrl-C. By default they end Python without running any ``finally``."""
     with ExitStack() as handlers:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) == signal.SIG_DFL:
-                    signal.signal(number, lambda number, frame: sys.exit(128 + number))
+                    signal.signal(number, signal.default_int_handler)
                     handlers.callback(signal.signal, number, signal.SIG_DFL)
         yield
