@@ -26,6 +26,7 @@ os.environ.update(
     AIRFLOW__CORE__HOSTNAME_CALLABLE="socket.gethostname",
     AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
+    AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",
     AGENTSERVER_STATE_ROOT=os.path.join(HOME, "agentserver"),
 )
 
