@@ -20,8 +20,7 @@ from airflow_managed_agents import Workflow
 from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, RunLost, TerminalAgentError
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
-from airflow_managed_agents.toolsets import _a2a_client
-from airflow_managed_agents.toolsets.a2a import A2AAgentToolset
+from airflow_managed_agents.toolsets.a2a import A2AAgentToolset, _client
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket
 from tests.support.a2a_agent import A2AServer, error_reply, event, rpc_error, stream_reply
@@ -281,7 +280,7 @@ def test_passing_poll_errors_are_ridden_out(server, make):
     ],
 )
 def test_a_failed_poll_never_says_that_the_agent_was_not_reached(server, make, monkeypatch, reply, meaning):
-    monkeypatch.setattr(_a2a_client, "_OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(_client, "_OUTAGE_SECONDS", 0)
     server.script(reply, kind="poll")
     assert outcome(make(background=True))[1:] == (meaning, YES)
     assert server.count() == 1
@@ -558,7 +557,7 @@ def test_an_agent_that_is_down_hands_over_to_its_fallback(server, make, add_conn
 
 
 def test_a_missing_extra_names_the_install_line(make, monkeypatch):
-    monkeypatch.delitem(sys.modules, "airflow_managed_agents.toolsets._a2a_client")
+    monkeypatch.delitem(sys.modules, "airflow_managed_agents.toolsets.a2a._client")
     for module in ("a2a.client", "a2a.utils.errors"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(TerminalAgentError, match=r"pip install .*\[a2a\]"):

@@ -14,7 +14,7 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._a2a_replies import Turn
+from airflow_managed_agents.toolsets.a2a._replies import Turn
 from airflow_managed_agents.toolsets.call import AgentCall
 
 

@@ -89,9 +89,7 @@ def test_the_request_names_the_runtime_its_endpoint_and_its_region(server):
     assert ask(agent, 'é "x"', call := AgentCall()) == 're: é "x"'
     ask(toolset(region_name="us-west-2"))
     first, second = requests
-    assert first.scope["raw_path"].decode() == (
-        f"/runtimes/{arn.replace(':', '%3A').replace('/', '%2F')}/invocations"
-    )
+    assert first.scope["raw_path"].decode() == (f"/runtimes/{arn.replace(':', '%3A').replace('/', '%2F')}/invocations")
     assert (dict(first.query_params), dict(second.query_params)) == ({"qualifier": "a&b"}, {})
     assert first.headers["x-amzn-bedrock-agentcore-runtime-user-id"] == "u1"
     assert "/eu-west-1/" in first.headers["authorization"]
@@ -224,9 +222,7 @@ def test_a_conversation_goes_on_from_its_handle_and_starts_over_without_one(serv
     assert ask(toolset(), "one", AgentCall(in_conversation=True, call_id=first.call_id)) == "one"
 
 
-@pytest.mark.parametrize(
-    ("content_type", "headers"), [(EVENTS, []), ("text/plain", [(b"content-length", b"999")])]
-)
+@pytest.mark.parametrize(("content_type", "headers"), [(EVENTS, []), ("text/plain", [(b"content-length", b"999")])])
 def test_a_dropped_connection_gives_no_fragment(server, content_type, headers):
     server.container = raw(content_type, [sse("The total is")], headers=headers, cut=True)
     agent = toolset()
@@ -238,9 +234,7 @@ def test_a_dropped_connection_gives_no_fragment(server, content_type, headers):
 
 @pytest.mark.parametrize("content_type", [EVENTS, JSON])
 def test_a_timeout_ends_a_trickling_reply_and_hangs_up(add_connection, content_type):
-    with served(
-        add_connection, config_kwargs={"retries": {"max_attempts": 5}, "read_timeout": 0.01}
-    ) as server:
+    with served(add_connection, config_kwargs={"retries": {"max_attempts": 5}, "read_timeout": 0.01}) as server:
         server.container = raw(content_type, repeat(b"\n"), pause=0.05)
         agent = toolset(timeout=0.5)
         agent.prepare()

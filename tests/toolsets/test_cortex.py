@@ -50,9 +50,7 @@ class TestConformance(ToolsetConformance):
             cortex.respond = respond
             match play.scenario:
                 case Scenario.SPLIT_TEXT:
-                    cortex.script["run"].append(
-                        stream(*play.split(event("response", response(text(play.text)))))
-                    )
+                    cortex.script["run"].append(stream(*play.split(event("response", response(text(play.text))))))
                 case Scenario.BAD_CREDENTIALS:
                     cortex.refuse("run", 401, body=f"Bearer {play.secret} is not valid")
                 case Scenario.OUTAGE:
@@ -158,9 +156,7 @@ def test_page_in_place_of_a_reply_is_terminal(cortex):
 def test_failed_run_still_reports_usage_and_warnings(cortex):
     usage = {"tokens_consumed": [{"input_tokens": {"total": 5}, "output_tokens": {"total": 2}}]}
     closing = event("response", response(text("half"), status="timed_out", metadata={"usage": usage}))
-    cortex.script["run"].append(
-        stream(event("response.warning", {"code": "399569", "message": "no"}), closing)
-    )
+    cortex.script["run"].append(stream(event("response.warning", {"code": "399569", "message": "no"}), closing))
     call = AgentCall()
     with pytest.raises(AgentFailed, match=r"^timeout:"):
         consult(cortex.toolset(), call=call)
@@ -226,9 +222,7 @@ def test_100_in_flight_on_connections_that_are_kept(cortex, durable):
         return prompt
 
     async def wave():
-        return await asyncio.gather(
-            *(toolset._consult(str(n), AgentCall(durable=durable)) for n in range(100))
-        )
+        return await asyncio.gather(*(toolset._consult(str(n), AgentCall(durable=durable)) for n in range(100)))
 
     cortex.respond, toolset = respond, cortex.toolset(timeout=60)
     for _ in range(2):
@@ -243,7 +237,7 @@ def test_missing_connection():
 
 
 def test_missing_extra(cortex, monkeypatch):
-    for name in ("_cortex_client", "_cortex_account"):
+    for name in ("cortex._client", "cortex._account"):
         monkeypatch.delitem(sys.modules, f"airflow_managed_agents.toolsets.{name}", raising=False)
     monkeypatch.setitem(sys.modules, "airflow.providers.snowflake.hooks.snowflake", None)
     with pytest.raises(TerminalAgentError, match=r"pip install .*\[snowflake\]"):

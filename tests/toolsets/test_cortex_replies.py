@@ -12,8 +12,8 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._cortex_replies import Reply, read_complaint, read_thread_id
 from airflow_managed_agents.toolsets.answers import OutputType
+from airflow_managed_agents.toolsets.cortex._replies import Reply, read_complaint, read_thread_id
 from tests.support.cortex import response, text
 
 TOOL = {"tool_use_id": "t1", "name": "send_mail"}

@@ -16,21 +16,21 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets import _cortex_runs
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.cortex import _runs
 from tests.support.cortex import consult, event, reattach, response, served, stream, text
 
 
 @pytest.fixture
 def cortex(monkeypatch):
-    monkeypatch.setattr(_cortex_runs, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(_runs, "FIRST_PAUSE_SECONDS", 0.01)
     with served(monkeypatch) as server:
         yield server
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_cortex_runs, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(_runs, "PATIENCE_SECONDS", 0.2)
 
 
 def interrupted(cortex, call, **options):

@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from starlette.responses import JSONResponse
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
-from airflow_managed_agents.toolsets import _cortex_account
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.cortex import _account
 from tests.support.cortex import Cortex, consult, served
 
 PAT = {"authenticator": "programmatic_access_token"}
@@ -60,7 +60,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(sql_api_generate_jwt, "datetime", Moved)
     monkeypatch.setattr(hook_module, "timezone", SimpleNamespace(utcnow=Moved.now))
-    monkeypatch.setattr(_cortex_account, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(_account, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
     return clock
 
 
@@ -70,7 +70,7 @@ def ask_at(toolset, clock, *moments):
 
 
 def test_oauth_token_is_kept_renewed_masked_and_never_logged(cortex, oauth, clock, caplog, monkeypatch):
-    monkeypatch.setattr(_cortex_account, "mask_secret", (masked := []).append)
+    monkeypatch.setattr(_account, "mask_secret", (masked := []).append)
     caplog.set_level(logging.DEBUG)
     cortex.script["token"] += [JSONResponse({"access_token": f"hush{n}", "expires_in": 60}) for n in (1, 2)]
     ask_at(oauth, clock, 0, 1, 120)
@@ -115,9 +115,7 @@ def test_expired_pat_is_one_terminal_error(cortex, connect):
     assert cortex.run_requests == 2
 
 
-@pytest.mark.parametrize(
-    ("status", "body"), [(400, b'{"error": "invalid_client"}'), (200, b"{}"), (200, b"<p>")]
-)
+@pytest.mark.parametrize(("status", "body"), [(400, b'{"error": "invalid_client"}'), (200, b"{}"), (200, b"<p>")])
 def test_refused_token_request_is_terminal(cortex, oauth, status, body):
     cortex.refuse("token", status, body=body)
     with pytest.raises(TerminalAgentError, match="No token") as caught:
@@ -181,9 +179,7 @@ def test_derived_host_has_no_underscore_and_an_explicit_one_stays(add_connection
 
     sent = []
     monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", intercept)
-    add_connection(
-        "sf", conn_type="snowflake", login="x", password="x", extra={"account": "acme-data_eu", **extra}
-    )
+    add_connection("sf", conn_type="snowflake", login="x", password="x", extra={"account": "acme-data_eu", **extra})
     with pytest.raises(ConnectionRefusedError):
         consult(Cortex().toolset())
     assert sent[0][0].startswith(f"https://{url}")

@@ -17,9 +17,9 @@ from azure.core.pipeline.policies import RetryPolicy
 from starlette.responses import HTMLResponse, JSONResponse
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
-from airflow_managed_agents.toolsets import _foundry_responses
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
+from airflow_managed_agents.toolsets.foundry import _responses
 from tests.support.foundry import CLIENT_SECRET, TENANT, error_reply
 from tests.support.foundry_fixtures import *  # noqa: F403
 from tests.support.foundry_fixtures import agent, ask, both_protocols, failure_of, until
@@ -339,7 +339,7 @@ def test_calls_that_wait_for_one_token_share_its_refusal(server):
 
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"protocol": "invocations"}], ids=json.dumps)
 def test_100_calls_are_in_flight_at_once(server, options, caplog, monkeypatch):
-    monkeypatch.setattr(_foundry_responses, "_FIRST_PAUSE", 2)  # The server shares this process's CPU.
+    monkeypatch.setattr(_responses, "_FIRST_PAUSE", 2)  # The server shares this process's CPU.
     barrier = asyncio.Barrier(100)
 
     async def respond(prompt):

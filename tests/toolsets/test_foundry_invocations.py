@@ -16,8 +16,8 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._foundry_invocations import read_invocation
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.foundry._invocations import read_invocation
 from tests.support.foundry_fixtures import *  # noqa: F403
 from tests.support.foundry_fixtures import agent, answering, ask, failure_of
 

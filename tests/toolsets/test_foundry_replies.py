@@ -14,9 +14,9 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._foundry_errors import classify_status
-from airflow_managed_agents.toolsets._foundry_replies import read_answer, read_id, read_response, read_usage
 from airflow_managed_agents.toolsets.failures import Bucket
+from airflow_managed_agents.toolsets.foundry._errors import classify_status
+from airflow_managed_agents.toolsets.foundry._replies import read_answer, read_id, read_response, read_usage
 
 OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 CALL = {"type": "function_call", "name": "look_up", "call_id": "c1"}

@@ -15,8 +15,8 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets import _foundry_responses
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.foundry import _responses
 from tests.support.foundry import USAGE, error_reply
 from tests.support.foundry_fixtures import *  # noqa: F403
 from tests.support.foundry_fixtures import agent, answering, ask, failure_of, until
@@ -26,7 +26,7 @@ both_modes = pytest.mark.parametrize("background", [False, True], ids=["plain", 
 
 @pytest.fixture(autouse=True)
 def _quick_polls(monkeypatch):
-    monkeypatch.setattr(_foundry_responses, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(_responses, "_FIRST_PAUSE", 0.01)
 
 
 @pytest.fixture
@@ -316,7 +316,7 @@ def test_passing_poll_errors_are_ridden_out(server):
     ],
 )
 def test_a_poll_that_keeps_failing_has_reached_the_agent(server, gate, monkeypatch, durable, reply, raised):
-    monkeypatch.setattr(_foundry_responses, "_PATIENCE", 0.1)
+    monkeypatch.setattr(_responses, "_PATIENCE", 0.1)
     server.script(*[reply] * 100, kind="poll")
     error, failure = failure_of(agent(background=True), AgentCall(durable=durable))
     assert (type(error), failure.reached, failure.throttled) == (raised, Reached.YES, False)

@@ -203,9 +203,7 @@ def test_session_names_a_missing_ca_bundle(tls, tmp_path):
 def test_session_loads_authorities_once(tls, monkeypatch):
     loads = []
     load = ssl.SSLContext.load_verify_locations
-    monkeypatch.setattr(
-        ssl.SSLContext, "load_verify_locations", lambda *a, **k: (loads.append(a), load(*a, **k))
-    )
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *a, **k: (loads.append(a), load(*a, **k)))
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", tls[1])
     session = pooled_session()
     with ThreadPoolExecutor(20) as pool:

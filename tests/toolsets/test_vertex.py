@@ -23,10 +23,10 @@ from airflow_managed_agents import Workflow
 from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
-from airflow_managed_agents.toolsets._vertex_client import engine_url
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket
 from airflow_managed_agents.toolsets.vertex import AgentEngineToolset
+from airflow_managed_agents.toolsets.vertex._client import engine_url
 from tests.support.vertex import (
     ENGINE,
     VertexServer,
@@ -403,7 +403,7 @@ def test_a_broken_key_is_terminal(make, add_connection):
 
 
 def test_a_missing_extra_names_the_install_line(make, monkeypatch):
-    monkeypatch.delitem(sys.modules, "airflow_managed_agents.toolsets._vertex_client")
+    monkeypatch.delitem(sys.modules, "airflow_managed_agents.toolsets.vertex._client")
     for module in ("airflow.providers.google.common.hooks.base_google", "google.api_core.exceptions"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(TerminalAgentError, match=r"pip install .*\[google\]"):

@@ -15,10 +15,10 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._vertex_errors import classify_vertex, read_error
-from airflow_managed_agents.toolsets._vertex_replies import read_events, read_output, read_session
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
+from airflow_managed_agents.toolsets.vertex._errors import classify_vertex, read_error
+from airflow_managed_agents.toolsets.vertex._replies import read_events, read_output, read_session
 
 OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 

@@ -17,7 +17,7 @@ from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.toolsets.wire import POOL_SIZE
 
 # NAT gateways and load balancers drop a connection that stays silent for minutes while an agent thinks.
-_SOCKET_OPTIONS = [
+SOCKET_OPTIONS = [
     *HTTPConnection.default_socket_options,
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     *([(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)] if hasattr(socket, "TCP_KEEPIDLE") else []),
@@ -33,10 +33,10 @@ class _Adapter(HTTPAdapter):
         self._lock = threading.Lock()
 
     def init_poolmanager(self, *args: Any, **kwargs: Any) -> None:
-        super().init_poolmanager(*args, **kwargs, socket_options=_SOCKET_OPTIONS)
+        super().init_poolmanager(*args, **kwargs, socket_options=SOCKET_OPTIONS)
 
     def proxy_manager_for(self, proxy: str, **kwargs: Any) -> Any:
-        return super().proxy_manager_for(proxy, **kwargs, socket_options=_SOCKET_OPTIONS)
+        return super().proxy_manager_for(proxy, **kwargs, socket_options=SOCKET_OPTIONS)
 
     def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
         host, pool = super().build_connection_pool_key_attributes(request, verify, cert)

@@ -1,21 +1,19 @@
-"""An agent on Vertex AI Agent Engine."""
+"""``AgentEngineToolset``: its arguments, and one call from request to answer."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._vertex_errors import OPENING_SESSION, classify_vertex
-from airflow_managed_agents.toolsets._vertex_replies import read_events, read_output, read_session
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
+from airflow_managed_agents.toolsets.vertex._errors import OPENING_SESSION, classify_vertex
+from airflow_managed_agents.toolsets.vertex._replies import read_events, read_output, read_session
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.toolsets._vertex_client import EngineClient
-
-__all__ = ["AgentEngineToolset"]
+    from airflow_managed_agents.toolsets.vertex._client import EngineClient
 
 
 class AgentEngineToolset(VendorToolset["EngineClient"]):
@@ -93,7 +91,7 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
         return classify_vertex(error) or super().classify(error)
 
     def _connect(self) -> "EngineClient":
-        from airflow_managed_agents.toolsets._vertex_client import EngineClient, engine_url, load_credentials
+        from airflow_managed_agents.toolsets.vertex._client import EngineClient, engine_url, load_credentials
 
         url = engine_url(self.project_id, self.location, self.agent_engine_id, self.api_endpoint)
         return EngineClient(url, load_credentials(self.gcp_conn_id, self.impersonation_chain), self.timeout)

@@ -1,4 +1,4 @@
-"""The ways in which an AgentCore agent says, inside a 200, that it has no answer."""
+"""The ways in which an agent says, inside a 200, that it has no answer."""
 
 import json
 import re

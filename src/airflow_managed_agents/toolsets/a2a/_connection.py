@@ -13,7 +13,7 @@ from airflow.providers.http.hooks.http import HttpHook
 from airflow.sdk.log import mask_secret
 
 from airflow_managed_agents.exceptions import TerminalAgentError
-from airflow_managed_agents.toolsets._session import _SOCKET_OPTIONS
+from airflow_managed_agents.toolsets._session import SOCKET_OPTIONS
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES, answer_too_large
 from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, silence_limit
 
@@ -60,7 +60,7 @@ class HttpConnection:
         """
         return httpx.AsyncClient(
             headers=self._headers,
-            transport=httpx.AsyncHTTPTransport(verify=self._tls, proxy=self._proxy, socket_options=_SOCKET_OPTIONS),
+            transport=httpx.AsyncHTTPTransport(verify=self._tls, proxy=self._proxy, socket_options=SOCKET_OPTIONS),
             timeout=self._timeout,
             trust_env=False,
             event_hooks={"response": [_limit_size]},

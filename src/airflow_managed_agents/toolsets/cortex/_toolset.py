@@ -1,19 +1,18 @@
-"""Snowflake Cortex Agents."""
+"""``CortexAgentToolset``: its arguments, and one call from request to answer."""
 
 from typing import TYPE_CHECKING, Any
 
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._cortex_errors import classify_error
-from airflow_managed_agents.toolsets._cortex_runs import Run
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
+from airflow_managed_agents.toolsets.cortex._errors import classify_error
+from airflow_managed_agents.toolsets.cortex._runs import Run
 from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.toolsets._cortex_client import CortexClient
+    from airflow_managed_agents.toolsets.cortex._client import CortexClient
 
-__all__ = ["CortexAgentToolset"]
 
 #: Snowflake ends a run that is not in the background after this long.
 _PLAIN_RUN_SECONDS = 900.0
@@ -75,7 +74,7 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
         return classify_error(error)
 
     def _connect(self) -> "CortexClient":
-        from airflow_managed_agents.toolsets._cortex_client import CortexClient
+        from airflow_managed_agents.toolsets.cortex._client import CortexClient
 
         return CortexClient(self.snowflake_conn_id, self.database, self.schema, self.agent_name, self.timeout)
 

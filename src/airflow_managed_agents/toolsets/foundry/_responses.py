@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._foundry_errors import classify_sdk_error
-from airflow_managed_agents.toolsets._foundry_replies import (
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
+from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
+from airflow_managed_agents.toolsets.foundry._replies import (
     Json,
     is_running,
     read_answer,
@@ -17,12 +19,10 @@ from airflow_managed_agents.toolsets._foundry_replies import (
     read_response,
     read_usage,
 )
-from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.toolsets._foundry_client import FoundryClient
+    from airflow_managed_agents.toolsets.foundry._client import FoundryClient
 
 log = logging.getLogger(__name__)
 

@@ -1,10 +1,10 @@
-"""The JSON envelopes in which AgentCore agents commonly put an answer."""
+"""The JSON envelopes in which agents commonly put an answer."""
 
 import json
 from collections.abc import Collection
 from typing import Any
 
-from airflow_managed_agents.toolsets._agentcore_signals import (
+from airflow_managed_agents.toolsets._custom.signals import (
     ANSWER_KEYS,
     METADATA_KEYS,
     check_report,

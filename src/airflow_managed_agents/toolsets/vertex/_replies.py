@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from airflow_managed_agents.exceptions import AgentFailed, Reached, TerminalAgentError, TransientAgentError
-from airflow_managed_agents.toolsets._vertex_errors import error_in_reply
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.vertex._errors import error_in_reply
 
 _ASKS_A_PERSON = ("adk_request_credential", "adk_request_confirmation", "adk_request_input")
 _SSE_FIELDS = (b":", b"event:", b"id:", b"retry:")

@@ -1,18 +1,16 @@
-"""An agent that speaks the Agent2Agent (A2A) protocol."""
+"""``A2AAgentToolset``: its arguments, and one call from request to answer."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_managed_agents.toolsets._a2a_errors import classify_a2a
+from airflow_managed_agents.toolsets.a2a._errors import classify_a2a
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.toolsets._a2a_client import RemoteAgent
-
-__all__ = ["A2AAgentToolset"]
+    from airflow_managed_agents.toolsets.a2a._client import RemoteAgent
 
 
 class A2AAgentToolset(VendorToolset["RemoteAgent"]):
@@ -77,8 +75,8 @@ class A2AAgentToolset(VendorToolset["RemoteAgent"]):
         return classify_a2a(error) or super().classify(error)
 
     def _connect(self) -> "RemoteAgent":
-        from airflow_managed_agents.toolsets._a2a_client import RemoteAgent
-        from airflow_managed_agents.toolsets._a2a_connection import HttpConnection
+        from airflow_managed_agents.toolsets.a2a._client import RemoteAgent
+        from airflow_managed_agents.toolsets.a2a._connection import HttpConnection
 
         connection = HttpConnection(self.http_conn_id, str(self.endpoint or ""), self.timeout)
         return RemoteAgent(connection, self.card_path, use_card_url=self.use_card_url)

@@ -1,4 +1,4 @@
-"""Putting an answer together from the events that an AgentCore agent yields."""
+"""Putting an answer together from the events that an agent yields."""
 
 import json
 import re
@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from airflow_managed_agents.exceptions import TransientAgentError
-from airflow_managed_agents.toolsets._agentcore_envelopes import (
+from airflow_managed_agents.toolsets._custom.envelopes import (
     add_usage,
     at,
     is_message,
     message_text,
     unwrap,
 )
-from airflow_managed_agents.toolsets._agentcore_signals import (
+from airflow_managed_agents.toolsets._custom.signals import (
     METADATA_KEYS,
     check_report,
     check_stop_reason,

@@ -14,13 +14,13 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._cortex_errors import classify_error, status_of
-from airflow_managed_agents.toolsets._cortex_replies import ID_PAIR, Reply
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.cortex._errors import classify_error, status_of
+from airflow_managed_agents.toolsets.cortex._replies import ID_PAIR, Reply
 from airflow_managed_agents.toolsets.failures import Bucket
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.toolsets._cortex_client import CortexClient
+    from airflow_managed_agents.toolsets.cortex._client import CortexClient
 
 log = logging.getLogger(__name__)
 
@@ -188,7 +188,5 @@ class Run:
         if not self._call.in_conversation:
             return
         if self._reply.message_id is None:
-            raise TransientAgentError(
-                "Snowflake did not save the agent's reply in the conversation's thread."
-            )
+            raise TransientAgentError("Snowflake did not save the agent's reply in the conversation's thread.")
         self._call.handle = f"{self._thread_id}-{self._reply.message_id}"

@@ -15,7 +15,7 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._a2a_errors import excerpt
+from airflow_managed_agents.toolsets.a2a._errors import excerpt
 from airflow_managed_agents.toolsets.call import AgentCall
 
 _ENDINGS = {

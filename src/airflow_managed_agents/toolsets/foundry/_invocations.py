@@ -10,32 +10,16 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
-from airflow_managed_agents.toolsets._agentcore_envelopes import unwrap
-from airflow_managed_agents.toolsets._agentcore_replies import decode_reply, require_answer
-from airflow_managed_agents.toolsets._agentcore_signals import failure_in
-from airflow_managed_agents.toolsets._agentcore_stream import Stream
+from airflow_managed_agents.toolsets._custom.callables import pick_answer
+from airflow_managed_agents.toolsets._custom.envelopes import unwrap
+from airflow_managed_agents.toolsets._custom.replies import decode_reply, require_answer
+from airflow_managed_agents.toolsets._custom.signals import failure_in
+from airflow_managed_agents.toolsets._custom.stream import Stream
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 _EVENTS = "text/event-stream"
 _IDS = ("invocation_id", "agent_session_id")
 _UNFINISHED = ("accepted", "queued", "pending", "running", "in_progress")
-
-
-def write_request(call: AgentCall, build_payload: Callable[[AgentCall], Any] | None) -> bytes:
-    if build_payload is None:
-        return json.dumps({"message": call.prompt}).encode()
-    try:
-        if (payload := build_payload(call)) is None:
-            raise ValueError("it returned None")
-        if not isinstance(payload, str | bytes):
-            payload = json.dumps(payload, allow_nan=False)
-        return payload.encode() if isinstance(payload, str) else bytes(payload)
-    except Exception as error:
-        raise TerminalAgentError(
-            f"build_payload failed ({type(error).__name__}: {error}). It gets an AgentCall, and must return "
-            "JSON data, text or bytes."
-        ) from error
 
 
 def read_invocation(
@@ -56,7 +40,7 @@ def read_invocation(
     reply = decode_reply(content_type, [body], call)
     _check_status(reply[-1] if content_type.startswith(_EVENTS) else reply)
     if read_answer is not None:
-        return require_answer(_apply(read_answer, reply))
+        return pick_answer(read_answer, reply)
     if isinstance(reply, bytes):
         raise TerminalAgentError(
             f"The reply's content type is {content_type!r}, not JSON, text or events. Set read_answer to "
@@ -122,16 +106,3 @@ def _only_accepted() -> TerminalAgentError:
         "a result. Have it answer in its reply, or serve the Responses protocol.",
         reached=Reached.YES,
     )
-
-
-def _apply(read_answer: Callable[[Any], Any], reply: Any) -> Any:
-    try:
-        return read_answer(reply)
-    except Exception as error:
-        failure = classify_by_type(error)
-        if failure.bucket is Bucket.REPHRASE or failure.agent_failed:
-            raise
-        raise TerminalAgentError(
-            f"read_answer failed on the reply, a {type(reply).__name__} ({type(error).__name__}: {error}).",
-            reached=Reached.YES,
-        ) from error

@@ -1,4 +1,4 @@
-"""An agent on Microsoft Foundry as a toolset."""
+"""``FoundryAgentToolset``: its arguments, and one call from request to answer."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets import _foundry_responses
-from airflow_managed_agents.toolsets._foundry_errors import classify_sdk_error
-from airflow_managed_agents.toolsets._foundry_invocations import read_invocation, write_request
+from airflow_managed_agents.toolsets._custom.callables import check_callables, write_payload
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.failures import Failure
+from airflow_managed_agents.toolsets.foundry import _responses
+from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
+from airflow_managed_agents.toolsets.foundry._invocations import read_invocation
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 from airflow_managed_agents.toolsets.wire import silence_limit
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.toolsets._foundry_client import FoundryClient
+    from airflow_managed_agents.toolsets.foundry._client import FoundryClient
 
-__all__ = ["FoundryAgentToolset"]
 
 # Foundry states no limit for a plain request. This is how long Azure's own client waits for one.
 _PLAIN_REQUEST_SECONDS = 600.0
@@ -84,11 +84,10 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
             raise ValueError(f"background must be True, False or None, not {background!r}.")
         if background and protocol == "invocations":
             raise ValueError("background=True needs protocol='responses': Invocations has no standard run id.")
-        for name, function in (("build_payload", build_payload), ("read_answer", read_answer)):
-            if function is not None and protocol == "responses":
-                raise ValueError(f"{name} needs protocol='invocations': Responses has fixed shapes.")
-            if not (function is None or callable(function)):
-                raise ValueError(f"{name} must be a function, not {function!r}.")
+        check_callables(build_payload=build_payload, read_answer=read_answer)
+        if protocol == "responses" and (build_payload or read_answer):
+            name = "build_payload" if build_payload else "read_answer"
+            raise ValueError(f"{name} needs protocol='invocations': Responses has fixed shapes.")
         self.agent_name = agent_name
         self.protocol = protocol
         self.azure_ai_agents_conn_id = azure_ai_agents_conn_id
@@ -116,7 +115,7 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
         return classify_sdk_error(error) or super().classify(error)
 
     def _connect(self) -> "FoundryClient":
-        from airflow_managed_agents.toolsets._foundry_client import FoundryClient
+        from airflow_managed_agents.toolsets.foundry._client import FoundryClient
 
         return FoundryClient(
             agent_name=self.agent_name,
@@ -133,17 +132,17 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
         background = self.background
         if background is None:
             background = call.durable or self.timeout is None or self.timeout > _PLAIN_REQUEST_SECONDS
-        return await _foundry_responses.run(client, call, background=background, silence=silence)
+        return await _responses.run(client, call, background=background, silence=silence)
 
     async def _collect(self, client: "FoundryClient", call: AgentCall, run_id: str) -> Any:
-        return await _foundry_responses.collect(client, call, run_id)
+        return await _responses.collect(client, call, run_id)
 
     async def _stop(self, client: "FoundryClient", run_id: str) -> None:
-        await in_thread(_foundry_responses.cancel, client, run_id)
+        await in_thread(_responses.cancel, client, run_id)
 
     def _invoke(self, client: "FoundryClient", call: AgentCall, silence: float | None) -> Any:
         session_id = call.handle if call.in_conversation else None
-        payload = write_request(call, self.build_payload)
+        payload = write_payload(call, self.build_payload, "message")
         with client.open("POST", "invocations", call, silence=silence, body=payload, session_id=session_id) as reply:
             body = b"".join(reply.chunks)
         fields = self._output.schema.get("properties", ()) if self._output else ()

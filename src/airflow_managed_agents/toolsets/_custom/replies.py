@@ -1,5 +1,5 @@
 """
-Finding the answer in an AgentCore reply, whose shape the agent's author picks. Nothing here does I/O.
+Finding the answer in a reply, whose shape the agent's author picks. Nothing here does I/O.
 
 Where a shape is in doubt the reader keeps everything or fails; it does not guess which part is the answer.
 """
@@ -11,13 +11,13 @@ from email.message import Message
 from typing import Any
 
 from airflow_managed_agents.exceptions import AgentFailed, TransientAgentError
-from airflow_managed_agents.toolsets._agentcore_envelopes import (
+from airflow_managed_agents.toolsets._custom.envelopes import (
     unwrap,
 )
-from airflow_managed_agents.toolsets._agentcore_signals import (
+from airflow_managed_agents.toolsets._custom.signals import (
     unreadable,
 )
-from airflow_managed_agents.toolsets._agentcore_stream import Stream, events_in
+from airflow_managed_agents.toolsets._custom.stream import Stream, events_in
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.wire import watched
@@ -28,9 +28,7 @@ _BODY_BYTES = 2 * MAX_ANSWER_BYTES
 _STREAM_BYTES = 8 * MAX_ANSWER_BYTES
 
 
-def read_reply(
-    content_type: str, chunks: Iterable[bytes], call: AgentCall, fields: Collection[str] = ()
-) -> Any:
+def read_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall, fields: Collection[str] = ()) -> Any:
     """Return the answer. ``fields`` are the ``output_type``'s, which are not to be taken for an envelope."""
     with _bounded_depth():
         if _is_stream(content_type):

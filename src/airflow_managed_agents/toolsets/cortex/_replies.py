@@ -12,7 +12,7 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._cortex_text import as_list, as_object, write_answer
+from airflow_managed_agents.toolsets.cortex._text import as_list, as_object, write_answer
 
 #: An ``error`` event with this code is not the run's: the attach came too early or too late.
 _NOT_ATTACHABLE = "399528"
@@ -144,9 +144,7 @@ def describe(complaint: dict[str, Any]) -> str:
 
 
 def _refuse_waiting_tools(content: list[dict[str, Any]]) -> None:
-    answered = [
-        as_object(item["tool_result"]).get("tool_use_id") for item in content if "tool_result" in item
-    ]
+    answered = [as_object(item["tool_result"]).get("tool_use_id") for item in content if "tool_result" in item]
     for use in (as_object(item.get("tool_use")) for item in content):
         asks = use.get("client_side_execute") or as_object(use.get("permission")).get("options")
         if asks and use.get("tool_use_id") not in answered:

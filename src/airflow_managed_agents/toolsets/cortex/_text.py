@@ -61,9 +61,7 @@ def _row(cells: list[Any]) -> str:
 
 
 def _sources(content: list[dict[str, Any]]) -> str:
-    notes = (
-        note for item in content if item.get("type") == "text" for note in as_list(item.get("annotations"))
-    )
+    notes = (note for item in content if item.get("type") == "text" for note in as_list(item.get("annotations")))
     sources = dict.fromkeys(filter(None, (_source(as_object(note)) for note in notes)))
     return "\n".join(["Sources:", *(f"- {source}" for source in sources)]) if sources else ""
 

@@ -1,6 +1,5 @@
-"""Agents on Amazon Bedrock AgentCore Runtime."""
+"""``AgentCoreToolset``: its arguments, and one call from request to answer."""
 
-import json
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -9,15 +8,14 @@ from typing import Any
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._agentcore_errors import classify_aws, credentials_quoted_in
-from airflow_managed_agents.toolsets._agentcore_replies import decode_reply, read_reply, require_answer
+from airflow_managed_agents.toolsets._custom.callables import check_callables, pick_answer, write_payload
+from airflow_managed_agents.toolsets._custom.replies import decode_reply, read_reply
+from airflow_managed_agents.toolsets.agentcore._errors import classify_aws, credentials_quoted_in
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
-from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
+from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, POOL_SIZE, silence_limit
-
-__all__ = ["AgentCoreToolset"]
 
 _ARN = re.compile(r"arn:[a-z-]+:bedrock-agentcore:(?P<region>[a-z0-9-]+):\d+:runtime/[\w/-]+", re.ASCII)
 _OWN_PARAMETERS = {"agentRuntimeArn", "payload", "qualifier", "runtimeSessionId"}
@@ -72,9 +70,7 @@ class AgentCoreToolset(VendorToolset[Any]):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        for name, function in (("build_payload", build_payload), ("read_answer", read_answer)):
-            if function is not None and not callable(function):
-                raise ValueError(f"{name} must be a function of one argument, not {function!r}.")
+        check_callables(build_payload=build_payload, read_answer=read_answer)
         if clash := _OWN_PARAMETERS.intersection(invoke_agent_runtime_kwargs or ()):
             raise ValueError(
                 f"invoke_agent_runtime_kwargs cannot set {', '.join(sorted(clash))}. Use agent_runtime_arn, "
@@ -148,7 +144,7 @@ class AgentCoreToolset(VendorToolset[Any]):
                 fields = self._output.schema.get("properties", ()) if self._output else ()
                 return read_reply(content_type, _chunks(body), call, fields)
             reply = decode_reply(content_type, _chunks(body), call)
-        return require_answer(_apply(self.read_answer, reply))
+        return pick_answer(self.read_answer, reply)
 
     def _request(self, client: Any, call: AgentCall, session_id: str) -> Any:
         from botocore.exceptions import BotoCoreError, ClientError
@@ -160,7 +156,7 @@ class AgentCoreToolset(VendorToolset[Any]):
             **({"qualifier": self.qualifier} if self.qualifier else {}),
             "agentRuntimeArn": self.agent_runtime_arn,
             "runtimeSessionId": session_id,
-            "payload": self._payload(call),
+            "payload": write_payload(call, self.build_payload, "prompt"),
         }
         if call.abandoned:
             raise TransientAgentError("The call was abandoned before it was sent.", reached=Reached.NO)
@@ -175,35 +171,6 @@ class AgentCoreToolset(VendorToolset[Any]):
             raise
         call.request_id = response["ResponseMetadata"].get("RequestId")
         return response
-
-    def _payload(self, call: AgentCall) -> bytes:
-        if self.build_payload is None:
-            return json.dumps({"prompt": call.prompt}).encode()
-        try:
-            payload = self.build_payload(call)
-            if payload is None:
-                raise ValueError("it returned None")
-            text = payload if isinstance(payload, str | bytes) else json.dumps(payload, allow_nan=False)
-            return text if isinstance(text, bytes) else text.encode()
-        except Exception as error:
-            raise TerminalAgentError(
-                f"build_payload failed ({type(error).__name__}: {error}). It gets an AgentCall, and must "
-                "return JSON data, text or bytes."
-            ) from error
-
-
-def _apply(read_answer: Callable[[Any], Any], reply: Any) -> Any:
-    try:
-        return read_answer(reply)
-    except Exception as error:
-        failure = classify_by_type(error)
-        if failure.bucket is Bucket.REPHRASE or failure.agent_failed:
-            raise
-        # A retry would pay the agent again to meet the same fault.
-        raise TerminalAgentError(
-            f"read_answer failed on the reply, a {type(reply).__name__} ({type(error).__name__}: {error}).",
-            reached=Reached.YES,
-        ) from error
 
 
 def _chunks(body: Any) -> Iterator[bytes]:
