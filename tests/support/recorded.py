@@ -30,3 +30,22 @@ def stopped_on_a_ticket(script=REVIEW, finding="unusual", **ticket_options):
     with pytest.raises(UnknownOutcome):
         task.run()
     return task, tickets
+
+
+def copy_to_airflow(airflow, values, *, tries=1, run_id=None):
+    """A finished task instance of the real Airflow that has had this many tries, and holds these keys."""
+    task = airflow.api.trigger("run_page_blank", run_id=run_id).task("review")
+    task.wait("success")
+    for number in range(2, tries + 1):
+        task.clear()
+        task.wait("success", try_number=number)
+    for key, value in values.items():
+        airflow.api.call("PUT", f"{task.path}/state-store/{key}", json={"value": value})
+    return task
+
+
+def stored_in(task):
+    """A real task instance's entries in the state store, by key."""
+    query = {"map_index": task.map_index, "limit": 100}
+    entries = task.run.api.call("GET", f"{task.path}/state-store", params=query)["task_state_store"]
+    return {entry["key"]: entry for entry in entries}

@@ -15,8 +15,6 @@ Action = Literal["answer", "resend", "release"]
 #: What the error for an unknown outcome prints where the answer goes.
 PLACEHOLDER = "THE ANSWER"
 _MAX_ANSWER_BYTES = 32 * 2**20
-# A managed agent's answer is stored as text, even with output_type.
-_PLATFORMS_THAT_RETURN_DATA = ("toolset", "pydantic-ai")
 
 
 class Refused(Exception):
@@ -96,11 +94,8 @@ def _check_answer(view: View, call: str, answer: Any) -> None:
             raise Refused(f"{PLACEHOLDER!r} is a placeholder. Put what the agent would have answered in its place.")
         if not answer.strip():
             raise Refused("The answer is empty. Give what the agent would have answered.")
-    else:
-        tool = view.history.records[call].start.tool
-        info = view.history.last_try.tools.get(tool) if view.history.last_try else None
-        if info and info["platform"] not in _PLATFORMS_THAT_RETURN_DATA:
-            raise Refused(f"{tool} is a managed agent, whose answer is text. Give it as text, even if it holds JSON.")
+    elif not view.returns_data(tool := view.history.records[call].start.tool):
+        raise Refused(f"{tool} is a managed agent, whose answer is text. Give it as text, even if it holds JSON.")
     text = answer if isinstance(answer, str) else json.dumps(answer)
     if len(text.encode("utf-8", "replace")) > _MAX_ANSWER_BYTES:
         raise Refused("The answer is larger than the limit of 32 MB.")

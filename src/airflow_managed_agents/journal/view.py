@@ -49,6 +49,11 @@ class View:
     def totals(self) -> Totals:
         return Totals.of(row for one in self.tries for row in one.calls)
 
+    def returns_data(self, tool: str) -> bool:
+        """Whether the tool's answer can be other than text. A managed agent's is text, even with ``output_type``."""
+        info = self.history.last_try.tools.get(tool) if self.history.last_try else None
+        return info is None or info["platform"] in ("toolset", "pydantic-ai")
+
     def can_release(self, call: str) -> bool:
         """Whether this call would hold back new at-most-once calls if the script stopped making it."""
         record, last = self.history.records.get(call), self.history.last_try

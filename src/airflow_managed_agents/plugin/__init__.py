@@ -1,1 +1,1 @@
-"""The run page in Airflow's UI."""
+"""The run page: a tab on each task instance in Airflow's UI."""

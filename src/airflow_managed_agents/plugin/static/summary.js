@@ -1,0 +1,102 @@
+// The top of the page: what happened, what it cost, and what the next try will do.
+
+import { resetButton, settleButtons } from "./actions.js";
+import { byId, fill, folded, h } from "./dom.js";
+import { OUTCOMES, counted, duration, number } from "./words.js";
+
+export function showSummary(data, onFindFailure) {
+  showVerdict(data, onFindFailure);
+  showTotals(data);
+  const more = data.unknown_count - data.unknown.length;
+  fill(
+    byId("unknown"),
+    data.unknown.map((call) => unknownOutcome(call, data)),
+    more > 0 && h("p.muted", {}, `The outcome of ${counted(more, "more call")} is unknown. Filter the list to see them.`),
+  );
+  const hasJournal = data.damage.length || data.tries.some((one) => one.durable);
+  fill(byId("footer"), hasJournal && resetButton(data));
+}
+
+function showVerdict(data, onFindFailure) {
+  const last = data.tries.at(-1);
+  const running = last?.outcome === "running";
+  const awaitedAPerson = last?.totals.unknown > 0;
+  let [tone, title] = last ? [last.outcome, `Try ${last.number} ${OUTCOMES[last.outcome]}`] : [];
+  let text = last?.error?.split("\n")[0];
+  if (last?.outcome === "interrupted") text = "It recorded no end: its worker was killed or lost.";
+  if (running) text = `${counted(last.totals.in_flight, "call")} in flight. This page follows the task.`;
+  if (data.damage.length) {
+    [tone, title] = ["bad", "The record is damaged"];
+    text = data.damage.slice(0, 3).join("; ") + (data.damage.length > 3 ? "; and more." : ".");
+  } else if (data.unknown_count) {
+    [tone, title] = ["unknown", `The outcome of ${counted(data.unknown_count, "call")} is unknown`];
+    text = "Look in the system that the agent changes, settle each call below, then clear the task.";
+  } else if (awaitedAPerson && !running) {
+    [tone, title] = ["replayed", "Every call is settled"];
+    text = data.at_rest ? "Clear the task to go on." : "The next try is about to start.";
+  }
+  const failed = last && last.totals.failed + last.totals.rejected;
+  const find = h("button.link", { onclick: onFindFailure, "data-key": "find" }, "Show the call that failed");
+  const unrecorded = last && last.number < data.try_number;
+  byId("verdict").className = `card ${tone}`;
+  fill(
+    byId("verdict"),
+    h("h1", {}, title),
+    text && h("p", {}, text.length > 300 ? `${text.slice(0, 300)}…` : text, " ", tone === "failed" && failed && find),
+    tone === "succeeded" && failed && h("p", {}, `The script caught ${counted(failed, "rejected or failed call")}.`),
+    unrecorded && h("p", {}, `Try ${data.try_number} (${data.state ?? "no state"}) has recorded nothing.`),
+    data.next_try && !running && h("p", {}, h("b", {}, "What is next: "), data.next_try.summary),
+  );
+}
+
+function showTotals({ totals, tries }) {
+  const sent = totals.sent + totals.rejected + totals.failed + totals.in_flight + totals.unknown;
+  const saved = [duration(totals.saved_seconds), totals.saved_tokens && counted(totals.saved_tokens, "token")];
+  const tile = (label, value, note) =>
+    h("div.card", {}, h("dt", {}, label), h("dd", {}, h("b", {}, value), note && h("small", {}, note)));
+  fill(
+    byId("totals"),
+    tile("Calls made", number(sent), tries.length > 1 && `in ${tries.length} tries`),
+    tile("Tokens", totals.tokens ? number(totals.tokens) : "–", !totals.tokens && "none reported"),
+    tile("Agents' time", duration(totals.seconds)),
+    tile("Replay saved", counted(totals.replayed, "call"), totals.replayed && saved.filter(Boolean).join(", ")),
+  );
+}
+
+function unknownOutcome(call, data) {
+  const ids = [call.key && `key ${call.key}`, call.request_id && `request ${call.request_id}`].filter(Boolean);
+  const title = h("h2", {}, `Call ${call.number}, of ${call.tool} `, h("small.muted", {}, ids.join(" · ")));
+  return h(
+    "article.card.unknown",
+    {},
+    h("div.bar", {}, title, settleButtons(call, data).settle),
+    h("p", {}, h("span.muted", {}, "It may have acted: "), call.error),
+    call.prompt && h("pre", { tabindex: 0, "aria-label": "Prompt", "data-key": call.call }, call.prompt),
+  );
+}
+
+export function showTries({ tries, shown }, onPick) {
+  const tab = (one) =>
+    h(
+      `button.dot.${one.outcome}`,
+      { "aria-pressed": String(one.number === shown.number), "data-key": one.number, onclick: () => onPick(one.number) },
+      `Try ${one.number}`,
+    );
+  fill(byId("tries"), tries.map(tab));
+  const kind = !shown.durable ? "not durable" : shown.resumed ? "resumed the journal" : "began the journal";
+  const took = shown.outcome === "running" ? "" : ` after ${duration(shown.ended_at - shown.started_at)}`;
+  byId("try-facts").textContent = `Try ${shown.number} ${OUTCOMES[shown.outcome]}${took} · ${kind}`;
+  const error = h("pre", { tabindex: 0 }, shown.error);
+  const warnings = h("ul", {}, shown.warnings.map((text) => h("li", {}, text)));
+  const notes = [
+    shown.error && folded("error", "The error in full", error),
+    shown.warning_count && folded("warnings", counted(shown.warning_count, "warning"), warnings),
+  ];
+  fill(byId("try-notes"), notes);
+}
+
+export function showEmpty(title, ...paragraphs) {
+  fill(byId("empty"), h("h1", {}, title), paragraphs.map((text) => text && h("p", {}, text)));
+  byId("empty").hidden = false;
+  byId("record").hidden = true;
+}
