@@ -1,0 +1,51 @@
+"""``python -m benchmarks [NAME]... [--repeats N] [--quick] [--update-docs]``"""
+
+import json
+import signal
+import sys
+from dataclasses import asdict
+
+import click
+
+from benchmarks import plot, report
+from benchmarks.isolation import ROOT, isolated
+from benchmarks.rig import Rig
+from benchmarks.scenarios import SCENARIOS
+
+_RESULTS = ROOT / "benchmarks" / "results"
+
+
+@click.command(epilog="\b\n" + "\n".join(f"{name:8}{scenario.__doc__}" for name, scenario in SCENARIOS.items()))
+@click.argument("names", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.option("--repeats", type=click.IntRange(min=1), help="Runs of each trial. By default 3, and 1 of the slowest.")
+@click.option("--quick", is_flag=True, help="A tenth of the calls, once. It tries the suite; its figures mean little.")
+@click.option("--update-docs", is_flag=True, help="Rewrite the figures and the plot of docs/performance.md.")
+def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: bool) -> None:
+    """Run the named scenarios, or all. The exit status is 1 if a contender did not finish, whatever the targets."""
+    if update_docs and (names or quick):
+        raise click.UsageError("--update-docs needs a whole run: name no scenario and leave out --quick.")
+    if sys.platform != "linux":
+        raise click.UsageError("The benchmarks read CPU and memory as Linux reports them. Run them on Linux.")
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    about, tables = report.machine(), []
+    click.echo(f"{about['hardware']}, {about['busy']} busy.\n{about['versions']}.")
+    with isolated() as scratch, Rig(scratch, repeats=repeats, quick=quick) as rig:
+        for name, scenario in SCENARIOS.items():
+            if name in names or not names:
+                click.echo(f"\n{name}: {scenario.__doc__}", err=True)
+                for table in scenario(rig):
+                    tables.append(table)
+                    click.echo(f"\n{table.title}\n{report.figures(table, 'simple')}")
+    if any(table.targets for table in tables):
+        click.echo(f"\n{report.targets(tables, 'simple')}")
+    plot.draw(tables, _RESULTS / "figures.png")
+    (_RESULTS / "figures.json").write_text(json.dumps({**about, "tables": list(map(asdict, tables))}, indent=1))
+    click.echo(f"\nEvery sample and a plot are in {_RESULTS.relative_to(ROOT)}/.")
+    if update_docs:
+        plot.draw(tables, ROOT / "docs" / "images" / "performance.png")
+        report.update_page(ROOT / "docs" / "performance.md", about, tables)
+    sys.exit(any(row.unfinished for table in tables for row in table.rows))
+
+
+if __name__ == "__main__":
+    main()

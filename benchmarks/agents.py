@@ -1,0 +1,109 @@
+"""The loopback agents, in a process of their own so that their CPU is nobody's."""
+
+import asyncio
+import multiprocessing
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from benchmarks.work import answer
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What the servers saw since :meth:`Agents.reset`."""
+
+    #: Requests that reached an agent, and so were billed.
+    paid: int
+    answered: int
+    refused: int
+    max_in_flight: int
+
+
+class Agents:
+    def __init__(self, pipe: Connection, authority: Path) -> None:
+        self._pipe = pipe
+        #: The certificate that signed the Cortex server's.
+        self.authority = authority
+        #: The fields of the Airflow connections ``agentcore`` and ``cortex``.
+        self.connections: dict[str, dict[str, Any]] = pipe.recv()
+
+    def reset(self, seconds: float, *, refuse_after: int | None = None) -> None:
+        """Each call takes ``seconds`` from now on. AgentCore sends one 503, once it has let in ``refuse_after``."""
+        self._pipe.send((seconds, refuse_after))
+        self._pipe.recv()
+
+    def tally(self) -> Tally:
+        self._pipe.send(None)
+        return self._pipe.recv()
+
+
+@contextmanager
+def served(folder: Path) -> Iterator[Agents]:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    authority = folder / "authority.pem"
+    process = context.Process(target=_serve, args=(theirs, authority), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        yield Agents(ours, authority)
+    finally:
+        process.kill()
+        process.join()
+
+
+class _Servers:
+    def __init__(self) -> None:
+        from airflow_managed_agents.demo.agentcore_server import AgentCoreServer
+        from airflow_managed_agents.demo.cortex_server import CortexServer
+
+        self.agentcore = AgentCoreServer(self._respond, refuse=self._refuse)
+        self.cortex = CortexServer(self._respond)
+        self.reset(0, None)
+
+    def reset(self, seconds: float, refuse_after: int | None) -> None:
+        self._seconds, self._refuse_after = seconds, refuse_after
+        self._answered = self._refused = 0
+        for server in (self.agentcore, self.cortex):
+            server.prompts.clear()
+            server.max_in_flight = 0
+
+    def tally(self) -> Tally:
+        paid = len(self.agentcore.prompts) + len(self.cortex.prompts)
+        return Tally(paid, self._answered, self._refused, max(self.agentcore.max_in_flight, self.cortex.max_in_flight))
+
+    async def _respond(self, prompt: str) -> str:
+        await asyncio.sleep(self._seconds)
+        self._answered += 1
+        return answer(prompt)
+
+    def _refuse(self, prompt: str) -> Any:
+        from airflow_managed_agents.demo.agentcore_server import GatewayError
+
+        if self._refused or len(self.agentcore.prompts) != self._refuse_after:
+            return None
+        self._refused += 1
+        return GatewayError()
+
+
+def _serve(pipe: Connection, authority_file: Path) -> None:
+    import trustme
+
+    from airflow_managed_agents.demo.loopback import serve
+
+    servers, authority = _Servers(), trustme.CA()
+    authority.cert_pem.write_to_path(str(authority_file))
+    with serve(servers.agentcore.app) as plain, serve(servers.cortex.app, authority=authority) as secure:
+        pipe.send({"agentcore": servers.agentcore.connection(plain), "cortex": servers.cortex.connection(secure)})
+        try:
+            while True:
+                if settings := pipe.recv():
+                    servers.reset(*settings)
+                pipe.send(servers.tally())
+        except (EOFError, KeyboardInterrupt):
+            os._exit(0)  # The runner is gone, and the container's threads would keep this process alive.

@@ -1,0 +1,102 @@
+"""The contenders as Airflow tasks. Each takes its work from the Dag run's conf, and leaves a reading beside it."""
+
+import asyncio
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from airflow.providers.common.ai.managed_agents.base import ManagedAgentRequest
+from airflow.providers.common.ai.operators.agent import AgentOperator
+from airflow.providers.common.ai.toolsets import ManagedAgentToolset
+from airflow.sdk import BaseOperator, Context
+from dbos import DBOS
+
+from airflow_managed_agents import AgentWorkflowOperator
+from benchmarks.contenders import Job, harness, provider, set_up, transport
+from benchmarks.meter import Sample, measure
+from benchmarks.work import Work, answer
+
+
+def assignment(context: Context) -> tuple[Work, Path]:
+    conf = context["dag_run"].conf
+    return Work(**conf["work"]), Path(conf["folder"])
+
+
+def _measured(context: Context, job: Job, decode: Any = list) -> Any:
+    work, folder = assignment(context)
+    (folder / f"{os.getpid()}.pid").touch()
+    result, sample = measure(job)
+    work.check(decode(result))
+    _leave(sample, folder)
+    return result
+
+
+def _leave(sample: Sample, folder: Path) -> None:
+    (folder / f"{os.getpid()}.json").write_text(json.dumps(sample))
+
+
+class Library(BaseOperator):
+    """Runs the library that the Dag is named after, as a ``@task`` would."""
+
+    def execute(self, context: Context) -> Any:
+        try:
+            return _measured(context, set_up(self.dag_id, *assignment(context)))
+        finally:
+            if self.dag_id == "dbos":
+                DBOS.destroy()
+
+
+class Provider(AgentWorkflowOperator):
+    def execute(self, context: Context) -> Any:
+        work, folder = assignment(context)
+        self.script, self.toolsets = work.script(), [provider.toolset(work)]
+        self.max_calls, self.max_concurrency = work.calls, work.concurrency
+        store = context["task_state_store"]
+        with patch.object(type(store), "set", autospec=True, side_effect=type(store).set) as writes:
+            result = _measured(context, lambda: super(Provider, self).execute(context))
+        (folder / "writes.json").write_text(json.dumps({"writes": writes.call_count}))
+        return result
+
+
+class _OwnThreads(ManagedAgentToolset):
+    """No setting widens common.ai's toolset beyond asyncio's default pool, but a subclass can."""
+
+    threads: ThreadPoolExecutor
+
+    async def invoke(self, prompt: str) -> Any:
+        return await asyncio.wrap_future(self.threads.submit(self.invoke_sync, prompt))
+
+
+class CodeModeAgent(AgentOperator):
+    def execute(self, context: Context) -> Any:
+        work, _ = assignment(context)
+        kind = ManagedAgentToolset if self.dag_id == "agent_operator" else _OwnThreads
+        toolset = kind(transport.client(work.concurrency), tool_name="ask", replayable=True)
+        toolset.threads = ThreadPoolExecutor(work.concurrency)
+        self.toolsets, self.capabilities = [toolset], [harness.code_mode_for(work)]
+        self.llm_hook.get_conn = lambda: harness.scripted_model("run_code", [work.script()])
+        return _measured(context, lambda: super(CodeModeAgent, self).execute(context), json.loads)
+
+
+class OneCall(BaseOperator):
+    """One map index. Its reading is of its whole process, since starting that is the cost of mapping."""
+
+    def __init__(self, *, prompt: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.prompt = prompt
+
+    def execute(self, context: Context) -> str:
+        _, folder = assignment(context)
+        agent = transport.client(1)
+        running = folder / f"{os.getpid()}.pid"
+        running.touch()
+        text, sample = measure(lambda: agent.invoke(ManagedAgentRequest(prompt=self.prompt)).text)
+        running.unlink()
+        if text != answer(self.prompt):
+            raise ValueError(f"The answer is wrong: {text!r}")
+        _leave(sample | {"cpu": time.process_time()}, folder)
+        return text

@@ -1,0 +1,87 @@
+"""This provider: the toolsets that it is measured with, and its engine outside Airflow."""
+
+import json
+import sqlite3
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from airflow_managed_agents import BaseManagedAgentToolset, Workflow
+from airflow_managed_agents.journal import streams
+from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
+from airflow_managed_agents.threads import BlockingRunner
+from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
+from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
+from airflow_managed_agents.workflow.options import Options, as_entries
+from airflow_managed_agents.workflow.run import Host, run_script
+from airflow_managed_agents.workflow.script import Script
+from benchmarks.contenders import Job
+from benchmarks.contenders.transport import ARN
+from benchmarks.work import Work, answer
+
+
+class InstantAgent(BaseManagedAgentToolset):
+    calls = 0
+
+    @property
+    def agent_ref(self) -> Mapping[str, str]:
+        return {"platform": "bench", "name": "instant"}
+
+    async def invoke(self, prompt: str) -> str:
+        InstantAgent.calls += 1
+        return answer(prompt)
+
+
+class SqliteStore:
+    """Stands in for Airflow's task state store, on the database that DBOS is given: one commit a write."""
+
+    def __init__(self, file: Path) -> None:
+        self._database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+        self._database.execute("PRAGMA journal_mode=WAL")
+        self._database.execute("CREATE TABLE IF NOT EXISTS state (key TEXT PRIMARY KEY, value TEXT)")
+
+    def get(self, key: str) -> Any:
+        row = self._database.execute("SELECT value FROM state WHERE key = ?", [key]).fetchone()
+        return row and json.loads(row[0])
+
+    def set(self, key: str, value: Any, *, keep: bool) -> None:
+        self._database.execute("REPLACE INTO state VALUES (?, ?)", [key, json.dumps(value)])
+
+    def keys(self) -> list[str]:
+        return [key for (key,) in self._database.execute("SELECT key FROM state")]
+
+    def size(self) -> int:
+        return self._database.execute("SELECT sum(length(value)) FROM state").fetchone()[0]
+
+
+def toolset(work: Work) -> BaseManagedAgentToolset:
+    """The work's agent, with its client ready to send."""
+    common = {"tool_name": "ask", "description": "Answers.", "replayable": True}
+    if work.agent == "agentcore":
+        agent = AgentCoreToolset(agent_runtime_arn=ARN, aws_conn_id="agentcore", **common)
+    elif work.agent == "cortex":
+        agent = CortexAgentToolset(database="DB", schema="S", agent_name="A", snowflake_conn_id="cortex", **common)
+    else:
+        agent = InstantAgent(**common)
+    agent.prepare()
+    return agent
+
+
+def store_in(folder: Path) -> SqliteStore:
+    return SqliteStore(folder / "journal.sqlite")
+
+
+def plain(work: Work, folder: Path) -> Job:
+    workflow = Workflow(work.script(), toolsets=[toolset(work)], max_calls=work.calls, max_concurrency=work.concurrency)
+    return workflow.run_sync
+
+
+def durable(work: Work, folder: Path) -> Job:
+    """What the operator does, over the folder's store. Given the same folder again, it is the next try."""
+    store = store_in(folder)
+    try_number = streams.last_try(store.keys()) + 1
+    journal = StoredJournal(store, TaskInstanceKey("bench", "run", "review"), try_number, durable=True)
+    host = Host(journal=journal, durable=True, try_number=try_number, on_clear="resume")
+    entries = as_entries([toolset(work)], durable=True)
+    options = Options(max_calls=work.calls, max_concurrency=work.concurrency)
+    return lambda: BlockingRunner().run(run_script(Script.from_text(work.script()), {}, entries, options, host))

@@ -1,0 +1,95 @@
+"""The figures as text, for the terminal and the docs."""
+
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+from tabulate import tabulate
+
+from benchmarks.results import Row, Table, Target
+
+#: Each figure's heading and number format.
+FIGURES = {
+    "wall": ("Wall time, s", ",.2f"),
+    "task": ("Task duration, s", ",.2f"),
+    "cpu_a_call": ("CPU a call, µs", ",.0f"),
+    "memory": ("Peak memory, MB", ",.0f"),
+    "journal": ("Journal, MB", ",.1f"),
+    "in_flight": ("Most in flight", ",.0f"),
+    "writes": ("Store writes", ",.0f"),
+    "after_503": ("Paid again after a 503", ",.0f"),
+    "after_kill": ("Paid again after a kill", ",.0f"),
+    "parse": ("Default settings, ms", ",.0f"),
+    "parse_cold": ("No pre-import, ms", ",.0f"),
+    "parse_warm": ("All imports done, ms", ",.0f"),
+}
+_PACKAGES = (
+    "airflow-provider-managed-agents",
+    "apache-airflow",
+    "apache-airflow-providers-common-ai",
+    "pydantic-ai-slim",
+    "pydantic-ai-harness",
+    "pydantic-monty",
+    "dbos",
+    "boto3",
+)
+_BEGIN, _END = "<!-- figures: written by `python -m benchmarks --update-docs` -->", "<!-- end of figures -->"
+
+
+def machine() -> dict[str, str]:
+    """Call it before the run: it also measures how busy the machine is without one."""
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    return {
+        "hardware": f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GB, Linux",
+        "busy": f"{psutil.cpu_percent(1):.0f}%",
+        "versions": ", ".join([f"Python {platform.python_version()}", *(f"{n} {version(n)}" for n in _PACKAGES)]),
+    }
+
+
+def figures(table: Table, style: str) -> str:
+    headings = ["", *(FIGURES[figure][0] for figure in table.figures), "Runs"]
+    rows = [[row.label, *(_cell(row, figure) for figure in table.figures), len(row.samples)] for row in table.rows]
+    notes = [f"\n\n{row.label} did not finish: `{row.unfinished}`" for row in table.rows if row.unfinished]
+    return tabulate(rows, headings, style, disable_numparse=True) + "".join(notes)
+
+
+def targets(tables: list[Table], style: str) -> str:
+    rows = [_verdict(target) for table in tables for target in table.targets]
+    return tabulate(rows, ["", "Measured", "Target", ""], style, disable_numparse=True)
+
+
+def update_page(page: Path, about: dict[str, str], tables: list[Table]) -> None:
+    """Rewrite what is between the page's two markers."""
+    before, rest = page.read_text().split(_BEGIN)
+    _, after = rest.split(_END)
+    parts = [
+        f"Measured on {about['hardware']}, {about['busy']} busy before the run.\n{about['versions']}.",
+        "![The first column of each table below, as bars](images/performance.png)",
+        "### Targets",
+        targets(tables, "github"),
+        *(f"### {table.title}\n\n{figures(table, 'github')}" for table in tables),
+    ]
+    page.write_text(before + "\n\n".join([_BEGIN, *parts, _END]) + after)
+
+
+def _cell(row: Row, figure: str) -> str:
+    if not (values := row.values(figure)):
+        return "-"
+    median, least, most = (
+        format(value, FIGURES[figure][1]) for value in (row.median(figure), min(values), max(values))
+    )
+    return median if least == most else f"{median} ({least} to {most})"
+
+
+def _verdict(target: Target) -> list[str]:
+    measured = "-" if target.value is None else _number(target.value)
+    limit = f"{'at least' if target.at_least else 'at most'} {_number(target.limit)}"
+    return [target.text, measured, limit, "met" if target.met else "MISSED"]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 3):g}"

@@ -1,0 +1,7 @@
+"""The scenarios by name. Those without Airflow come first, so that its idle processes do not disturb them."""
+
+from benchmarks.scenarios.engine import cpu, scale
+from benchmarks.scenarios.parsing import parse
+from benchmarks.scenarios.tasks import fanout, faults, peers, writes
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (cpu, scale, parse, fanout, writes, peers, faults)}
