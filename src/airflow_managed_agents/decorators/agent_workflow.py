@@ -9,7 +9,7 @@ from airflow.sdk import Context
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
 from airflow_managed_agents.decorators.function_script import FunctionScript
-from airflow_managed_agents.operators.base import BaseWorkflowOperator
+from airflow_managed_agents.operators.base import BaseWorkflowOperator, mappable
 
 __all__ = ["agent_workflow_task"]
 
@@ -69,4 +69,6 @@ def agent_workflow_task(python_callable: Callable[..., Any] | None = None, **kwa
     ]
     update_wrapper(stand_in, python_callable)
     vars(stand_in).update(__signature__=inspect.Signature(parameters), function_script=function)
-    return task_decorator_factory(stand_in, decorated_operator_class=_AgentWorkflowDecoratedOperator, **kwargs)
+    return task_decorator_factory(
+        stand_in, decorated_operator_class=_AgentWorkflowDecoratedOperator, **mappable(kwargs)
+    )

@@ -118,6 +118,10 @@ class BaseManagedAgentToolset(CommonAgentToolset):
         if fallback:
             self.agent_template_fields = (*self.agent_template_fields, "_fallback_fields")
 
+    def __repr__(self) -> str:
+        # Airflow stores this for a mapped task, and an address in it would make a new Dag version at every parse.
+        return f"{type(self).__name__}(tool_name={self.tool_name!r})"
+
     # What a subclass provides.
 
     @property
