@@ -5,6 +5,7 @@ import builtins
 import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from airflow_managed_agents.workflow.options import EXCEPTION_NAMES
@@ -17,6 +18,7 @@ MODULES = re.findall(
     "hashlib itertools json keyword math os pathlib posixpath random re stat statistics sys time tomllib typing "
     "unicodedata",
 )
+_MOST_UNKNOWN_NAMES = 20  # Each is compared with every known name.
 _GUARDS = {"ImportError", "ModuleNotFoundError", "NameError"}
 
 
@@ -61,7 +63,7 @@ class Analysis:
 
     def findings(self, tools: Mapping[str, Tool], known: Collection[str]) -> list[Finding]:
         """``known`` holds every name that the script is given: tools, withheld ones too, and inputs."""
-        found = list(self._unknown_names(known))
+        found = list(islice(self._unknown_names(known), _MOST_UNKNOWN_NAMES))
         for node in self._nodes:
             if isinstance(node, ast.Call):
                 found += self._call_findings(node, tools)
