@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from airflow.sdk import DAG, Context
-from airflow.sdk.bases import operator
 
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
 from airflow_managed_agents.workflow.script import Script
@@ -54,7 +53,7 @@ class AgentWorkflowOperator(BaseWorkflowOperator):
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:
         # A mapped operator is not constructed until it runs, and its syntax errors should not wait that long.
-        mapped = operator.partial(cls, **kwargs)
+        mapped = super().partial(**kwargs)
         if "script" in kwargs or "script_file" in kwargs:
             _check_script(kwargs.get("script"), kwargs.get("script_file"), mapped.kwargs["dag"])
         return mapped

@@ -1,12 +1,13 @@
 """What the operators share: options, templated toolsets, the journal, stopping, and which errors skip retries."""
 
 import copy
-from collections.abc import Coroutine, Iterable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, get_args
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
 import jinja2
 from airflow.sdk import BaseOperator, Context
+from airflow.sdk.bases import operator
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException
 from pydantic_ai.toolsets import AbstractToolset
@@ -28,12 +29,41 @@ if TYPE_CHECKING:
     from airflow_managed_agents.workflow.catalog import Catalog
     from airflow_managed_agents.workflow.run import Host
 
+#: The arguments that hold clients, locks or functions. They can be neither deep-copied nor serialized.
+_LIVE_ARGUMENTS = ("toolsets", "on_event")
+
+
+@dataclass(frozen=True, eq=False)
+class _Live:
+    """
+    Carries such an argument in a mapped task.
+
+    Airflow stores the ``str()`` of each of a mapped task's arguments. One that holds a memory address would make a
+    new version of the Dag at every parse.
+    """
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return "<defined in the Dag file>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def mappable(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an operator's arguments in a form that a mapped task can hold."""
+    return {name: _Live(_opened(value)) if name in _LIVE_ARGUMENTS else value for name, value in arguments.items()}
+
+
+def _opened(argument: Any) -> Any:
+    return argument.value if isinstance(argument, _Live) else argument
+
 
 class BaseWorkflowOperator(BaseOperator):
     """``AgentWorkflowOperator`` describes the arguments."""
 
-    # Agents hold clients and locks, which cannot be deep-copied.
-    shallow_copy_attrs: ClassVar[Sequence[str]] = ("toolsets", "on_event")  # type: ignore[misc]
+    shallow_copy_attrs: ClassVar[Sequence[str]] = _LIVE_ARGUMENTS  # type: ignore[misc]
     ui_color = "#dcebfa"
 
     def __init__(
@@ -56,7 +86,7 @@ class BaseWorkflowOperator(BaseOperator):
             raise ValueError(f'on_clear must be "auto", "resume" or "restart", not {on_clear!r}.')
         if not isinstance(durable, bool):
             raise ValueError(f"durable must be True or False, not {durable!r}.")
-        self.toolsets = toolsets
+        self.toolsets: Toolsets = _opened(toolsets)
         self.durable = durable
         self.on_clear = on_clear
         self.max_calls = max_calls
@@ -64,12 +94,18 @@ class BaseWorkflowOperator(BaseOperator):
         self.max_tokens = max_tokens
         self.throttle_wait = throttle_wait
         self.max_failures = max_failures
-        self.on_event = on_event
+        self.on_event: Observer | None = _opened(on_event)
         self.resource_limits = resource_limits
         self._runner: BlockingRunner[Any] | None = None
         self._killed = False
         self._options()
         self._entries()
+
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:
+        mapped = operator.partial(cls, **kwargs)
+        mapped.kwargs.update(mappable(mapped.kwargs))
+        return mapped
 
     def on_kill(self) -> None:
         self._killed = True
