@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from airflow_managed_agents.authoring.toolset import WorkflowToolset
     from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
     from airflow_managed_agents.operators.agent_workflow import AgentWorkflowOperator
+    from airflow_managed_agents.operators.llm_workflow import LLMWorkflowOperator
     from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
     from airflow_managed_agents.workflow.api import AgentFunction, Workflow
     from airflow_managed_agents.workflow.options import WorkflowTool
@@ -16,8 +18,10 @@ __all__ = [
     "AgentRejected",
     "AgentWorkflowOperator",
     "BaseManagedAgentToolset",
+    "LLMWorkflowOperator",
     "Workflow",
     "WorkflowTool",
+    "WorkflowToolset",
 ]
 
 # Airflow imports this package while it discovers providers, when importing Airflow back would be a cycle.
@@ -27,8 +31,10 @@ _MODULES = {
     "AgentRejected": "exceptions",
     "AgentWorkflowOperator": "operators.agent_workflow",
     "BaseManagedAgentToolset": "toolsets.base",
+    "LLMWorkflowOperator": "operators.llm_workflow",
     "Workflow": "workflow.api",
     "WorkflowTool": "workflow.options",
+    "WorkflowToolset": "authoring.toolset",
 }
 
 

@@ -11,7 +11,10 @@ operators:
   - integration-name: Managed Agents
     python-modules:
       - airflow_managed_agents.operators.agent_workflow
+      - airflow_managed_agents.operators.llm_workflow
 
 task-decorators:
   - name: agent_workflow
     class-name: airflow_managed_agents.decorators.agent_workflow.agent_workflow_task
+  - name: llm_workflow
+    class-name: airflow_managed_agents.decorators.llm_workflow.llm_workflow_task

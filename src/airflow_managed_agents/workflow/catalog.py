@@ -1,8 +1,9 @@
 """Turns a user's ``toolsets`` into the functions that a script can call."""
 
+import copy
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, Self
 
 from pydantic_ai import RunContext
 from pydantic_ai.agent import AbstractAgent
@@ -12,7 +13,7 @@ from pydantic_ai.usage import RunUsage
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.errors import WorkflowError
-from airflow_managed_agents.workflow.local_tools import AgentTool, FunctionTool
+from airflow_managed_agents.workflow.local_tools import AgentOptions, AgentTool, FunctionTool, as_part_of_a_workflow
 from airflow_managed_agents.workflow.options import WorkflowTool, check_modes, check_name, check_unique
 from airflow_managed_agents.workflow.tools import ManagedTool, Tool
 
@@ -23,10 +24,17 @@ class Catalog:
 
     :param context: What each entry's ``when`` is called with.
     :param ctx: The pydantic-ai run that the workflow is part of, if any.
+    :param agents: How local agents are run.
     """
 
     def __init__(
-        self, resources: AsyncExitStack, *, durable: bool, context: Any, ctx: RunContext[Any] | None = None
+        self,
+        resources: AsyncExitStack,
+        *,
+        durable: bool,
+        context: Any,
+        ctx: RunContext[Any] | None = None,
+        agents: AgentOptions | None = None,
     ) -> None:
         self.tools: dict[str, Tool] = {}
         #: Tools that ``when`` kept from this run. A script may name them, as long as it does not call them.
@@ -34,6 +42,7 @@ class Catalog:
         self._resources = resources
         self._durable = durable
         self._context = context
+        self._agents = agents or AgentOptions()
         # A toolset wants a run's context, though there is no model here to run.
         self._ctx = ctx or RunContext(deps=None, model=TestModel(), usage=RunUsage())
 
@@ -67,18 +76,23 @@ class Catalog:
             for name, tool in self.tools.items()
         }
 
-    def agent_tool(self, entry: WorkflowTool, agent: AbstractAgent[Any, Any]) -> Tool:
-        return AgentTool(entry, agent, {"deps": self._ctx.deps})
+    def with_tools(self, tools: Iterable[Tool]) -> Self:
+        """A catalog of these tools instead."""
+        other = copy.copy(self)
+        other.tools = {tool.name: tool for tool in tools}
+        return other
 
     async def _tools_of(self, entry: WorkflowTool) -> list[Tool]:
         source = entry.tool
         if isinstance(source, AbstractAgent):
-            return [self.agent_tool(entry, source)]
+            return [AgentTool(entry, source, self._agents)]
         if isinstance(source, BaseManagedAgentToolset):
             for member in (source, *source.fallback):
                 await self._resources.enter_async_context(member)
             return [ManagedTool(entry, source)]
-        toolset = await self._resources.enter_async_context(await source.for_run(self._ctx))
+        with as_part_of_a_workflow():
+            toolset = await source.for_run(self._ctx)
+        toolset = await self._resources.enter_async_context(toolset)
         toolset = await toolset.for_run_step(self._ctx)
         found = await toolset.get_tools(self._ctx)
         if len(found) != 1 and (entry.name or entry.description):

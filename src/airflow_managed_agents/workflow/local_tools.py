@@ -3,7 +3,10 @@
 import inspect
 import json
 import keyword
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,8 +14,9 @@ from pydantic_ai import RunContext, ToolReturn
 from pydantic_ai import exceptions as pai
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.messages import ModelMessagesTypeAdapter
+from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
-from pydantic_ai.usage import RunUsage
+from pydantic_ai.usage import RunUsage, UsageLimits
 from pydantic_core import to_jsonable_python
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
@@ -25,6 +29,34 @@ from airflow_managed_agents.workflow.replay import digest
 from airflow_managed_agents.workflow.tools import KEY, PromptTool, Request, Tool, read_key
 
 _Parameter = inspect.Parameter
+
+#: True while code runs on behalf of a workflow's tool.
+in_workflow: ContextVar[bool] = ContextVar("managed_agents_in_workflow", default=False)
+
+
+@contextmanager
+def as_part_of_a_workflow() -> Iterator[None]:
+    token = in_workflow.set(True)
+    try:
+        yield
+    finally:
+        in_workflow.reset(token)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentOptions:
+    """
+    How local agents are run.
+
+    :param model: Replaces each agent's own.
+    :param usage_limits: For each call by itself.
+    :param total_usage: What each call's usage is added to.
+    """
+
+    deps: Any = None
+    model: Model | None = None
+    usage_limits: UsageLimits | None = None
+    total_usage: RunUsage | None = None
 
 
 def _storable(value: Any, call: AgentCall) -> Any:
@@ -59,10 +91,10 @@ class AgentTool(PromptTool):
 
     holds_conversations = True
 
-    def __init__(self, entry: WorkflowTool, agent: AbstractAgent[Any, Any], run_options: dict[str, Any]) -> None:
+    def __init__(self, entry: WorkflowTool, agent: AbstractAgent[Any, Any], options: AgentOptions) -> None:
         if (name := entry.known_name) is None:
             raise ValueError("An Agent in toolsets needs a name: Agent(..., name=) or WorkflowTool(agent, name=).")
-        model = run_options.get("model") or agent.model
+        model = options.model or agent.model
         model_name = model if isinstance(model, str | None) else model.model_name
         super().__init__(
             entry,
@@ -72,21 +104,26 @@ class AgentTool(PromptTool):
             agent=f"{agent.name or name} ({model_name}, {_fingerprint(agent)})",
         )
         self._agent = agent
-        self._run_options = run_options
+        self._options = options
         self.returns = self.TEXT if agent.output_type is str else agent.output_json_schema()
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> Any:
         history = ModelMessagesTypeAdapter.validate_json(call.handle) if call.handle else None
         usage = RunUsage()
         try:
-            result = await self._agent.run(
-                arguments["prompt"],
-                message_history=history,
-                usage=usage,
-                infer_name=False,
-                **self._run_options,
-            )
+            with as_part_of_a_workflow():
+                result = await self._agent.run(
+                    arguments["prompt"],
+                    message_history=history,
+                    usage=usage,
+                    infer_name=False,
+                    deps=self._options.deps,
+                    model=self._options.model,
+                    usage_limits=self._options.usage_limits,
+                )
         finally:
+            if self._options.total_usage is not None:
+                self._options.total_usage.incr(usage)
             call.input_tokens, call.output_tokens = usage.input_tokens, usage.output_tokens
         if call.in_conversation:
             call.handle = json.dumps(mask_secrets(json.loads(result.all_messages_json())))
@@ -147,7 +184,8 @@ class FunctionTool(Tool):
         name = self._tool.tool_def.name
         ctx = replace(self._ctx, tool_name=name, tool_call_id=call.call_id)
         validated = self._tool.args_validator.validate_python(arguments)
-        result = await self._toolset.call_tool(name, validated, ctx, self._tool)
+        with as_part_of_a_workflow():
+            result = await self._toolset.call_tool(name, validated, ctx, self._tool)
         return _storable(result.return_value if isinstance(result, ToolReturn) else result, call)
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:

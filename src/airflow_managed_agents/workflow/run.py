@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.threads import in_thread
@@ -17,7 +17,7 @@ from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow import preflight, replay
-from airflow_managed_agents.workflow.analysis import Analysis
+from airflow_managed_agents.workflow.analysis import Analysis, Finding
 from airflow_managed_agents.workflow.budgets import Budget
 from airflow_managed_agents.workflow.catalog import Catalog
 from airflow_managed_agents.workflow.dispatch import Dispatcher
@@ -26,7 +26,7 @@ from airflow_managed_agents.workflow.errors import JournalUnavailable, ReplayErr
 from airflow_managed_agents.workflow.options import Options, WorkflowTool
 from airflow_managed_agents.workflow.recorder import Journal, Recorder
 from airflow_managed_agents.workflow.report import Logger, Report
-from airflow_managed_agents.workflow.sandbox import Sandbox
+from airflow_managed_agents.workflow.sandbox import Raised, Sandbox
 from airflow_managed_agents.workflow.script import Script
 
 _LAST_WRITE_WHEN_STOPPED = 0.5
@@ -72,6 +72,23 @@ class Run:
         self._failed_observers: set[int] = set()
         self._recorder: Recorder | None = None
         self._journal_failed = False
+        self._guard: ev.Observer | None = None
+        self._max_sleep: float | None = None
+
+    def observe(self, observer: ev.Observer) -> None:
+        self._observers.append(observer)
+
+    def confined(self, catalog: Catalog, budget: Budget, guard: ev.Observer) -> Self:
+        """
+        The same run, as one untrusted script sees it: with tools and a budget of its own, and a limit on its sleep.
+
+        :param guard: Sees the events that the script itself causes, before anything else does. What it raises for
+            a ``CallQueued`` ends the script before that call is sent.
+        """
+        view = copy.copy(self)
+        view.catalog, view.budget, view._guard = catalog, budget, guard
+        view._max_sleep = self.options.limits.get("max_duration_secs")
+        return view
 
     @property
     def seed(self) -> str:
@@ -87,6 +104,8 @@ class Run:
         return self.history.first_try
 
     def emit(self, event: ev.Event) -> None:
+        if self._guard:
+            self._guard(event)
         self.history.apply(event)
         if self._recorder and not isinstance(event, ev.CallQueued | ev.Printed):
             self._recorder.add(event)
@@ -106,14 +125,26 @@ class Run:
     def command(self, verb: str, *options: str) -> str:
         return self._host.journal.command(verb, *options) if self._host.journal else f"managed-agents {verb}"
 
-    async def script(self, script: Script, inputs: Mapping[str, Any], *, scope: str = "") -> Any:
-        """Check a script, run it and return its value. Calls are matched with the journal within ``scope``."""
+    async def check_strictly(self, script: Script, stubs: str) -> None:
+        """Refuse a script with no inputs for any finding at all. ``stubs`` declares the tools to the type checker."""
+        async with Sandbox(self.options.limits) as sandbox:
+            if findings := await self._findings(script, {}, sandbox, stubs):
+                raise preflight.refusal(script, findings)
+
+    async def script(self, script: Script, inputs: Mapping[str, Any], *, scope: str = "", checked: bool = False) -> Any:
+        """
+        Check a script, run it and return its value. Calls are matched with the journal within ``scope``.
+
+        :param checked: The script has passed :meth:`check_strictly`.
+        """
         source = mask_secrets(script.source)
         started = partial(ev.ScriptStarted, scope=scope, filename=script.filename, first_line=script.first_line)
         self.emit(started(source=source))
         plain_inputs = preflight.check_inputs(inputs, self.catalog.names)
-        async with Sandbox(self.options.limits) as sandbox:
-            await self._check(script, plain_inputs, sandbox)
+        async with Sandbox(self.options.limits, self._max_sleep) as sandbox:
+            if not checked:
+                await self._check(script, plain_inputs, sandbox)
+            await self._prepare_tools(script)
             for _, tool, name in self.history.broken_conversations(scope):
                 why = "a turn was in flight when the last try ended, and cannot be re-attached"
                 self.emit(ev.ConversationRestarted(scope=scope, tool=tool, conversation=name, why=why))
@@ -132,12 +163,24 @@ class Run:
                     self.budget.calls -= driver.spent
                     self.emit(started(source=source))
 
+    async def _findings(
+        self, script: Script, inputs: Mapping[str, Any], sandbox: Sandbox, stubs: str | None = None
+    ) -> list[Finding]:
+        try:
+            return await preflight.find_problems(script, self.catalog, inputs, sandbox, stubs)
+        except Raised as crash:
+            raise script.error(str(crash), None) from None
+        except RecursionError:
+            raise script.error("SyntaxError: it is nested too deeply.", None) from None
+
     async def _check(self, script: Script, inputs: Mapping[str, Any], sandbox: Sandbox) -> None:
-        findings = await preflight.find_problems(script, self.catalog, inputs, sandbox)
+        findings = await self._findings(script, inputs, sandbox)
         if certain := [finding for finding in findings if finding.certain]:
             raise preflight.refusal(script, certain)
         for finding in findings:
             self.emit(ev.Notice(text=f"{script.where(finding.line)}: {finding.message}", warning=True))
+
+    async def _prepare_tools(self, script: Script) -> None:
         named = Analysis(script.tree).free_names
         for name, tool in self.catalog.tools.items():
             if name in named:
@@ -153,6 +196,8 @@ class Run:
         if recorder and host.durable:
             self.history = replay.History(await recorder.load())
             opening = replay.open_try(self.history, host.try_number, host.max_tries, host.on_clear, guarded)
+            if opening.action == "refuse" and "upgrade the provider" in opening.reason:
+                raise ReplayError(f"{opening.reason} Nothing is sent. Clear the task once this worker is upgraded.")
             if opening.action == "refuse":
                 raise ReplayError(
                     f"{opening.reason} It may have held at-most-once calls, so nothing is sent. Check what the "
@@ -160,6 +205,8 @@ class Run:
                 )
         resumed = opening is not None and opening.action == "resume"
         damaged = bool(self.history.damage)
+        if opening and resumed and self.history.last_try and self.history.last_try.try_number == host.try_number:
+            opening = opening._replace(reason="The task goes on after waiting, so it resumes the journal.")
         self._recorder = recorder
         self.emit(
             ev.RunStarted(

@@ -24,6 +24,8 @@ from airflow_managed_agents.workflow.instrument import ASK, STAND_INS, Program
 
 MAX_PRINTED_BYTES = 2**20
 _SCRIPT_FEED = "<python-input-1>"
+# What a shorter sleep counts as, or a loop of empty ones would never meet the limit.
+_SHORTEST_SLEEP = 0.02
 
 
 class Ask(NamedTuple):
@@ -70,15 +72,20 @@ class TypeFinding(NamedTuple):
 
 
 class Sandbox:
-    """One worker process, as an async context manager. Leaving it ends the process, even a spinning one."""
+    """
+    One worker process, as an async context manager. Leaving it ends the process, even a spinning one.
 
-    def __init__(self, limits: Mapping[str, float]) -> None:
+    :param max_sleep: The most seconds that a script's sleeps may add up to.
+    """
+
+    def __init__(self, limits: Mapping[str, float], max_sleep: float | None = None) -> None:
         self._limits = limits
+        self._max_sleep = float("inf") if max_sleep is None else max_sleep
         self._pid: int | None = None
         self._busy = False
         self._sessions = ExitStack()
         self._state: Any = None
-        self._seconds = 0.0
+        self._seconds = self._slept = 0.0
         self._printed: list[str] = []
         self._room = MAX_PRINTED_BYTES
 
@@ -115,7 +122,7 @@ class Sandbox:
             session.feed_run(program.prelude, inputs=dict(STAND_INS))
             return session.feed_start(program.source, inputs=inputs, print_callback=self._print)
 
-        self._seconds = 0.0
+        self._seconds = self._slept = 0.0
         return await self._on_thread(self._advance, feed, now, room)  # type: ignore[no-any-return]
 
     async def deliver(self, results: Mapping[int, Any], now: float, room: int) -> Step:
@@ -169,8 +176,10 @@ class Sandbox:
         for snippet in snippets:
             try:
                 session.feed_run(snippet)
-            except monty.MontyRuntimeError:
+            except (monty.MontyRuntimeError, monty.MontySyntaxError):
                 failing.add(snippet)
+            except monty.MontyError as error:
+                raise self._explain(error) from None
         return failing
 
     def _type_check(self, source: str, stubs: str) -> list[TypeFinding]:
@@ -183,6 +192,7 @@ class Sandbox:
             with suppress(ValueError):  # Monty cuts a very long report short.
                 found = json.loads(error.display())
                 return [TypeFinding(f["location"]["row"] - 1, f["code"], f["message"]) for f in found]
+            return [TypeFinding(1, "too-many", "the script has too many type errors to list")]
         except monty.MontyError:
             pass
         return []
@@ -198,6 +208,9 @@ class Sandbox:
                 if step.blocked_for is not None or len(step.asks) > room or time.monotonic() > deadline:
                     break
                 state = self._answer(state, step, now)
+                if self._slept > self._max_sleep:
+                    step.raised = Raised("TimeoutError", f"the script's sleeps add up to over {self._max_sleep:g} s.")
+                    break
             self._state = state
             if isinstance(state, monty.MontyComplete):
                 step.done, step.result = True, state.output
@@ -219,6 +232,8 @@ class Sandbox:
                 return state.resume({"exc_type": "NameError", "message": f"name {name!r} is not defined"})
             step.asks.append(Ask(state.call_id, args[0], max(args[1], 0) or None, args[2], args[3]))
             return state.resume({"future": ...})
+        if name in ("asyncio.sleep", "time.sleep"):
+            self._slept += max(_SHORTEST_SLEEP, args[0])
         match name:
             case "asyncio.sleep":
                 step.sleeps.append(Sleep(state.call_id, args[0]))
@@ -255,6 +270,8 @@ class Sandbox:
     def _explain(self, error: monty.MontyError) -> Raised:
         if isinstance(error, monty.MontyCrashedError) and error.timed_out:
             return self._out_of_time()
+        if isinstance(error, monty.MontyCrashedError):  # Its text is the worker's own, and may hold the host's paths.
+            return Raised("RuntimeError", "the sandbox crashed. Look for very deep nesting or a very large value.")
         if not isinstance(error, monty.MontyRuntimeError | monty.MontySyntaxError):
             return Raised(type(error).__name__, str(error))
         lines = [frame.line for frame in error.traceback() if frame.filename == _SCRIPT_FEED]

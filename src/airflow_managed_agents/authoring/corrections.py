@@ -1,0 +1,76 @@
+"""
+Decides which failed script a new one corrects. Nothing here does I/O.
+
+The engine matches calls within a scope. A correction runs in the failed script's scope, and so is answered from the
+calls that finished there. Any other script gets a scope of its own, in which the same question is a new call.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+
+from airflow_managed_agents.authoring.outcome import FinishedCall, Outcome
+from airflow_managed_agents.workflow.tools import Request
+
+
+@dataclass(eq=False)
+class Lineage:
+    """A script and its corrections. ``failed_at`` is the model's turn in which it learned of the last failure."""
+
+    scope: str
+    source: str = ""
+    failed_at: int = 0
+    taken: bool = True
+    #: The reusable calls that finished in it, by identity.
+    finished: dict[str, FinishedCall] = field(default_factory=dict)
+
+    @property
+    def actions(self) -> list[FinishedCall]:
+        return [call for call in self.finished.values() if call.at_most_once]
+
+
+class Corrections:
+    """Changes only when a script is accepted or the model is told how one ended, so a retry repeats its choices."""
+
+    def __init__(self) -> None:
+        self._open: list[Lineage] = []
+
+    def choose(self, number: int, source: str, turn: int) -> Lineage:
+        """The most alike of the failed scripts that the model knew of when it wrote this one, or a new lineage."""
+        known = [lineage for lineage in self._open if not lineage.taken and lineage.failed_at < turn]
+        return max(known, key=lambda other: _likeness(other.source, source), default=Lineage(f"script-{number}"))
+
+    def report(self, lineage: Lineage, source: str, outcome: Outcome, turn: int) -> None:
+        if lineage in self._open:
+            self._open.remove(lineage)
+        lineage.taken = False
+        if outcome.status == "succeeded":
+            # A script that only looked something up, or left out an action, was not the correction yet.
+            left_out = {call.call for call in lineage.actions} - {call.call for call in outcome.calls}
+            if outcome.calls and not left_out:
+                return
+        else:
+            lineage.source, lineage.failed_at = source, turn
+        for call in outcome.calls:
+            if call.reusable:
+                lineage.finished[call.call] = call
+        if lineage.finished or (outcome.status != "succeeded" and outcome.calls):
+            self._open.append(lineage)
+
+    def repeated_action(self, tool: str, request: Request, scope: str) -> FinishedCall | None:
+        """An action of a failed script that this request would do again, since the engine would not match the two."""
+        alike = list(self._actions_like(tool, request))
+        if any(call.key == request.key and (call.key or where == scope) for where, call in alike):
+            return None
+        # Two different keys are the model's word that these are two actions.
+        return next((call for _, call in alike if None in (call.key, request.key)), None)
+
+    def _actions_like(self, tool: str, request: Request) -> Iterator[tuple[str, FinishedCall]]:
+        for lineage in self._open:
+            for call in lineage.actions:
+                if (call.tool, call.arguments) == (tool, request.arguments):
+                    yield lineage.scope, call
+
+
+def _likeness(one: str, other: str) -> float:
+    return SequenceMatcher(None, one.split(), other.split()).quick_ratio()

@@ -1,0 +1,135 @@
+"""A model's whole run as one workflow, so that its own turns are in the journal beside its scripts' calls."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_ai import Agent, RunContext
+from pydantic_ai import exceptions as pai
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities.abstract import WrapModelRequestHandler
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.usage import RunUsage, UsageLimits
+
+from airflow_managed_agents.authoring.gate import ApprovalNeeded, Gate
+from airflow_managed_agents.authoring.model_tools import ModelTools
+from airflow_managed_agents.authoring.session import Session, open_session
+from airflow_managed_agents.authoring.settings import Settings
+from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.toolsets.common_ai import mask_secrets
+from airflow_managed_agents.toolsets.failures import Bucket
+from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.workflow.errors import WorkflowError
+from airflow_managed_agents.workflow.local_tools import classify_model_error
+from airflow_managed_agents.workflow.options import Options, WorkflowTool
+from airflow_managed_agents.workflow.replay import digest
+from airflow_managed_agents.workflow.run import Host
+
+_RESPONSE = TypeAdapter(ModelResponse)
+
+
+class _Pause(Exception):
+    """Gets out of the agent's run."""
+
+
+@dataclass
+class _Turns(AbstractCapability[Any]):
+    """Answers the agent's nth request with the recorded nth turn, and records a turn before anything acts on it."""
+
+    session: Session
+    gate: Gate | None
+    #: Every turn so far, as JSON data.
+    taken: list[Any] = field(default_factory=list)
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
+    ) -> ModelResponse:
+        if self.gate and self.gate.waiting:
+            raise _Pause
+        number = len(self.taken) + 1
+        approved = self.gate.approved.turns if self.gate and self.gate.approved else []
+        turn = approved[number - 1] if number <= len(approved) else self.session.memory.get(f"turn/{number}")
+        how = "replayed"
+        if turn is None:
+            how, turn = "sent", mask_secrets(_RESPONSE.dump_python(await handler(request_context), mode="json"))
+            await self.session.memory.keep(f"turn/{number}", turn)
+        self.taken.append(turn)
+        response = _RESPONSE.validate_python(turn)
+        tokens = counted(response.usage.input_tokens + response.usage.output_tokens, "token")
+        self.session.run.emit(ev.Notice(text=f"Model turn {number} {how}, {tokens}."))
+        return response
+
+    async def forget_last(self) -> None:
+        """Let the next try ask again for a turn that was of no use, unless it holds a script, which may have acted."""
+        if self.taken and self.session.last_writing_turn < len(self.taken):
+            await self.session.memory.keep(f"turn/{len(self.taken)}", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialogue:
+    """``agent`` has a model, the ``system_prompt`` as its instructions, and no tools."""
+
+    agent: Agent[Any, Any]
+    prompt: str
+    system_prompt: str
+    usage_limits: UsageLimits | None
+    entries: Sequence[WorkflowTool]
+    options: Options
+    settings: Settings
+
+    async def run(self, host: Host, gate: Gate | None = None) -> Any:
+        """Return the model's output. Raises ``ApprovalNeeded`` when a script waits at the ``gate``."""
+        assert isinstance(self.agent.model, Model)
+        ctx = RunContext(deps=None, model=self.agent.model, usage=RunUsage())
+        task = digest(mask_secrets(self.prompt), mask_secrets(self.system_prompt))
+        opened = open_session(self.entries, self.options, self.settings, host, ctx, task=task, gate=gate)
+        async with opened as session:
+            turns = _Turns(session, gate)
+            output = await self._converse(session, turns, ctx.usage)
+            if gate and gate.waiting:
+                session.run.emit(ev.Notice(text="The script passed the check, and waits for a person's approval."))
+                await session.run.commit()
+                tools = session.run.catalog.tools.values()
+                raise ApprovalNeeded(
+                    replace(
+                        gate.waiting,
+                        prompt=mask_secrets(self.prompt),
+                        tools=[f"{tool.name}: {tool.agent} on {tool.platform}, {tool.mode}" for tool in tools],
+                        turns=turns.taken,
+                    )
+                )
+            if gate and gate.approved and not gate.used:
+                raise WorkflowError(
+                    "The approved script did not run: the task's tool_name, inline_agents or background has changed "
+                    "since the model wrote it. Undo that, or start a new Dag run."
+                )
+            return output
+
+    async def _converse(self, session: Session, turns: _Turns, usage: RunUsage) -> Any:
+        try:
+            result = await self.agent.run(
+                self.prompt,
+                toolsets=[ModelTools(self.settings).attach(session)],
+                capabilities=[turns],
+                usage=usage,
+                usage_limits=self.usage_limits,
+                infer_name=False,
+            )
+        except _Pause:
+            return None
+        except (pai.AgentRunError, pai.UserError) as error:
+            if turns.gate and turns.gate.waiting:
+                return None
+            if isinstance(error, pai.UnexpectedModelBehavior) and not isinstance(error, pai.ModelAPIError):
+                await turns.forget_last()
+            if isinstance(error, pai.ToolRetriesExceeded):
+                raise WorkflowError(
+                    f"The model wrote no working script within max_retries={self.settings.max_retries}. The last "
+                    f"error was: {one_line(str(error.__cause__ or error).partition(chr(10) * 2)[0], 2000)}"
+                ) from None
+            if classify_model_error(error).bucket is not Bucket.TRANSIENT:
+                raise WorkflowError(f"The model's run failed: {type(error).__name__}: {error}") from error
+            raise
+        return result.output

@@ -1,0 +1,64 @@
+"""
+What a run keeps in its journal of the dialogue with its model: each turn, and all that the model was told.
+
+A retry gives the model's turns back in order and tells it the same things, so it arrives where the last try was. A
+script that had ended is not run again, or a fresh answer would contradict the turns after it.
+"""
+
+from typing import Any
+
+from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.workflow.errors import ReplayError
+from airflow_managed_agents.workflow.run import Run
+
+_BASIS = "dialogue"
+
+
+class Memory:
+    """
+    Named values of one dialogue. A journal's earlier dialogue goes on only while what it rests on is unchanged.
+
+    :param task: Identifies what the model was asked to do.
+    """
+
+    def __init__(self, run: Run, task: str) -> None:
+        self._run = run
+        basis = run.history.remembered.get(_BASIS)
+        if basis is None:
+            basis = {"number": 1, "task": task, "agents": {}}
+        elif change := self._change(basis, task):
+            if run.history.holds_at_most_once:
+                raise ReplayError(
+                    f"{change} since the last try, so the model would plan anew, and might repeat the at-most-once "
+                    "calls that were made. Undo the change, or check what the agents have done and discard the "
+                    f"journal. Then clear the task.\n  {run.command('reset')}"
+                )
+            run.emit(ev.Notice(text=f"{change} since the last try, so the model is asked afresh.", warning=True))
+            basis = {"number": basis["number"] + 1, "task": task, "agents": {}}
+        self._basis: dict[str, Any] = basis
+        run.emit(ev.Remembered(name=_BASIS, value=basis))
+
+    def get(self, name: str) -> Any:
+        return self._run.history.remembered.get(f"{self._basis['number']}/{name}")
+
+    def under(self, prefix: str) -> list[Any]:
+        prefix = f"{self._basis['number']}/{prefix}"
+        return [value for name, value in self._run.history.remembered.items() if name.startswith(prefix)]
+
+    async def keep(self, name: str, value: Any) -> None:
+        """In a durable run, return once the value is stored."""
+        self._run.emit(ev.Remembered(name=f"{self._basis['number']}/{name}", value=value))
+        await self._run.commit()
+
+    def rest_on(self, tools: set[str]) -> None:
+        """Take note that the model is about to be told what these tools answered."""
+        agents = {name: tool.agent for name, tool in self._run.catalog.tools.items() if name in tools}
+        self._basis = {**self._basis, "agents": self._basis["agents"] | agents}
+        self._run.emit(ev.Remembered(name=_BASIS, value=self._basis))
+
+    def _change(self, basis: dict[str, Any], task: str) -> str | None:
+        if basis["task"] != task:
+            return "The prompt or the system prompt has changed"
+        tools = self._run.catalog.tools
+        changed = [name for name, agent in basis["agents"].items() if name in tools and tools[name].agent != agent]
+        return f"The agent behind {changed[0]} has changed" if changed else None
