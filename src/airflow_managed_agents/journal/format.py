@@ -21,7 +21,7 @@ _CLASSES = [cls for cls in vars(ev).values() if isinstance(cls, type) and isinst
 _BY_KIND: dict[str, type[ev.Event]] = {cls.kind: cls for cls in _CLASSES}  # type: ignore[attr-defined]
 _DEFAULTS = {cls: [(f.name, f.default) for f in dataclasses.fields(cls)] for cls in _BY_KIND.values()}
 #: What only replay needs, and a run that is not durable does not store.
-_REPLAY_EVENTS = (ev.Delivered, ev.Slept, ev.Remembered, ev.RemoteRunStarted)
+_REPLAY_EVENTS = (ev.Delivered, ev.EditionNamed, ev.Slept, ev.Remembered, ev.RemoteRunStarted)
 _REPLAY_FIELDS = ("arguments", "answer", "handle", "key")
 
 
@@ -54,7 +54,7 @@ def seal(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def unseal(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict) or not isinstance(value.get("version"), int):
+    if not isinstance(value, dict) or not isinstance(value.get("version"), int) or value["version"] < 1:
         raise Unreadable("is damaged, or is kept in a custom state store backend")
     if value["version"] > VERSION:
         raise Unreadable(f"has format {value['version']}, and this release reads up to {VERSION}; upgrade the provider")

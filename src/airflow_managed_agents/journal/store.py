@@ -46,6 +46,7 @@ class StoredJournal:
         self._stream = streams.try_stream(try_number)
         self._sizes: dict[str, int] = {}
         self._next_part: int | None = None
+        self._unencoded: list[ev.Event] = []
         self._unwritten: deque[dict[str, Any]] = deque()
         self._keep = False
         self._writes_to_head = 0
@@ -58,7 +59,10 @@ class StoredJournal:
         return stored.for_replay()
 
     def append(self, events: Sequence[ev.Event]) -> None:
-        self._unwritten += format.encode(events, durable=self._durable)
+        # Events that cannot be encoded fail every later write too, so that what is stored never has a gap.
+        self._unencoded += events
+        self._unwritten += format.encode(self._unencoded, durable=self._durable)
+        self._unencoded = []
         self._writes_to_head -= 1
         for event in events:
             if isinstance(event, ev.RunStarted):

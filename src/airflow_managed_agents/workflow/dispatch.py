@@ -1,7 +1,6 @@
 """Sends calls: within the caps on concurrency, around throttles, and not into an agent that is down."""
 
 import asyncio
-import hashlib
 import heapq
 import random
 import time
@@ -25,6 +24,7 @@ from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.budgets import Budget
 from airflow_managed_agents.workflow.errors import JournalUnavailable
 from airflow_managed_agents.workflow.options import Options
+from airflow_managed_agents.workflow.replay import call_id
 from airflow_managed_agents.workflow.tools import Tool
 
 #: This many outages in a row, and the agent's remaining calls are left for the next try.
@@ -55,6 +55,9 @@ class Call:
     ending: ev.CallAnswered | ev.CallFailed | None = None
     result: Any = None
     error: Exception | None = None
+    #: The agent may have the request. Until then an abandoned call is certainly unsent.
+    left: bool = False
+    abandoned: bool = False
     throttles: int = 0
     throttled_until: float | None = None
 
@@ -112,6 +115,7 @@ class Dispatcher:
                 self._finish(call)
             else:
                 lane.in_flight += 1
+                call.ending, call.error, call.left = None, None, call.start.reattached
                 remote = self._remote_call(call)
                 task = asyncio.create_task(self._fly(call, remote))
                 self._flights[call] = task, remote
@@ -141,8 +145,11 @@ class Dispatcher:
     def abandon(self, call: Call, *, for_good: bool) -> None:
         """Stop waiting for a call. ``for_good`` also cancels a remote run that a later try could collect."""
         task, remote = self._flights[call]
-        remote.durable = remote.durable and not for_good
-        task.cancel()
+        # A second cancellation would cut short the clean-up after the first.
+        if not call.abandoned:
+            call.abandoned = True
+            remote.durable = remote.durable and not for_good
+            task.cancel()
 
     async def wait(self, calls: Collection[Call], timeout: float | None = None) -> None:
         if tasks := [self._flights[call][0] for call in calls if call in self._flights]:
@@ -156,7 +163,7 @@ class Dispatcher:
 
     def _remote_call(self, call: Call) -> AgentCall:
         remote = AgentCall(
-            call_id=hashlib.blake2b(f"{self._journal_id}/{call.start.call}".encode(), digest_size=16).hexdigest(),
+            call_id=call_id(self._journal_id, call.start.call),
             key=call.key,
             durable=self._durable and call.tool.mode != "default",
             in_conversation=call.start.conversation is not None,
@@ -180,23 +187,22 @@ class Dispatcher:
 
     async def _fly(self, call: Call, remote: AgentCall) -> None:
         start, clock = call.start, asyncio.get_running_loop().time
-        call.ending = call.error = None
         self._emit(replace(start, at=time.time()))
-        began, sent = clock(), start.reattached
+        began = clock()
         try:
             if self._durable and (start.at_most_once or start.conversation is not None):
                 await self._commit()
-            began, sent = clock(), True
+            began, call.left = clock(), True
             answer = await call.tool.send(call.arguments, remote)
         except asyncio.CancelledError:
             outcome: dict[str, Any] = {"outcome": "abandoned", "reached": "maybe"}
-            if not sent:
+            if not call.left:
                 outcome = {"outcome": "unsent", "reached": "no"}
             self._end(call, remote, ev.CallFailed, clock() - began, **outcome)
             raise
         except Exception as error:
             call.error = error
-            if isinstance(error, JournalUnavailable) and not sent:
+            if isinstance(error, JournalUnavailable) and not call.left:
                 self._end(call, remote, ev.CallFailed, 0.0, outcome="unsent", reached="no")
             else:
                 self._fail(call, remote, error, clock() - began)
@@ -298,7 +304,7 @@ class Dispatcher:
         elif crash := task.exception():
             call.error = crash if isinstance(crash, Exception) else RuntimeError(repr(crash))
         throttled = isinstance(call.ending, ev.CallFailed) and call.ending.outcome == "throttled"
-        if throttled and call.throttled_until:
+        if throttled and call.throttled_until and not call.abandoned:
             self.submit(call)
         else:
             self._finish(call)

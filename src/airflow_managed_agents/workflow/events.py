@@ -47,6 +47,7 @@ class RunStarted(Event):
     try_number: int
     max_tries: int
     cleared: bool = False
+    on_clear: Literal["auto", "resume", "restart"] = "auto"
     #: Whether the journal guards at-most-once calls, and so must never expire.
     keep: bool = False
     tools: dict[str, ToolInfo] = field(default_factory=dict)
@@ -61,6 +62,15 @@ class ScriptStarted(Event):
     source: str
     filename: str
     first_line: int = 1
+
+
+@_event
+class EditionNamed(Event):
+    """``edition`` is a digest of the script that has just started, its inputs and its agents."""
+
+    kind = "edition_named"
+    scope: str = ""
+    edition: str
 
 
 @_event

@@ -6,19 +6,27 @@ its first line, repeats the recorded deliveries, and arrives where the last try 
 
 Invariants:
 
-1. A call's identity is its content (tool, agent, arguments, earlier turns) and which occurrence of that content
-   it is, or else its tool and key. It is never its position.
-2. Events are stored in order, and the script is given an answer only once it is stored. Whatever was stored is
-   therefore a prefix of what happened, and holds everything that the script had seen.
-3. Recorded deliveries are repeated in their order. One is passed over only when the script does not ask for
-   it and nothing else can move.
-4. The seed and the clock's start come from the journal's first try; the clock moves only with deliveries.
-5. A failure that the script caught is replayed until a clear, or until an exception leaves the script. It is
-   replayed for good once the script, having seen it, asked for an at-most-once call.
-6. An at-most-once call is marked before it is sent. It is sent again only if it certainly did not reach the
-   agent or a person allowed that, and no new one without a key is sent while a recorded one is unmatched.
-7. A turn is sent only into a conversation whose history at the vendor is exactly the turns before it.
-8. A journal that cannot be read whole is never taken for an empty one.
+Identity
+    A call's identity is its content (tool, agent, arguments, earlier turns) and which occurrence of that content
+    it is, or else its tool and key. It is never its position.
+Prefix
+    Events are stored in order, and the script is given an answer only once it is stored. Whatever was stored is
+    therefore a prefix of what happened, and holds every answer that the script had seen.
+Order
+    Recorded deliveries are repeated in their order. One is passed over only when the script does not ask for it
+    and nothing else can move. An edit that is undone gets back the order that it had.
+Time
+    The seed and the clock's start come from the journal's first try; the clock moves only with deliveries.
+Failures
+    A failure that the script caught is replayed until a clear, or until an exception leaves the script. It is
+    replayed for good once the script, having seen it, asked for an at-most-once call.
+Side effects
+    An at-most-once call is marked before it is sent. It is sent again only if it certainly did not reach the agent
+    or a person allowed that, and no new one without a key is sent while a recorded one is unmatched.
+Conversations
+    A turn is sent only into a conversation whose history at the vendor is exactly the turns before it.
+Damage
+    A journal that cannot be read whole is never taken for an empty one.
 """
 
 import hashlib
@@ -72,6 +80,11 @@ class Identities:
         return f"{content}.{occurrence}"
 
 
+def call_id(journal_id: str, call: str) -> str:
+    """What an agent may use as an idempotency key."""
+    return hashlib.blake2b(f"{journal_id}/{call}".encode(), digest_size=16).hexdigest()
+
+
 def is_sleep(name: str) -> bool:
     return name.startswith("sleep-")
 
@@ -83,6 +96,8 @@ class Record:
     start: ev.CallStarted
     ending: ev.CallAnswered | ev.CallFailed | None = None
     remote: ev.RemoteRunStarted | None = None
+    #: When the request left, which re-attaching does not change.
+    sent_at: float = 0.0
     #: How often it met an outage.
     outages: int = 0
     #: The script has seen the ending, and nothing since says that a failure should be tried again.
@@ -109,10 +124,20 @@ class Record:
         return isinstance(self.ending, ev.CallAnswered) or self.catchable
 
     @property
+    def run_is_over(self) -> bool:
+        """Whether re-attaching to its remote run could only fail the same way."""
+        return isinstance(self.ending, ev.CallFailed) and self.ending.outcome in ("lost", "terminal")
+
+    @property
+    def last_heard_of(self) -> float:
+        """When the vendor's session was last certainly in use. A run may be collected long after it ended."""
+        return self.sent_at if self.start.reattached or self.ending is None else self.ending.at
+
+    @property
     def unsettled(self) -> bool:
         """Whether this is an at-most-once call that may have acted and has no usable answer."""
-        unanswered = not isinstance(self.ending, ev.CallAnswered) and not self.never_arrived
-        return self.flagged or (self.start.at_most_once and unanswered)
+        usable = isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is None
+        return self.flagged or (self.start.at_most_once and not usable and not self.never_arrived)
 
 
 class History:
@@ -137,6 +162,8 @@ class History:
         self._orders: dict[str, list[ev.Delivered]] = {}
         self._passes: dict[str, list[ev.Delivered]] = {}
         self._pinned_to: dict[str, int] = {}
+        self._editions: dict[str, str] = {}
+        self._earlier_orders: dict[tuple[str, str], list[ev.Delivered]] = {}
 
     def apply(self, event: ev.Event) -> None:
         match event:
@@ -148,10 +175,12 @@ class History:
                 self._passes.setdefault(event.scope, []).append(event)
                 for record in self._records_in(event):
                     record.stands = True
-            case ev.RemoteRunStarted() if event.call in self.records:
+            case ev.RemoteRunStarted() if event.call in self.records and not self.records[event.call].run_is_over:
                 self.records[event.call].remote = event
             case ev.OutcomeUnknown() if event.call in self.records:
                 self.records[event.call].flagged = True
+            case ev.CallReplayed(outcome="answered") if event.call in self.records:
+                self._accept(self.records[event.call])
             case ev.Settled() if event.call in self.records:
                 self._settle(self.records[event.call], event)
             case ev.Slept():
@@ -162,6 +191,8 @@ class History:
                 self._drop_turns((event.scope, event.tool, event.conversation))
             case ev.ScriptStarted():
                 self._begin_pass(event.scope)
+            case ev.EditionNamed():
+                self._change_edition(event.scope, event.edition)
             case ev.ScriptEnded(outcome="raised"):
                 self._reopen_failures(r for r in self.records.values() if r.start.scope == event.scope)
             case ev.RunStarted():
@@ -185,11 +216,15 @@ class History:
 
     def _begin_pass(self, scope: str) -> None:
         """The order to repeat is the last pass's, then whatever of the older order it did not get to."""
-        latest = self._passes.pop(scope, [])
-        done = {call for delivery in latest for call in delivery.calls}
-        rest = (replace(d, calls=[c for c in d.calls if c not in done]) for d in self._orders.get(scope, ()))
-        self._orders[scope] = latest + [delivery for delivery in rest if delivery.calls]
+        self._orders[scope] = _followed_by(self._passes.pop(scope, []), self.order(scope))
         self._pinned_to[scope] = 0
+
+    def _change_edition(self, scope: str, edition: str) -> None:
+        """An edited script records an order of its own, which may not lead to the at-most-once calls before it."""
+        before, self._editions[scope] = self._editions.get(scope, edition), edition
+        if before != edition:
+            self._earlier_orders[scope, before] = self.order(scope)
+            self._orders[scope] = _followed_by(self._earlier_orders.pop((scope, edition), []), self.order(scope))
 
     def _start(self, event: ev.CallStarted) -> None:
         before = self.records.get(event.call)
@@ -198,10 +233,11 @@ class History:
             if event.parent is None:
                 self._drop_turns(conversation)
             self._turns.setdefault(conversation, []).append(event.call)
-        record = self.records[event.call] = Record(event)
+        record = self.records[event.call] = Record(event, sent_at=event.at)
         if before:
             record.outages = before.outages
-            record.remote = before.remote if event.reattached else None
+            if event.reattached:
+                record.remote, record.sent_at = before.remote, before.sent_at
         self._by_position[event.tool, event.number] = event.call
         if event.at_most_once and event.seen > (pinned_to := self._pinned_to.get(event.scope, 0)):
             for delivery in self._passes.get(event.scope, [])[pinned_to : event.seen]:
@@ -215,13 +251,23 @@ class History:
         record.ending = event
         if isinstance(event, ev.CallFailed):
             record.outages += event.outcome == "transient"
-            if event.outcome == "lost":
-                record.remote = None
+        if record.run_is_over:
+            record.remote = None
+
+    @staticmethod
+    def _accept(record: Record) -> None:
+        """The answer fits ``output_type`` as it now is."""
+        record.flagged = False
+        if isinstance(record.ending, ev.CallAnswered) and record.ending.misfit is not None:
+            record.ending = replace(record.ending, misfit=None)
 
     @staticmethod
     def _settle(record: Record, event: ev.Settled) -> None:
         if event.action == "release":
             record.released = True
+            return
+        # A stopped worker can still store the answer after a person has spoken, and it knows better.
+        if not record.unsettled or (isinstance(record.ending, ev.CallAnswered) and record.ending.at > event.at):
             return
         which: dict[str, Any] = {"call": event.call, "number": record.start.number, "tool": record.start.tool}
         record.remote, record.flagged = None, False
@@ -248,6 +294,11 @@ class History:
     @property
     def holds_at_most_once(self) -> bool:
         return any(record.start.at_most_once for record in self.records.values())
+
+    def record_behind(self, name: str) -> Record | None:
+        """The record that answers a request. Those that share a key all have the first one's."""
+        first = self.records.get(f"{name.rpartition('.')[0]}.0")
+        return first if first and first.start.key is not None else self.records.get(name)
 
     def can_reattach(self, call: str) -> bool:
         return call in self.records and self.records[call].remote is not None
@@ -291,9 +342,17 @@ class History:
         last = self._last_turn(conversation)
         if last is None or last.ending is None or last.start.call != parent:
             return "the agent's history holds a turn that the script has not seen"
-        if lifetime is not None and now - last.ending.at > lifetime:
+        turns = (self.records[call] for call in reversed(self._turns[conversation]))
+        used_at = next((turn.last_heard_of for turn in turns if not turn.never_arrived), now)
+        if lifetime is not None and now - used_at > lifetime:
             return f"it was idle for over {lifetime:g} s, so the agent may have forgotten it"
         return None
+
+
+def _followed_by(order: list[ev.Delivered], other: list[ev.Delivered]) -> list[ev.Delivered]:
+    done = {call for delivery in order for call in delivery.calls}
+    rest = (replace(delivery, calls=[call for call in delivery.calls if call not in done]) for delivery in other)
+    return order + [delivery for delivery in rest if delivery.calls]
 
 
 class Opening(NamedTuple):
