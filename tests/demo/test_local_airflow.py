@@ -17,7 +17,7 @@ def test_a_task_runs_and_runs_again_after_a_clear(airflow):
     airflow.add_variable("plumbing", "first")
     run = airflow.api.trigger("plumbing")
     task = run.task("act")
-    assert run.wait() == "success"
+    task.wait("success")
     assert task.xcom() == ["first", {"port": 1}]
     assert {"first line", "second line"} <= set(task.log(1))
 
@@ -25,6 +25,7 @@ def test_a_task_runs_and_runs_again_after_a_clear(airflow):
     task.clear()
     task.wait("success", try_number=2)
     assert task.xcom()[0] == "second"
+    assert run.wait() == "success"
 
 
 def test_a_running_task_can_be_read_and_marked_failed(airflow):

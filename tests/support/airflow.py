@@ -40,6 +40,7 @@ class SharedAirflow(LocalAirflow):
                 "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "2",
             },
             preload=PRELOAD,
+            task_server="AIRFLOW__CORE__EXECUTION_API_SERVER_URL" not in environment,
         )
 
     def add_connection(self, conn_id, **fields):

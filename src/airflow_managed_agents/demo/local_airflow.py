@@ -75,6 +75,9 @@ class LocalAirflow:
     :param connections: The fields of each connection, by its id.
     :param users: The simple auth manager's role for each user. Their :attr:`passwords` are random.
     :param preload: Modules to import once, before tasks and Dag parses are forked, instead of in each.
+    :param task_server: Give tasks an API server of their own, which is a slower start. Use it to trigger or clear
+        while tasks run: on SQLite, one server deadlocks for five seconds when a user's write meets a task's,
+        since Airflow writes its audit log on the event loop that the task's commit needs.
     """
 
     #: Airflow's home. What each process prints is in ``<command>.out``.
@@ -93,12 +96,14 @@ class LocalAirflow:
         connections: Mapping[str, Mapping[str, Any]] | None = None,
         users: Mapping[str, str] | None = None,
         preload: Sequence[str] = (),
+        task_server: bool = False,
     ) -> None:
         self._dag_folders = dag_folders
         self._overrides = dict(env or {})
         self._connections = connections or {}
         self._users = users or {"admin": "admin"}
         self._preload = preload
+        self._task_server = task_server
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._cleanup = ExitStack()
         self.passwords = {user: secrets.token_hex(8) for user in self._users}
@@ -158,15 +163,21 @@ class LocalAirflow:
         # The API server asks a worker's log server for a running task's log before it reads the file. That
         # server would listen on every interface, so its port is one that is held here and answers nobody.
         log_port = self._cleanup.enter_context(_held_port())
-        with _held_port() as port:
+        with _held_port() as port, _held_port() as task_port:
             prefix = urlsplit(self._overrides.get("AIRFLOW__API__BASE_URL") or "").path.rstrip("/")
             self.url = f"http://{_HOST}:{port}{prefix}"
             self.env = self._environment(port, log_port)
             self.run("db", "migrate")
-        self._spawn(["api-server"])
+        probes = [f"{self.url}/api/v2/version"]
+        if self._task_server:
+            task_url = f"http://{_HOST}:{task_port}{prefix}/execution/"
+            self.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = task_url
+            self._spawn(["api-server", "--apps=execution", f"--port={task_port}"], name="task-server")
+            probes.append(f"{task_url}health")
+        self._spawn(["api-server", f"--apps={'core' if self._task_server else 'all'}"])
         self._spawn(["dag-processor"], self._preload)
         self._spawn(["scheduler", "--skip-serve-logs"], self._preload)
-        wait_until(self._answers, "Airflow's API server to start", check=self.check)
+        wait_until(lambda: all(map(_answers, probes)), "Airflow's API server to start", check=self.check)
         self.api = self.client(next(iter(self._users)))
 
     def _environment(self, port: int, log_port: int) -> dict[str, str]:
@@ -193,8 +204,8 @@ class LocalAirflow:
         }
         return {name: value for name, value in env.items() if value is not None}
 
-    def _spawn(self, arguments: Sequence[str], preload: Sequence[str] = ()) -> subprocess.Popen[bytes]:
-        command = arguments[0]
+    def _spawn(self, arguments: Sequence[str], preload: Sequence[str] = (), name: str = "") -> subprocess.Popen[bytes]:
+        command = name or arguments[0]
         if command in self._processes:
             raise LocalAirflowError(f"`airflow {command}` is already running.")
         with (self.home / f"{command}.out").open("wb") as output:
@@ -208,12 +219,6 @@ class LocalAirflow:
                 start_new_session=True,
             )
         return self._processes[command]
-
-    def _answers(self) -> bool:
-        try:
-            return httpx.get(f"{self.url}/api/v2/version", trust_env=False).is_success
-        except httpx.TransportError:
-            return False
 
     def _output(self, command: str) -> str:
         return (self.home / f"{command}.out").read_text(errors="replace")
@@ -232,6 +237,13 @@ class LocalAirflow:
                     member.kill()
         while self._processes:
             self._processes.popitem()[1].wait()
+
+
+def _answers(url: str) -> bool:
+    try:
+        return httpx.get(url, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
 
 
 def _members(sessions: set[int]) -> list[psutil.Process]:
