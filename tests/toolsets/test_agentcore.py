@@ -283,3 +283,22 @@ def test_defining_a_toolset_loads_no_sdk():
         "sys.exit('botocore' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_secrets_backend_that_fails_once_is_not_a_missing_connection(add_connection, monkeypatch):
+    from airflow.sdk import Connection
+    from airflow.sdk.exceptions import AirflowNotFoundException
+
+    working, looks = Connection.get, []
+
+    def get(conn_id):
+        looks.append(conn_id)
+        if len(looks) == 1:
+            raise AirflowNotFoundException(conn_id)
+        return working(conn_id)
+
+    add_connection("flaky", conn_type="aws", login="x", password="dummy-secret")
+    monkeypatch.setattr(Connection, "get", get)
+    arn = "arn:aws:bedrock-agentcore:us-east-1:1:runtime/a"
+    AgentCoreToolset(tool_name="ask", description="d", agent_runtime_arn=arn, aws_conn_id="flaky").prepare()
+    assert looks[:2] == ["flaky", "flaky"]

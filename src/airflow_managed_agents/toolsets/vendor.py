@@ -1,8 +1,9 @@
 """What the built-in vendor toolsets share: one client per connection, and errors that name the fix."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from airflow.sdk import Connection
@@ -15,6 +16,8 @@ from airflow_managed_agents.toolsets.call import AgentCall, current_call
 from airflow_managed_agents.toolsets.failures import Bucket
 
 Client = TypeVar("Client")
+
+_SECOND_LOOK_SECONDS = 1.0
 
 
 class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
@@ -99,12 +102,16 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
         # Some hooks only warn about a missing connection, and go on with the machine's credentials.
         if self.conn_id is None:
             return
-        try:
-            Connection.get(self.conn_id)
-        except AirflowNotFoundException as error:
-            raise TerminalAgentError(
-                "That connection does not exist. Create it in Airflow, or correct its id."
-            ) from error
+        # Airflow also says "not found" when a secrets backend fails, so a moment's outage gets a second look.
+        for pause in (0, _SECOND_LOOK_SECONDS):
+            time.sleep(pause)
+            with suppress(AirflowNotFoundException):
+                Connection.get(self.conn_id)
+                return
+        raise TerminalAgentError(
+            "That connection does not exist, or its secrets backend cannot be reached. Create it in Airflow, or "
+            "correct its id."
+        )
 
     @contextmanager
     def _sorted_errors(self) -> Iterator[None]:
