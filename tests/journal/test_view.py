@@ -71,19 +71,27 @@ def test_the_forecast_is_what_the_next_try_does(replayable, state, sent):
     assert f"sends {sent} again" in found.next_try.summary
     if state == "failed":
         task.clear()
+        assert seen(task, "queued").next_try == found.next_try
     task.run()
     assert len(agent.prompts) == 4 + sent
 
 
-def test_clearing_a_success_starts_afresh_unless_it_had_side_effects():
-    for options, action, sent in ({"replayable": True}, "restart", 2), ({"at_most_once": True}, "resume", 1):
-        agent = FakeAgent("ask", **options)
-        task = Task('await ask("a")', [agent])
-        task.run()
-        assert seen(task, "success").next_try.action == action
-        task.clear()
-        task.run()
-        assert len(agent.prompts) == sent
+@pytest.mark.parametrize(
+    ("mode", "on_clear", "action", "sent"),
+    [
+        ("replayable", "auto", "restart", 2),
+        ("replayable", "resume", "resume", 1),
+        ("at_most_once", "auto", "resume", 1),
+    ],
+)
+def test_the_forecast_is_what_clearing_a_success_does(mode, on_clear, action, sent):
+    agent = FakeAgent("ask", **{mode: True})
+    task = Task('await ask("a")', [agent])
+    task.run(on_clear=on_clear)
+    assert seen(task, "success").next_try.action == action
+    task.clear()
+    task.run(on_clear=on_clear)
+    assert len(agent.prompts) == sent
 
 
 def test_a_run_that_is_not_durable_shows_calls_but_no_text():
@@ -102,7 +110,7 @@ def test_an_unknown_outcome_is_listed_with_its_prompt_and_line():
     found = seen(task)
     (row,) = found.unknown
     assert row is found.tries[1].calls[1]
-    assert (row.arguments, found.tries[1].scripts[""].failing_line) == ({"prompt": "unusual"}, 2)
+    assert (row.arguments, found.tries[1].scripts[0].failing_line) == ({"prompt": "unusual"}, 2)
     assert found.next_try.action == "stop"
 
 
@@ -114,7 +122,7 @@ def test_a_call_in_flight_is_unknown_only_once_its_try_is_over(options, afterwar
         task.run(kill_when=lambda: agent.prompts)
     running, over = seen(task, "running"), seen(task, "up_for_retry")
     assert (running.tries[0].outcome, states(running.tries[0])) == ("running", ["sent", "in_flight"])
-    assert running.unknown == []
+    assert (running.unknown, running.next_try) == ([], None)
     assert (over.tries[0].outcome, states(over.tries[0])) == ("interrupted", ["sent", afterwards])
 
 
@@ -147,7 +155,7 @@ def test_the_failing_line_is_marked(script, answer, line):
     task = Task(script, [FakeAgent("ask", [answer])])
     with pytest.raises((ScriptError, TransientAgentError)):
         task.run()
-    assert seen(task).tries[0].scripts[""].failing_line == line
+    assert seen(task).tries[0].scripts[0].failing_line == line
 
 
 def test_damage_is_reported_and_stops_a_guarded_task():
@@ -160,26 +168,27 @@ def test_damage_is_reported_and_stops_a_guarded_task():
 
 
 def test_keys_of_others_and_references_are_told_apart():
-    reference, state = {"__airflow_state_ref__": "s3://bucket/1"}, view.TaskState("failed", 1)
+    reference, state = {"__airflow_state_ref__": "s3://bucket/1"}, view.TaskState("failed", 1, 0)
     other = view.read({"cursor": reference}, state)
     assert (other.custom_backend, other.tries, other.next_try) == (False, [], None)
     assert view.read({"managed-agents/try-1/0": reference}, state).custom_backend
 
 
-def test_a_throttled_call_is_one_row_and_each_scope_has_its_script():
+def test_a_throttled_call_is_one_row_and_a_corrected_script_keeps_the_failed_one():
     call = {"call": "c.0", "number": 1, "tool": "ask"}
     events = [
-        ev.ScriptStarted(scope="1", source="boom", filename="script"),
-        ev.ScriptEnded(scope="1", outcome="raised", line=1),
-        ev.ScriptStarted(scope="2", source="await ask('a')", filename="script"),
+        ev.ScriptStarted(scope="2", source="boom", filename="script 1"),
+        ev.ScriptEnded(scope="2", outcome="raised", line=1),
+        ev.ScriptStarted(scope="2", source="await ask('a')", filename="script 2"),
+        ev.ScriptStarted(scope="in the background", source="1", filename="script 3"),
         ev.CallStarted(**call, scope="2"),
         ev.CallFailed(**call, outcome="throttled", reached="no", error="429"),
         ev.CallStarted(**call, scope="2"),
         ev.CallAnswered(**call, input_tokens=3, output_tokens=4, request_id="r-1"),
     ]
-    assert states(fold(1, events[:5], durable=True, running=True)) == ["in_flight"]
+    assert states(fold(1, events[:6], durable=True, running=True)) == ["in_flight"]
     one = fold(1, events, durable=True, running=False)
     (row,) = one.calls
     assert (row.state, row.throttles, row.error, row.request_id, row.scope) == ("sent", 1, None, "r-1", "2")
     assert one.totals_by_tool()["ask"].tokens == 7
-    assert {scope: script.failing_line for scope, script in one.scripts.items()} == {"1": 1, "2": None}
+    assert ([script.failing_line for script in one.scripts], one.script_of(row)) == ([1, None, None], 1)

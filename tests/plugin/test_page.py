@@ -85,6 +85,8 @@ def test_an_unknown_outcome_is_found_settled_and_cleared_and_the_ticket_is_opene
 
     expect(rows(run)).to_contain_text(["Sent", "Sent", "In flight"], timeout=90_000)
     expect(button(run, "Reset journal")).to_be_disabled()
+    with page.expect_response(lambda response: "since=" in response.url and response.status == 204):
+        pass  # While nothing changes, a poll gets no data.
     go.set()
     expect(run.locator("h1:visible")).to_have_text("The outcome of 1 call is unknown")
     expect(rows(run)).to_contain_text(["Sent", "Sent", "Sent", "Unknown"])
@@ -101,7 +103,7 @@ def test_an_unknown_outcome_is_found_settled_and_cleared_and_the_ticket_is_opene
     expect(run.locator("h1:visible")).to_have_text("Every call is settled")
     expect(run.locator("#verdict")).to_contain_text("replays 4 calls and sends none again")
 
-    button(page, "Clear Task Instance").first.click()
+    button(page, "to clear").click()
     button(page, "Confirm").click()
     expect(run.locator("h1:visible")).to_have_text("Try 2 succeeded", timeout=90_000)
     expect(rows(run)).to_contain_text(["Replayed"] * 4)
@@ -213,25 +215,22 @@ def test_one_failure_is_found_among_10_000_calls_with_few_rows_drawn(airflow, ta
     page.keyboard.press("/")
     page.keyboard.type("CLAIM 123")
     expect(page.locator("#count")).to_have_text("11 of 10,000 calls")
-    with page.expect_response(lambda response: "unless_version" in response.url) as poll:
-        pass
-    assert poll.value.status == 204
 
 
 def test_each_script_of_a_run_is_shown_and_calls_filter_by_agent(airflow, tab):
-    def attempt(scope, number, tool, source, **ending):
-        call = {"call": f"{scope}.0", "number": number, "tool": tool}
+    def attempt(number, tool, source, **ending):
+        call = {"call": f"{number}.0", "number": number, "tool": tool}
         return [
-            ev.ScriptStarted(scope=scope, source=source, filename="script"),
-            ev.CallStarted(**call, scope=scope, line=1),
+            ev.ScriptStarted(scope="1", source=source, filename=f"script {number}"),
+            ev.CallStarted(**call, scope="1", line=1),
             ev.CallAnswered(**call, input_tokens=1000, output_tokens=200),
-            ev.ScriptEnded(scope=scope, **ending),
+            ev.ScriptEnded(scope="1", **ending),
         ]
 
     events = [
         ev.RunStarted(journal_id="j", durable=False, resumed=False, try_number=1, max_tries=0),
-        *attempt("a", 1, "ask", "await ask('x')\nmistake", outcome="raised", line=2),
-        *attempt("b", 2, "look", "await look('y')", outcome="returned"),
+        *attempt(1, "ask", "await ask('x')\nmistake", outcome="raised", line=2),
+        *attempt(2, "look", "await look('y')", outcome="returned"),
         ev.RunEnded(outcome="succeeded"),
     ]
     task = copy_to_airflow(airflow, {"managed-agents/try-1/0": format.encode(events, durable=False)[0]})

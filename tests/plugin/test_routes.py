@@ -8,6 +8,9 @@ from urllib.parse import quote
 import httpx
 import pytest
 
+from airflow_managed_agents.journal import format, view
+from airflow_managed_agents.plugin import payload
+from airflow_managed_agents.workflow import events as ev
 from tests.support.recorded import copy_to_airflow, stopped_on_a_ticket, stored_in
 
 FROM_THE_PAGE = {"X-Requested-With": "managed-agents"}
@@ -113,3 +116,18 @@ def test_settle_and_reset_are_audited_and_touch_only_the_journal(airflow, journa
         ("managed_agents_settle", "admin", body["call"]),
         ("managed_agents_reset", "admin", None),
     ]
+
+
+def test_a_running_try_lists_only_the_calls_that_changed():
+    first, second = ({"call": f"{number}.0", "number": number, "tool": "ask"} for number in (1, 2))
+    events = [ev.CallStarted(**first), ev.CallStarted(**second), ev.CallAnswered(**first)]
+
+    def listing(events, state, since):
+        values = {"managed-agents/try-1/0": format.encode(events, durable=True)[0]}
+        shown = payload.overview(view.read(values, view.TaskState(state, 1, 0)), None, since)["shown"]
+        return shown["revision"], [(call["index"], call["state"]) for call in shown["calls"]]
+
+    revision, calls = listing(events[:2], "running", 0)
+    assert calls == [(0, "in_flight"), (1, "in_flight")]
+    assert listing(events, "running", revision)[1] == [(0, "sent")]
+    assert listing(events, "failed", revision)[1] == [(0, "sent"), (1, "in_flight")]

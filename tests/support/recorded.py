@@ -20,7 +20,7 @@ def outage(reached=Reached.MAYBE):
 
 
 def seen(task, state="failed"):
-    return view.read(task.store.values, view.TaskState(state, task.try_number))
+    return view.read(task.store.values, view.TaskState(state, task.try_number, task.max_tries))
 
 
 def stopped_on_a_ticket(script=REVIEW, finding="unusual", **ticket_options):

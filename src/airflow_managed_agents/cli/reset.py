@@ -32,7 +32,6 @@ def reset(task: RemoteTask, yes: bool) -> None:
         try:
             task.delete(key)
         except click.ClickException as error:
-            if done:
-                error.message += " The reset is unfinished: run it again before you clear the task."
-            raise
+            unfinished = " The reset is unfinished: run it again before you clear the task." if done else ""
+            raise Refused(error.message + unfinished) from None
     click.echo("The journal is reset. Clear the task in Airflow to run it afresh.")

@@ -41,8 +41,8 @@ class RemoteTask:
 
     def state(self) -> TaskState:
         index = f"/{self.key.map_index}" if self.key.map_index >= 0 else ""
-        found = self._get(index, {}, "state", "try_number")
-        return TaskState(found["state"], found["try_number"])
+        found = self._get(index, {}, "state", "try_number", "max_tries")
+        return TaskState(found["state"], found["try_number"], found["max_tries"])
 
     def values(self) -> dict[str, Any]:
         # Pages go by offset, and a key that a running task adds shifts them. That repeats an entry, but skips none.

@@ -67,7 +67,7 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
     yield f"Try {one.number} ({kind}): {one.outcome}, {one.ended_at - one.started_at:,.1f} s"
     if one.error:
         yield "  " + one_line(one.error.partition("\n")[0])
-    for script in one.scripts.values():
+    for script in one.scripts:
         lines = script.source.split("\n")
         if (line := script.failing_line) and 0 < line <= len(lines):
             yield f"  at {script.filename}, line {line + script.first_line - 1}: {one_line(lines[line - 1].strip())}"
@@ -115,7 +115,6 @@ def _as_data(view: View, key: TaskInstanceKey) -> dict[str, Any]:
     tries = []
     for one in view.tries:
         data = {**asdict(one), "totals": asdict(Totals.of(one.calls))}
-        data["scripts"] = list(data["scripts"].values())
         for row in data["calls"]:
             del row["revision"]
         tries.append(data)

@@ -1,7 +1,6 @@
 """What the next try will do, by the same rules that it will follow. Nothing here does I/O."""
 
 from collections import Counter
-from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -33,17 +32,14 @@ class Forecast:
 NOT_DURABLE = Forecast("restart", "The task is not durable, so another try sends every call again.")
 
 
-def forecast(history: replay.History, fitted: Container[str], *, cleared: bool) -> Forecast:
-    """
-    :param fitted: The calls whose answer was last seen to fit ``output_type``, whatever was said of it before.
-    :param cleared: The next try comes from a clear, not from a retry.
-    """
+def forecast(history: replay.History, *, cleared: bool) -> Forecast:
+    """``cleared`` says that the next try comes from a clear, not from a retry."""
     last = history.last_try
     who = "After a clear, the next try" if cleared else "A retry"
     tools = last.tools if last else {}
     guarded = any(info["mode"] == "at_most_once" for info in tools.values())
     max_tries = last.max_tries + cleared if last else 0
-    opening = replay.open_try(history, 1, max_tries, "auto", guarded)
+    opening = replay.open_try(history, 1, max_tries, last.on_clear if last else "auto", guarded)
     if opening.action == "refuse":
         text = "sends nothing, since the damaged journal may have held at-most-once calls."
         return Forecast("stop", f"{who} {text} Check what the agents have done, then reset the journal.")
@@ -51,7 +47,7 @@ def forecast(history: replay.History, fitted: Container[str], *, cleared: bool) 
         unless = "" if last else ", or stops if the task has at-most-once agents"
         return Forecast("restart", f"{who} sends every call again, since the journal is damaged{unless}.")
     if opening.action != "resume":
-        return Forecast("restart", f'{who} starts afresh and sends every call again, unless on_clear is "resume".')
+        return Forecast("restart", f"{who} starts afresh and sends every call again.")
 
     scopes = {record.start.scope for record in history.records.values()}
     broken = {conversation for scope in scopes for conversation in history.broken_conversations(scope)}
@@ -63,7 +59,7 @@ def forecast(history: replay.History, fitted: Container[str], *, cleared: bool) 
             continue
         mode: ev.Mode = "at_most_once" if start.at_most_once else "default"
         mode = tools[start.tool]["mode"] if start.tool in tools else mode
-        misfit = isinstance(ending, ev.CallAnswered) and bool(ending.misfit or record.flagged) and call not in fitted
+        misfit = isinstance(ending, ev.CallAnswered) and (record.flagged or ending.misfit is not None)
         if cleared and record.stands:
             record = replace(record, stands=False)
         action, why = replay.decide(record, mode, misfit=misfit, paid_for=False)
@@ -74,8 +70,6 @@ def forecast(history: replay.History, fitted: Container[str], *, cleared: bool) 
     if steps["settle"]:
         stop = f" It stops at {counted(steps['settle'], 'call')} whose outcome is unknown, until that is settled."
         return Forecast("stop", text + stop, calls)
-    if cleared and not history.holds_at_most_once:
-        text += ' With on_clear="restart" it sends every call again.'
     return Forecast("resume", text, calls)
 
 

@@ -82,6 +82,8 @@ class ScriptRun:
     source: str
     filename: str
     first_line: int
+    started_at: float
+    ended_at: float | None = None
     outcome: str | None = None
     failing_line: int | None = None
 
@@ -101,7 +103,8 @@ class Try:
     retryable: bool = False
     tools: dict[str, ev.ToolInfo] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    scripts: dict[str, ScriptRun] = field(default_factory=dict)
+    #: A model's corrected script has the scope of the one that failed, and another filename.
+    scripts: list[ScriptRun] = field(default_factory=list)
     calls: list[CallRow] = field(default_factory=list)
 
     def totals_by_tool(self) -> dict[str, Totals]:
@@ -110,13 +113,20 @@ class Try:
             rows.setdefault(row.tool, []).append(row)
         return {tool: Totals.of(own) for tool, own in rows.items()}
 
+    def script_of(self, row: CallRow) -> int | None:
+        """The position in ``scripts`` of the one that asked for the call."""
+        began = [(position, script) for position, script in enumerate(self.scripts) if script.started_at <= row.at]
+        # A keyed call may be replayed in another scope than the one that sent it, so being alive counts first.
+        ranks = [((script.ended_at or row.at) >= row.at, script.scope == row.scope, i) for i, script in began]
+        return max(ranks)[2] if ranks else None
+
     def mark_failing_lines(self) -> None:
         """Where the host ended a script, blame the line of an unknown outcome, or else the one its error names."""
-        for script in self.scripts.values():
+        unknown = {self.script_of(row): row.line for row in reversed(self.calls) if row.state == "unknown"}
+        for position, script in enumerate(self.scripts):
             if script.failing_line or script.outcome == "returned":
                 continue
-            unknown = (row.line for row in self.calls if row.state == "unknown" and row.scope == script.scope)
-            script.failing_line = next(unknown, None)
+            script.failing_line = unknown.get(position)
             place = re.search(rf"^  at {re.escape(script.filename)}, line (\d{{1,9}})", self.error or "", re.MULTILINE)
             if place and script.outcome and not script.failing_line:
                 script.failing_line = int(place[1]) - script.first_line + 1
@@ -126,7 +136,7 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
     """``running`` is Airflow's word that this very try is still going."""
     found = Try(number=number, durable=durable, outcome="running" if running else "interrupted")
     rows: dict[int, CallRow] = {}
-    scope = ""
+    scripts: dict[str, ScriptRun] = {}
     for position, event in enumerate(events, 1):
         if isinstance(event, ev.Damaged | ev.Delivered):  # Neither one's time is of this try.
             continue
@@ -134,7 +144,7 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
         match event:
             case ev.CallEvent():
                 if (row := rows.get(event.number)) is None:
-                    row = CallRow(call=event.call, number=event.number, tool=event.tool, at=event.at, scope=scope)
+                    row = CallRow(call=event.call, number=event.number, tool=event.tool, at=event.at)
                     found.calls.append(rows.setdefault(event.number, row))
                 row.revision = position
                 _update(row, event)
@@ -144,12 +154,13 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
                 found.resumed, found.tools = event.resumed, event.tools
                 found.outcome, found.error = "running" if running else "interrupted", None
             case ev.ScriptStarted():
-                scope = event.scope
-                found.scripts[scope] = ScriptRun(
-                    scope=scope, source=event.source, filename=event.filename, first_line=event.first_line
-                )
-            case ev.ScriptEnded() if script := found.scripts.get(event.scope):
-                script.outcome, script.failing_line = event.outcome, event.line
+                if (script := scripts.get(event.scope)) is None or script.filename != event.filename:
+                    place = {name: getattr(event, name) for name in ("scope", "source", "filename", "first_line")}
+                    script = scripts[event.scope] = ScriptRun(**place, started_at=event.at)
+                    found.scripts.append(script)
+                script.outcome = script.failing_line = script.ended_at = None
+            case ev.ScriptEnded() if script := scripts.get(event.scope):
+                script.outcome, script.failing_line, script.ended_at = event.outcome, event.line, event.at
             case ev.Notice(warning=True):
                 found.warnings.append(event.text)
             case ev.ConversationRestarted():

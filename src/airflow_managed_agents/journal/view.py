@@ -24,6 +24,7 @@ class TaskState:
 
     state: str | None
     try_number: int
+    max_tries: int
 
     @property
     def at_rest(self) -> bool:
@@ -35,7 +36,7 @@ class TaskState:
 class View:
     task: TaskState
     tries: list[Try] = field(default_factory=list)
-    #: ``None`` when nothing is recorded.
+    #: ``None`` when nothing is recorded, and while a try runs.
     next_try: Forecast | None = None
     #: The calls that wait for a person, each as its latest try shows it.
     unknown: list[CallRow] = field(default_factory=list)
@@ -87,9 +88,13 @@ def read(values: Mapping[str, Any], task: TaskState) -> View:
     if view.tries and not view.tries[-1].durable:
         view.next_try = NOT_DURABLE
     elif view.tries or view.damage:
-        fitted = {call for call, row in latest.items() if row.state == "replayed" and row.outcome == "answered"}
-        view.next_try = forecast(view.history, fitted, cleared=task.at_rest or task.state is None)
+        last = view.history.last_try
+        # A task at rest needs a clear to run again, and one that has had it has a new max_tries.
+        cleared = task.at_rest or (last is not None and last.max_tries != task.max_tries)
+        view.next_try = forecast(view.history, cleared=cleared)
         _find_unknown(view, view.next_try, latest)
+    if view.tries and view.tries[-1].outcome == "running":
+        view.next_try = None
     for one in view.tries:
         one.mark_failing_lines()
     return view
@@ -105,8 +110,7 @@ def _link(one: Try, latest: dict[str, CallRow]) -> None:
         if (source := latest.get(row.call)) and row.arguments is None:
             row.arguments, row.key, row.conversation = source.arguments, source.key, source.conversation
             row.request_id, row.fallback, row.answer = source.request_id, source.fallback, source.answer
-            if row.line is None:
-                row.line, row.scope = source.line, source.scope
+            row.line, row.scope = row.line or source.line, source.scope
             if source.settled and source.settled.action == "answer":
                 row.answer = source.settled.answer
                 row.settled = source.settled if row.state == "replayed" else None

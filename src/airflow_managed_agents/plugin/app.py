@@ -100,10 +100,10 @@ def overview(
 def call_details(task: _Task, try_number: int, index: int) -> Response:
     state = _state(task)
     found = _view(task.key, state, task.version(state))
-    rows = next((one.calls for one in found.tries if one.number == try_number), [])
-    if not 0 <= index < len(rows):
+    one = next((one for one in found.tries if one.number == try_number), None)
+    if one is None or not 0 <= index < len(one.calls):
         raise HTTPException(404, "The record has no such call. It may have been reset.")
-    return _json(payload.details(found, rows[index]))
+    return _json({**payload.details(found, one.calls[index]), "script": one.script_of(one.calls[index])})
 
 
 @app.post(_TASK + "/settle", status_code=204, dependencies=[Depends(_may_settle), Depends(_from_this_site)])

@@ -29,11 +29,12 @@ class StoredTask:
 
     def state(self, *, lock: bool = False) -> TaskState | None:
         """With ``lock``, nobody can clear or start the task until the transaction ends."""
-        query = select(TaskInstance.state, TaskInstance.try_number).where(*self._is_mine(TaskInstance))
+        query = select(TaskInstance.state, TaskInstance.try_number, TaskInstance.max_tries)
+        query = query.where(*self._is_mine(TaskInstance))
         if lock:
             query = with_row_locks(query, session=self._session, of=TaskInstance, key_share=False)
         row = self._session.execute(query).first()
-        return None if row is None else TaskState(row.state, row.try_number)
+        return None if row is None else TaskState(*row)
 
     def is_mapped(self) -> bool:
         query = select(TaskInstance.map_index).where(*self._is_mine(TaskInstance)[:-1], TaskInstance.map_index >= 0)
@@ -43,7 +44,7 @@ class StoredTask:
         """Changes whenever the task's state or its journal does, and reads no value."""
         query = select(func.count(), func.max(Entry.updated_at)).where(*self._is_journal())
         count, written_at = self._session.execute(query).one()
-        return digest(state.state, state.try_number, count, str(written_at))
+        return digest(state.state, state.try_number, state.max_tries, count, str(written_at))
 
     def values(self) -> dict[str, Any]:
         values: dict[str, Any] = {}

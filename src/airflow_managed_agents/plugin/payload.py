@@ -37,7 +37,7 @@ def overview(view: View, try_number: int | None, since: int) -> dict[str, Any]:
 
 
 def details(view: View, row: CallRow, limit: int = _LONGEST_TEXT) -> dict[str, Any]:
-    fields = {name: getattr(row, name) for name in CallRow.__slots__ if name not in ("arguments", "revision")}  # type: ignore[attr-defined]
+    fields = {name: getattr(row, name) for name in CallRow.__slots__ if name not in ("arguments", "revision")}
     step = view.next_try.calls.get(row.call) if view.next_try else None
     return {
         **fields,
@@ -65,7 +65,7 @@ def _listing(one: Try, since: int) -> dict[str, Any]:
             {"tool": tool, **one.tools.get(tool, {}), "totals": asdict(totals)}
             for tool, totals in one.totals_by_tool().items()
         ],
-        "scripts": [asdict(script) for script in one.scripts.values()],
+        "scripts": [asdict(script) for script in one.scripts],
         "warnings": one.warnings[:_MOST_WARNINGS],
         "warning_count": len(one.warnings),
         "since": since,
@@ -96,7 +96,9 @@ def _brief(index: int, row: CallRow) -> dict[str, Any]:
 
 
 def _prompt(row: CallRow, indent: int | None = 2) -> str | None:
-    return _text(row.arguments["prompt"] if list(row.arguments or ()) == ["prompt"] else row.arguments, indent)  # type: ignore[index]
+    if row.arguments and list(row.arguments) == ["prompt"]:
+        return _text(row.arguments["prompt"], indent)
+    return _text(row.arguments, indent)
 
 
 def _text(value: Any, indent: int | None = 2) -> str | None:

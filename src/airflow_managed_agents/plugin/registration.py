@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from airflow.sdk.plugins_manager import AirflowPlugin  # type: ignore[attr-defined]
+from airflow.sdk.plugins_manager import AirflowPlugin
 
 _ROUTE = "managed-agents"
 
@@ -16,7 +16,7 @@ class _Apps:
 
 class ManagedAgentsPlugin(AirflowPlugin):
     name = "managed_agents"
-    fastapi_apps = _Apps()  # type: ignore[assignment]
+    fastapi_apps = _Apps()
     external_views = [  # noqa: RUF012
         {
             "name": "Agent calls",

@@ -30,17 +30,17 @@ export function settleButtons(call, data) {
   };
 
   const blocked = whyBlocked(data, "settle");
-  const button = (kind, label, onclick) =>
-    h(`button.${kind}`, { onclick, disabled: blocked && "", "data-key": label + call.call }, label);
+  const button = (label, onclick) =>
+    h("button", { onclick, disabled: blocked && "", "data-key": label + call.call }, label);
   return {
     settle: h(
       "div.actions",
       {},
-      button("primary", "It happened…", answer),
-      button("", "It did not happen…", resend),
+      button("It happened…", answer),
+      button("It did not happen…", resend),
       blocked && h("span.muted", {}, blocked),
     ),
-    release: h("div.actions", {}, button("", "Release…", release)),
+    release: h("div.actions", {}, button("Release…", release)),
   };
 }
 

@@ -49,7 +49,7 @@ export class CallList {
   }
 
   /** Select a call and scroll to it, lifting any filter that hides it. */
-  select(call) {
+  select(call, { centre = false } = {}) {
     this.#selected = call?.index ?? null;
     if (call && this.#position() < 0) {
       this.#state = null;
@@ -58,7 +58,9 @@ export class CallList {
     }
     if (call) {
       const top = this.#position() * ROW;
-      this.#box.scrollTop = Math.min(top, Math.max(this.#box.scrollTop, top + ROW - this.#box.clientHeight));
+      const { scrollTop, clientHeight } = this.#box;
+      const nearest = Math.min(top, Math.max(scrollTop, top + ROW - clientHeight));
+      this.#box.scrollTop = centre ? top - clientHeight / 2 : nearest;
     }
     this.#draw();
     this.#onSelect(call ?? null);

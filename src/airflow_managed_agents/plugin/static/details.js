@@ -23,12 +23,15 @@ const FAILURES = {
 };
 
 let wanted = null;
+let showing = null;
 
 export async function showDetails(index, data, onClose) {
   const panel = byId("details");
   const request = (wanted = {});
   panel.hidden = index === null;
   if (panel.hidden) return markCalledLine(null);
+  // Another call's buttons must not linger under the pointer.
+  if (showing !== (showing = `${data.shown.number}/${index}`)) fill(panel, h("p.muted", {}, "Loading…"));
   // A held arrow key asks only for the call that it stops on.
   await new Promise((resolve) => setTimeout(resolve, 60));
   if (request !== wanted) return;
@@ -45,7 +48,7 @@ export async function showDetails(index, data, onClose) {
 function describe(call, data, onclick) {
   const { shown } = data;
   const agent = shown.agents.find(({ tool }) => tool === call.tool);
-  const script = shown.scripts.find(({ scope }) => scope === call.scope);
+  const script = shown.scripts[call.script];
   const tokens = call.input_tokens + call.output_tokens;
   const cost = [
     call.seconds && duration(call.seconds),
@@ -64,10 +67,10 @@ function describe(call, data, onclick) {
     [call.reattached ? "Re-attached" : "Sent again"]: call.why !== "new" && call.why,
     Key: call.key,
     Conversation: call.conversation,
-    Line: call.line && script && `${call.line + script.first_line - 1} of ${script.filename}`,
+    Line: call.line && script && `${call.line + script.first_line - 1} of ${script.filename.split("/").at(-1)}`,
     "Call id": h("code", {}, call.call),
     Settled: settled && `${SETTLED[settled.action]}${settled.by ? ` by ${settled.by}` : ""}, ${moment(settled.at)}`,
-    "Next try": next && shown.outcome !== "running" && NEXT[next.step] + (next.step === "send" ? ` (${next.why})` : ""),
+    "Next try": next && NEXT[next.step] + (next.step === "send" ? ` (${next.why})` : ""),
   };
   const texts = { Error: call.error, Prompt: call.prompt, Answer: call.answer };
   const known = (entries) => Object.entries(entries).filter(([, value]) => value);

@@ -109,7 +109,7 @@ function pickTry(number) {
 }
 
 async function findFailure() {
-  await pickTry(data.tries.at(-1).number);
+  if (pickedTry) await pickTry(data.tries.at(-1).number);
   // An outage's error names its call. Otherwise a failure left the script, and that was the last one.
   const named = Number(/^In call (\d+),/m.exec(data.shown.error)?.[1]);
   const failures = calls.filter(({ state }) => state === "failed" || state === "rejected");
@@ -118,7 +118,7 @@ async function findFailure() {
 }
 
 function reveal(call) {
-  list.select(call);
+  list.select(call, { centre: true });
   byId("calls").focus();
 }
 

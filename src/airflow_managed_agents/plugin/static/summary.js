@@ -45,7 +45,7 @@ function showVerdict(data, onFindFailure) {
     text && h("p", {}, text.length > 300 ? `${text.slice(0, 300)}…` : text, " ", tone === "failed" && failed && find),
     tone === "succeeded" && failed && h("p", {}, `The script caught ${counted(failed, "rejected or failed call")}.`),
     unrecorded && h("p", {}, `Try ${data.try_number} (${data.state ?? "no state"}) has recorded nothing.`),
-    data.next_try && !running && h("p", {}, h("b", {}, "What is next: "), data.next_try.summary),
+    data.next_try && h("p", {}, h("b", {}, "Next: "), data.next_try.summary),
   );
 }
 
