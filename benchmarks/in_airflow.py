@@ -21,7 +21,7 @@ Fault = Literal["503", "kill"] | None
 
 #: Tasks at once. Only task mapping uses more than one, and it is out of CPU well before this.
 SLOTS = 8
-_TRIAL_SECONDS = 400
+_TRIAL_SECONDS = 600
 _POLL_SECONDS = 0.5
 # Every task is forked from a process that has imported every contender, so none pays for imports.
 _PRELOAD = ("benchmarks.contenders.operators", "airflow.providers.snowflake.hooks.snowflake")
@@ -42,6 +42,8 @@ class AirflowTrials:
             raise Unfinished("the 503 was never sent")
         readings = [json.loads(file.read_text()) for file in folder.glob("[0-9]*.json")]
         tasks = self._tasks(run)
+        if fault == "kill" and all(task["try_number"] == 1 for task in tasks):
+            raise Unfinished("the task ended before it could be killed")
         began = min(datetime.fromisoformat(task["start_date"]) for task in tasks)
         duration = (max(datetime.fromisoformat(task["end_date"]) for task in tasks) - began).total_seconds()
         mapped = contender == "mapping"
@@ -62,7 +64,7 @@ class AirflowTrials:
         while (now := time.monotonic()) < deadline:
             pids = [int(file.stem) for file in folder.glob("*.pid")]
             if kill_after and pids and self._agents.tally().paid > kill_after:
-                self._airflow.kill(max(pids))
+                self._airflow.kill(min(pids))  # Of mapped tasks, the oldest: its call is in flight.
                 kill_after = None
             if pids and run.dag_id != "mapping":
                 sandbox = max(sandbox, sandbox_memory(max(pids)))
@@ -72,8 +74,6 @@ class AirflowTrials:
                 if state == "failed":
                     raise Unfinished(self._last_words(run))
                 if state == "success":
-                    if kill_after:
-                        raise Unfinished("the task ended before it could be killed")
                     return sandbox
             time.sleep(0.02 if kill_after else 0.1)
         run.api.call("PATCH", run.path, json={"state": "failed"})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic_ai import Agent, UsageLimits
-from pydantic_ai.messages import ModelMessage, ModelResponse, RetryPromptPart, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 from pydantic_ai_harness.code_mode import CodeMode
 from pydantic_ai_harness.dynamic_workflow import DynamicWorkflow
@@ -25,9 +25,10 @@ def scripted_model(tool: str, scripts: Sequence[str]) -> FunctionModel:
 
     async def respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         parts = [part for message in messages for part in message.parts]
-        if errors := [part for part in parts if isinstance(part, RetryPromptPart)]:
-            raise RuntimeError(f"The script failed: {errors[0].content}")
         results = [part.content for part in parts if isinstance(part, ToolReturnPart)]
+        # An error comes back as text. Answering anyway would end the run green, and discard its journal.
+        if results and not isinstance(results[-1], list):
+            raise RuntimeError(f"The script failed: {results[-1]}")
         if len(results) < len(scripts):
             return ModelResponse([ToolCallPart(tool, {"code": scripts[len(results)]}, f"script-{len(results)}")])
         return ModelResponse([TextPart(json.dumps([answer for result in results for answer in result]))])
