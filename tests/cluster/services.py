@@ -1,0 +1,98 @@
+"""PostgreSQL and Redis from the system's packages, each on a loopback port and in a folder of its own."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from airflow_managed_agents.demo.airflow_client import wait_until
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def program(name):
+    # Debian keeps PostgreSQL's programs off the PATH.
+    folders = [*sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True), os.environ["PATH"]]
+    if path := shutil.which(name, path=os.pathsep.join(map(str, folders))):
+        return path
+    raise RuntimeError(f"{name} was not found. Install the packages postgresql and redis-server.")
+
+
+class Service(ExitStack):
+    """A subclass gives ``command`` and ``is_ready``."""
+
+    user, last_signal = None, signal.SIGKILL
+
+    def __enter__(self):
+        self.port, self.password, self._process = free_port(), secrets.token_hex(16), None
+        with ExitStack() as undo:
+            self.folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="managed-agents-cluster-")))
+            undo.callback(self.crash)
+            self.prepare()
+            self.start()
+            self.push(undo.pop_all())
+        return self
+
+    def prepare(self):
+        pass
+
+    def start(self):
+        with (self.folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder, user=self.user)
+
+        def check():
+            assert self._process.poll() is None, (self.folder / "log").read_text()
+
+        wait_until(self.is_ready, f"{type(self).__name__} to start", timeout=60, check=check)
+
+    def crash(self):
+        """End it with no shutdown."""
+        if self._process:
+            self._process.send_signal(self.last_signal)
+            self._process.wait()
+
+
+class Postgres(Service):
+    user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
+    last_signal = signal.SIGQUIT  # It takes its backends along, and must recover at its next start.
+
+    @property
+    def url(self):
+        return f"postgresql+psycopg2://airflow:{self.password}@127.0.0.1:{self.port}/postgres"
+
+    def prepare(self):
+        (self.folder / "password").write_text(self.password)
+        if self.user:
+            for path in (self.folder, self.folder / "password"):
+                shutil.chown(path, self.user)
+        options = ["--username=airflow", "--auth=scram-sha-256", "--pwfile=password", "--encoding=UTF8", "--no-locale"]
+        command = [program("initdb"), "--no-sync", *options, "data"]
+        subprocess.run(command, cwd=self.folder, user=self.user, stdout=subprocess.DEVNULL, check=True)
+
+    def command(self):
+        return [program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+
+    def is_ready(self):
+        return subprocess.call([program("pg_isready"), "--quiet", "--host=127.0.0.1", f"--port={self.port}"]) == 0
+
+
+class Redis(Service):
+    @property
+    def url(self):
+        return f"redis://:{self.password}@127.0.0.1:{self.port}/0"
+
+    def command(self):
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", self.password, "--save", ""]
+        return [program("redis-server"), *options]
+
+    def is_ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
