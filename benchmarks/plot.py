@@ -36,6 +36,7 @@ def _bars(axes: Axes, table: Table) -> None:
     axes.set_yticks(range(len(table.rows)), [row.label for row in table.rows])
     axes.invert_yaxis()
     axes.margins(x=0.15)
+    axes.set_xlim(left=0)
     axes.set_title(table.title, loc="left", fontsize=10, fontweight="bold")
     axes.set_xlabel(f"{heading} (less is better)")
     axes.spines[["top", "right"]].set_visible(False)

@@ -19,7 +19,7 @@ class Rig(ExitStack):
         super().__init__()
         self._scratch, self._quick = scratch, quick
         self.repeats = repeats or (1 if quick else _REPEATS)
-        #: For trials that take a minute, or that count and do not time.
+        #: For the slowest trials, and those that count and do not time.
         self.few_repeats = repeats or 1
 
     def calls(self, count: int) -> int:

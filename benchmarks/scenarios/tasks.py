@@ -17,9 +17,9 @@ def fanout(rig: Rig) -> list[Table]:
         "This provider, durable, AgentCore": partial(rig.airflow.run, "durable", work),
         "This provider, AgentCore": partial(rig.airflow.run, "plain", work),
         "This provider, Cortex": partial(rig.airflow.run, "plain", replace(work, agent="cortex")),
-        "Bare asyncio, AgentCore": partial(rig.airflow.run, "asyncio", work),
     }
-    durable, agentcore, cortex, _ = rows = collect(trials, rig.repeats)
+    durable, agentcore, cortex = rows = collect(trials, rig.repeats)
+    rows += collect({"Bare asyncio, AgentCore": partial(rig.airflow.run, "asyncio", work)}, rig.few_repeats)
     what = f"{work.calls} calls of 2 s"
     targets = [Target(f"{what}, durable, against the ideal", ratio(durable.median("wall"), work.ideal), 1.05)]
     for vendor, row in (("AgentCore", agentcore), ("Cortex", cortex)):
@@ -47,7 +47,7 @@ def peers(rig: Rig) -> list[Table]:
     """200 calls of 0.5 s for every contender, each at its best concurrency."""
     work = Work(rig.calls(200), 0.5, rig.calls(200))
     trials = {label: partial(rig.airflow.run, name, work) for name, label in LABELS.items()}
-    slow = {LABELS["mapping"]: trials.pop(LABELS["mapping"])}
+    slow = {LABELS[name]: trials.pop(LABELS[name]) for name in ("agent_operator", "agent_operator_durable", "mapping")}
     rows = collect(trials, rig.repeats) + collect(slow, rig.few_repeats)
     seconds = {row.label: row.median("task") for row in rows}
     pairs = {"agent_operator": "plain", "agent_operator_threads": "plain", "agent_operator_durable": "durable"}
@@ -61,7 +61,7 @@ def peers(rig: Rig) -> list[Table]:
 
 def faults(rig: Rig) -> list[Table]:
     """Calls paid again after one 503, and after a SIGKILL."""
-    work = Work(max(10, rig.calls(40)), 0.25, 4)
+    work = Work(24, 0.25, 4)
 
     def trial(contender: str) -> Sample:
         return {f"after_{fault}": rig.airflow.run(contender, work, fault)["paid_again"] for fault in ("503", "kill")}
