@@ -5,6 +5,8 @@ import itertools
 import math
 import random
 import shlex
+import time
+import traceback
 
 import pytest
 from pydantic_ai import FunctionToolset
@@ -22,6 +24,7 @@ from airflow_managed_agents.workflow.errors import (
     ScriptError,
     UnknownOutcome,
 )
+from airflow_managed_agents.workflow.replay import History
 from tests.support.tries import Killed, Task
 
 FAN_OUT = "import asyncio\nawait asyncio.gather(*[ask(p) for p in prompts])"
@@ -58,6 +61,18 @@ def settle(task, call, action, answer=None):
     (part,) = format.encode([event], durable=True)
     task.store.set(streams.part_key(streams.SETTLEMENTS, task.stored().settlements.parts), part, keep=True)
     task.clear()
+
+
+def slow_to_mark(task):
+    """The write of the next try's first start mark takes a second."""
+    store, delays = task.store.set, [1]
+
+    def slow(*args, **options):
+        if delays and task.of("call_started"):
+            time.sleep(delays.pop())
+        store(*args, **options)
+
+    task.store.set = slow
 
 
 def reasons(task):
@@ -189,6 +204,27 @@ class TestTime:
         assert task.run() == first
         assert (len(ask.prompts), task.of("slept")) == (1, [])
 
+    @pytest.mark.parametrize("durable", [True, False])
+    def test_the_timeout_of_a_wait_that_ended_early_is_not_delivered(self, durable):
+        source = "import asyncio\nawait asyncio.wait([asyncio.create_task(ask('a'))], timeout=1)\nawait ask('slow')"
+        task = Task(source, [agent(delay=lambda prompt: 1.2 * (prompt == "slow"))])
+        assert task.run(durable=durable) == "slow#2"
+
+    @pytest.mark.parametrize("last", ["asyncio.sleep(0.05)", "ask('a', key=1)"], ids=["a sleep", "a shared key"])
+    def test_the_last_delivery_keeps_its_time_whatever_it_holds(self, last):
+        source = f"import asyncio, time\nawait ask('a', key=1)\nawait {last}\nawait ticket(str(time.time()))"
+        task = Task(source, [agent(), FakeAgent("ticket", ConnectionError(), at_most_once=True)])
+        fails(task, UnknownOutcome)
+        settle(task, task.of("outcome_unknown")[0].call, "answer", "T-1")
+        assert task.run() == "T-1"
+
+    def test_a_finished_sleep_moves_the_clock_even_where_an_edit_put_it(self):
+        nap = "began = time.time()\nawait asyncio.sleep(0.05)\n"
+        task = Task(f"import asyncio, time\n{nap}await ask('a')", [agent()])
+        task.run()
+        task.script = f"import asyncio, time\nawait ask('a')\n{nap}time.time() - began"
+        assert task.run() > 0.049
+
     def test_a_timeout_in_the_script_cannot_hide_an_outage(self):
         source = "import asyncio\nawait asyncio.wait([asyncio.create_task(ask('a'))], timeout=0.2)\n'gave up'"
         fails(Task(source, [agent(faults={"a": ConnectionError()})]), ConnectionError)
@@ -202,6 +238,10 @@ class TestFailures:
         assert fails(task, type(error), inputs) is error
         task.run(inputs)
         assert ask.prompts == list("abca")
+
+    def test_an_error_with_a_note_of_its_own_still_names_the_line(self):
+        (error := ConnectionError()).add_note("Session id 7")
+        fails(Task("\nawait ask('a')", [agent(faults={"a": error})]), ConnectionError, match="In call 1(?s:.*)line 2")
 
     def test_after_a_terminal_failure_nothing_new_starts(self):
         ask = agent(faults={"a": TerminalAgentError("403")})
@@ -292,6 +332,52 @@ class TestAtMostOnce:
         assert task.run({"p": "new words"}) == "new words#2"
         assert task.run({"p": "old words"}) == "old words#1"
 
+    @pytest.mark.parametrize(
+        "watch",
+        ["while not t.done(): await asyncio.sleep(0.01)", "await asyncio.wait([t], timeout=0.01)", "await ask('a')"],
+        ids=["polled", "timed out", "left behind"],
+    )
+    def test_a_held_call_fails_the_task_however_the_script_waits_for_it(self, watch):
+        task = Task("await ticket('old')", [agent(), ticket := desk()])
+        task.run()
+        task.script = f"import asyncio\nt = asyncio.create_task(ticket('new'))\n{watch}"
+        fails(task, ReplayError, match="--release")
+        assert ticket.prompts == ["old"]
+
+    def test_undoing_an_edit_lifts_the_hold(self):
+        source = """
+            import asyncio
+            order = []
+            async def one(p):
+                order.append(await ask(p))
+            await asyncio.gather(one(p), one("slow"))
+            await ticket(str(order))
+        """
+        task = Task(source, [agent(delay=lambda prompt: 0.2 * (prompt == "slow")), ticket := desk()])
+        first = task.run({"p": "a"})
+        fails(task, ReplayError, {"p": "edited"})
+        assert task.run({"p": "a"}) == first
+        assert len(ticket.prompts) == 1
+
+    @pytest.mark.parametrize("action", ["resend", "answer"])
+    def test_an_answer_that_is_stored_late_outranks_a_settlement(self, action):
+        task = Task("await ticket('a')", [ticket := desk()])
+        task.run()
+        settle(task, task.of("call_started")[0].call, action, "T-1")
+        assert task.run() == "a#1"
+        assert ticket.prompts == ["a"]
+
+    def test_a_corrected_output_type_leaves_nothing_to_settle(self):
+        task = Task("await ticket('a')", [FakeAgent("ticket", "T-1", at_most_once=True, output_type=int)])
+        fails(task, UnknownOutcome)
+        task.toolsets = [desk(output_type=str)]
+        assert task.run() == "T-1"
+        assert [record.unsettled for record in History(task.stored().for_replay()).records.values()] == [False]
+
+    def test_the_error_is_printed_once(self):
+        error = fails(Task("await ticket('a')", [desk({"a": ConnectionError()})]), UnknownOutcome)
+        assert "".join(traceback.format_exception(error)).count("--resend") == 1
+
     def test_a_new_call_goes_once_the_recorded_ones_are_matched(self):
         task = Task(FAN_OUT.replace("ask", "ticket"), [desk()])
         task.run({"prompts": ["b"]})
@@ -333,7 +419,7 @@ class TestStore:
             guarded = Task("await ticket('a')", [ticket := desk()])
             guarded.run()
             guarded.store.values[f"managed-agents/try-1/{index}"] = harm
-            fails(guarded, ReplayError, match="managed-agents reset")
+            fails(guarded, ReplayError, match="upgrade" if harm == {"version": 2} else "managed-agents reset")
             assert ticket.prompts == ["a"]
         plain = Task("await ask('a')", [agent()])
         plain.run()
@@ -358,6 +444,17 @@ class TestStore:
             fails(task, UnknownOutcome)
         else:
             assert task.run() == "a#1"
+
+    def test_a_try_that_airflow_gave_up_on_sends_nothing(self):
+        task = Task("await ask('a')", [ask := agent()])
+        task.run()
+
+        def refuse(*args, **options):
+            raise PermissionError("409")
+
+        task.store.get, task.store.set = lambda key: None, refuse
+        fails(task, JournalUnavailable)
+        assert ask.prompts == ["a"]
 
     def test_a_run_that_is_not_durable_stores_no_text_and_survives_its_store(self):
         task = Task("await ask(p)", [FakeAgent("ask")])
@@ -448,6 +545,43 @@ class TestConversationsAndRemoteRuns:
         else:
             assert task.run() == "a"
         assert chat.prompts == ["a"]
+
+    @pytest.mark.parametrize("guarded", [False, True])
+    def test_a_run_that_failed_for_good_is_not_collected_again(self, guarded):
+        unreadable = TerminalAgentError("the reply cannot be read")
+        chat = Chat({"a": unreadable}, {}, **{"at_most_once" if guarded else "replayable": True})
+        task = Task("await ask('a')", [chat])
+        fails(task, UnknownOutcome if guarded else TerminalAgentError)
+        if guarded:
+            fails(task, UnknownOutcome)
+            settle(task, task.of("outcome_unknown")[0].call, "resend")
+        task.run()
+        assert chat.prompts == ["a", "a"]
+
+    def test_collecting_a_turn_does_not_renew_its_session(self, monkeypatch):
+        task = Task(self.TURNS, [chat := Chat({"b": TransientAgentError("cut")}, {})])
+        chat.conversation_lifetime = 900
+        fails(task, TransientAgentError, self.ABC)
+        now = ev.time.time
+        monkeypatch.setattr(ev.time, "time", lambda: now() + 1000)
+        task.run(self.ABC)
+        assert "".join(chat.prompts) == "ababc"
+
+    def test_a_turn_that_the_script_leaves_unsent_does_not_fail_it(self):
+        task = Task("await other('b')", [chat := Chat(), agent("other")])
+        task.run()
+        task.script = "import asyncio\nasyncio.create_task(ask('a', conversation='c'))\nawait other('b')"
+        slow_to_mark(task)
+        assert (task.run(), chat.prompts) == ("b#1", [])
+
+    def test_a_stop_keeps_back_a_call_that_is_only_marked(self):
+        task = Task("await ticket('a')", [ticket := desk()])
+        task.stop_when = lambda: task.of("call_started")
+        slow_to_mark(task)
+        fails(task, Stopped)
+        assert ticket.prompts == []
+        task.stop_when = None
+        assert task.run() == "a#1"
 
     @pytest.mark.parametrize(("durable", "cancelled"), [(True, []), (False, ["1"])])
     def test_a_stop_cancels_the_remote_run_only_without_a_journal(self, durable, cancelled):

@@ -218,7 +218,8 @@ class Broker:
         self._consider_all(sharing)
 
     def _on_error(self, wish: Wish, error: Exception) -> None:
-        if not getattr(error, "__notes__", None):
+        # The calls that were left for an agent that is down all share its last error.
+        if not any(note.startswith("In call ") for note in getattr(error, "__notes__", ())):
             error.add_note(f"In call {wish.number}, of {wish.tool.name}{self._script.quote(wish.line)}")
         self._parked[wish.call] = error
         self._park(wish)

@@ -12,7 +12,7 @@ from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow import explain, replay
 from airflow_managed_agents.workflow.broker import Broker, StartOver, Wish
 from airflow_managed_agents.workflow.budgets import too_many_failures
-from airflow_managed_agents.workflow.errors import JournalUnavailable
+from airflow_managed_agents.workflow.errors import JournalUnavailable, UnknownOutcome
 from airflow_managed_agents.workflow.inbox import Inbox
 from airflow_managed_agents.workflow.instrument import instrument
 from airflow_managed_agents.workflow.sandbox import Ask, Sandbox, Step
@@ -59,7 +59,7 @@ class Driver:
                 self._run.emit(self._ending or ev.ScriptEnded(scope=self._scope, outcome="halted"))
                 await self._wind_down(finish=self._run.keeps_results or isinstance(error, StartOver))
                 if (worse := broker.worst(error)) and worse is not error:
-                    raise worse from (None if isinstance(error, StartOver) else error)
+                    raise worse from (None if isinstance(error, StartOver | UnknownOutcome) else error)
                 raise
             await self._wind_down(finish=False)
             if failure := broker.worst(None):
@@ -160,7 +160,7 @@ class Driver:
 
     async def _next_delivery(self) -> dict[int, Any]:
         inbox, broker = self._inbox, self._broker
-        inbox.drop_sleeps_except(lambda: self._sandbox._state.pending_call_ids)
+        inbox.drop_sleeps_except(self._sandbox.pending)
         while True:
             self._raise_if_halted()
             if delivery := inbox.take(broker.coming, broker.busy):
