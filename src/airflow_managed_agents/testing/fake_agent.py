@@ -1,45 +1,189 @@
 """An agent that runs in the test's own process."""
 
 import asyncio
+import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import threading
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Self
 
+from airflow_managed_agents.exceptions import (
+    AgentFailed,
+    AgentRejected,
+    Reached,
+    TerminalAgentError,
+    TransientAgentError,
+)
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.toolsets.failures import Bucket, Failure
 
-__all__ = ["FakeAgent"]
+__all__ = ["Fail", "FakeAgent", "FakeCall"]
+
+
+class Fail(Enum):
+    """Given in place of an answer, it makes the call fail in that way."""
+
+    #: A script can catch ``AgentRejected``.
+    REJECTED = auto()
+    #: A script can catch ``AgentFailed``.
+    CRASHED = auto()
+    #: The same, as when the toolset's ``timeout`` runs out, but at once.
+    TIMEOUT = auto()
+    #: A 429, which a workflow waits out.
+    THROTTLED = auto()
+    #: A 503, which may have reached the agent.
+    OUTAGE = auto()
+    #: An outage that certainly did not.
+    UNREACHABLE = auto()
+    #: Bad credentials.
+    TERMINAL = auto()
+
+
+class _Throttled(TransientAgentError):
+    pass
+
+
+_ERRORS: dict[Fail, Callable[[str], Exception]] = {
+    Fail.REJECTED: lambda name: AgentRejected(f"content_filter: {name} refused the prompt."),
+    Fail.CRASHED: lambda name: AgentFailed(f"crashed: {name} raised an error."),
+    Fail.TIMEOUT: lambda name: AgentFailed(f"timeout: {name} gave no answer in time.", reached=Reached.MAYBE),
+    Fail.THROTTLED: lambda name: _Throttled(f"429 from {name}.", reached=Reached.NO),
+    Fail.OUTAGE: lambda name: TransientAgentError(f"503 from {name}.", reached=Reached.MAYBE),
+    Fail.UNREACHABLE: lambda name: TransientAgentError(f"No connection to {name}.", reached=Reached.NO),
+    Fail.TERMINAL: lambda name: TerminalAgentError(f"403 from {name}."),
+}
+
+
+@dataclass(kw_only=True)
+class FakeCall:
+    """One request that a :class:`FakeAgent` received. Until it ends it has neither ``answer`` nor ``error``."""
+
+    prompt: str
+    key: str | None
+    call_id: str
+    #: The prompts of the earlier turns of its conversation that were answered.
+    history: tuple[str, ...] = ()
+    answer: Any = None
+    error: Exception | None = None
 
 
 class FakeAgent(BaseManagedAgentToolset):
-    """A managed agent whose answers and failures are scripted."""
+    """
+    A managed agent whose answers and failures are scripted. Its copies share its script and its record.
+
+    :param answers: One answer for every call; a list with one for each call, of which the last repeats; or a
+        function of the prompt, which may be async. An answer that is a :class:`Fail` or an exception fails the
+        call. By default the answer is ``tool_name(prompt)``.
+    :param by_prompt: Like ``answers``, for the prompts that contain a text. The first text that matches is used.
+    :param delay: The seconds that a call takes, or a function of the prompt that gives them.
+    :param tokens: The input and output tokens that each answer reports.
+    :param conversations: Whether it holds conversations.
+
+    The other arguments are those of any managed-agent toolset, such as ``replayable`` and ``output_type``.
+    """
 
     def __init__(
-        self, tool_name: str, answers: Any = None, *, delay: float | Callable[[str], float] = 0, **options: Any
+        self,
+        tool_name: str,
+        answers: Any = None,
+        *,
+        by_prompt: Mapping[str, Any] | None = None,
+        delay: float | Callable[[str], float] = 0,
+        tokens: tuple[int, int] = (0, 0),
+        conversations: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(tool_name=tool_name, **{"description": f"A fake of {tool_name}.", **options})
-        self._answers = answers
+        self._answers, self._by_prompt = answers, dict(by_prompt or {})
+        if any(_is_list(script) and not script for script in (answers, *self._by_prompt.values())):
+            raise ValueError("A list of answers cannot be empty. To answer with an empty list, give [[]].")
         self._delay = delay
-        #: Every prompt received, in order.
+        self._input_tokens, self._output_tokens = tokens
+        self.holds_conversations = self.holds_conversations or conversations
+        self._lock = threading.Lock()
+        self._served: Counter[str | None] = Counter()
+        self._histories: dict[str, tuple[str, ...]] = {}
+        self._reworded: Container[str] = ()
+        #: Every request received, in order.
+        self.calls: list[FakeCall] = []
+        #: Their prompts.
         self.prompts: list[str] = []
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return copy.copy(self)
 
     @property
     def agent_ref(self) -> Mapping[str, str]:
         return {"platform": "fake", "name": self.tool_name}
 
     async def invoke(self, prompt: str) -> Any:
-        position = len(self.prompts)
-        self.prompts.append(prompt)
+        call = self.current_call
+        history = self._histories.get(call.handle or "", ())
+        record = FakeCall(prompt=prompt, key=call.key, call_id=call.call_id, history=history)
+        script, position = self._receive(record)
         if seconds := self._delay(prompt) if callable(self._delay) else self._delay:
             await asyncio.sleep(seconds)
-        answer = self._answers
-        if answer is None:
-            answer = f"{self.tool_name}({prompt})"
-        elif callable(answer):
-            answer = answer(prompt)
-        elif isinstance(answer, Sequence) and not isinstance(answer, str):
-            answer = answer[min(position, len(answer) - 1)]
+        handle = call.handle
+        try:
+            answer = await self._answer(script, position, prompt)
+        except Exception as error:
+            record.error = error
+            raise
+        if isinstance(answer, str) and call.call_id in self._reworded:
+            answer += " "
+        record.answer = answer
+        call.input_tokens += self._input_tokens
+        call.output_tokens += self._output_tokens
+        # A function that answers may keep sessions of its own.
+        if call.in_conversation and call.handle == handle and (handle is None or handle in self._histories):
+            call.handle = call.call_id
+            self._histories[call.handle] = (*history, prompt)
+        return answer
+
+    def classify(self, error: BaseException) -> Failure:
+        if isinstance(error, _Throttled):
+            return Failure(Bucket.TRANSIENT, Reached.NO, throttled=True, retry_after=0.01)
+        return super().classify(error)
+
+    def _receive(self, record: FakeCall) -> tuple[Any, int]:
+        """Record a request, and return the answers that it falls under and its position among them."""
+        text = next((text for text in self._by_prompt if text in record.prompt), None)
+        with self._lock:
+            self.calls.append(record)
+            self.prompts.append(record.prompt)
+            self._served[text] += 1
+            return self._answers if text is None else self._by_prompt[text], self._served[text] - 1
+
+    async def _answer(self, script: Any, position: int, prompt: str) -> Any:
+        if script is None:
+            return f"{self.tool_name}({prompt})"
+        if callable(script):
+            answer = script(prompt)
+        else:
+            answer = script[min(position, len(script) - 1)] if _is_list(script) else script
         if inspect.isawaitable(answer):
             answer = await answer
+        if isinstance(answer, Fail):
+            raise _ERRORS[answer](self.tool_name)
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def _rewound(self, finished: Container[str]) -> Self:
+        """A copy with a record of its own, which has had only these call ids."""
+        other = copy.copy(self)
+        other.calls, other.prompts, other._served = [], [], Counter()
+        other._histories = dict(self._histories)
+        for record in self.calls:
+            if record.call_id in finished:
+                other._receive(record)
+        # A real agent does not repeat itself when a conversation starts over.
+        other._reworded = set(self._histories)
+        return other
+
+
+def _is_list(answers: Any) -> bool:
+    return isinstance(answers, Sequence) and not isinstance(answers, str | bytes)
