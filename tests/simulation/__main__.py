@@ -1,0 +1,39 @@
+"""Runs many seeds, or tells the story of one."""
+
+import argparse
+import sys
+import time
+import traceback
+from collections import Counter
+
+import tests.conftest  # noqa: F401  The socket guard, and an Airflow home of its own.
+
+# isort: split
+from tests.simulation.scenario import simulate
+from tests.simulation.virtual import quick_tries
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
+    parser.add_argument("--start", type=int, default=0, help="the first of them")
+    parser.add_argument("--seed", type=int, help="run only this seed, and print what happens")
+    options = parser.parse_args()
+    with quick_tries():
+        if options.seed is not None:
+            print(*simulate(options.seed).story, sep="\n")
+            return 0
+        began, tally, failed = time.monotonic(), Counter(), []
+        for seed in range(options.start, options.start + options.seeds):
+            try:
+                tally += simulate(seed).tally
+            except Exception as error:
+                failed.append(seed)
+                print(*traceback.format_exception_only(error), sep="", flush=True)
+    for what, count in sorted((what, count) for what, count in tally.items() if what):
+        print(f"{count:>10,}  {what}")
+    print(f"{options.seeds:,} seeds in {time.monotonic() - began:.0f} s; {len(failed)} failed", *failed)
+    return 1 if failed else 0
+
+
+sys.exit(main())

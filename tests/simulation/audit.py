@@ -1,0 +1,83 @@
+"""
+The four invariants, judged from the agents' books and the script's own log.
+
+1. No stored call is paid again.
+2. No at-most-once call is sent twice.
+3. A green run's result is one that an unbroken run could give.
+4. A healthy retry finishes. ``scenario`` checks this one.
+"""
+
+from collections import Counter, defaultdict
+
+PAID_AGAIN = "a stored call was paid again"
+SENT_TWICE = "an at-most-once call was sent twice"
+WRONG_RESULT = "no unbroken run gives this result"
+UNFINISHED = "a healthy retry did not finish"
+
+
+class Violation(AssertionError):
+    def __init__(self, invariant, detail):
+        super().__init__(f"{invariant}: {detail}")
+        self.invariant = invariant
+
+
+def intent(prompt):
+    """What a ticket is for, whatever its words."""
+    return prompt.partition("|")[0]
+
+
+def check_job(job, jobs, kept, resends):
+    """
+    Judge a request as it arrives.
+
+    :param kept: The answers, owed a replay, that were stored or that a script has seen.
+    :param resends: By call id, how many more sends a person has allowed.
+    """
+    earlier = [other for other in jobs if other.call_id == job.call_id]
+    if job.tool == "ticket":
+        if len(earlier) > resends[job.call_id]:
+            raise Violation(SENT_TWICE, job.prompt)
+        done = sum(other.acts and intent(other.prompt) == intent(job.prompt) for other in jobs)
+        if done >= (2 if intent(job.prompt).endswith("twin") and job.key is None else 1):
+            raise Violation(SENT_TWICE, f"{job.prompt}, in other words")
+    elif any(other.text in kept for other in earlier):
+        raise Violation(PAID_AGAIN, job.prompt)
+
+
+def check_result(result, jobs, owed, blocks):
+    """
+    Judge a green run. Its script is deterministic, so the result is possible if each call's answer is.
+
+    :param jobs: Every request that reached an agent, by its answer.
+    :param owed: The answers that the run must have used. This also catches paying again under another prompt.
+    :param blocks: The names of the blocks that the script has.
+    """
+    uses, conversations = defaultdict(set), defaultdict(list)
+    for position, entry in enumerate(result["calls"]):
+        if (answer := entry["answer"]) is None and not entry["needed"]:
+            continue
+        if (job := jobs.get(answer)) is None:
+            raise Violation(WRONG_RESULT, f"no agent answered {entry}")
+        if job.key != entry.get("key") or (job.key is None and job.prompt != entry["prompt"]):
+            raise Violation(WRONG_RESULT, f"{entry} has the answer to {job.prompt!r}")
+        if job.tool == "ticket" and not job.acts:
+            raise Violation(WRONG_RESULT, f"{entry} never happened")
+        uses[answer].add(job.key or position)
+        if name := entry.get("conversation"):
+            if job.history != conversations[name]:
+                raise Violation(WRONG_RESULT, f"{entry} followed {job.history}, not {conversations[name]}")
+            conversations[name] += [answer] * answer.startswith("#")
+    if shared := [answer for answer, users in uses.items() if len(users) > 1]:
+        raise Violation(WRONG_RESULT, f"two calls share the answer {shared[0]}")
+    keys = Counter(key for users in uses.values() for key in users if isinstance(key, str))
+    if split := [key for key, answers in keys.items() if answers > 1]:
+        raise Violation(WRONG_RESULT, f"the key {split[0]} has two answers")
+    for seconds, took in result["naps"]:
+        if took < seconds - 1e-5:
+            raise Violation(WRONG_RESULT, f"a sleep of {seconds} s took {took} s")
+    for job in jobs.values():
+        if job.tool == "ticket" and job.acts and job.prompt.partition("/")[0] in blocks and job.text not in uses:
+            raise Violation(WRONG_RESULT, f"the ticket {job.prompt!r} was opened, and the result lacks it")
+    unheard = {entry["prompt"] for entry in result["calls"] if entry["answer"] is None}
+    if wasted := sorted(answer for answer in owed if answer not in uses and jobs[answer].prompt not in unheard):
+        raise Violation(PAID_AGAIN, f"the answer to {jobs[wasted[0]].prompt!r} was thrown away")

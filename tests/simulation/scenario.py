@@ -1,0 +1,278 @@
+"""The life of one task instance: faulty tries, clears, edits and settlements, and then healthy tries to its end."""
+
+import asyncio
+import logging
+import random
+import re
+from collections import Counter
+
+from airflow_managed_agents import AgentFailed, AgentRejected
+from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
+from airflow_managed_agents.journal import settle, streams, view
+from airflow_managed_agents.journal.memory import MemoryStore
+from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
+from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
+from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.workflow import replay
+from airflow_managed_agents.workflow.errors import JournalUnavailable, ReplayError, UnknownOutcome
+from airflow_managed_agents.workflow.options import Options, as_entries
+from airflow_managed_agents.workflow.run import Host, run_script
+from airflow_managed_agents.workflow.script import Script
+from tests.simulation import audit
+from tests.simulation.audit import UNFINISHED, Violation
+from tests.simulation.scripts import Program
+from tests.simulation.vendor import SESSION_LIFETIME, Agent, Throttled, Vendor
+from tests.simulation.virtual import current_try, virtual
+from tests.simulation.worker import FAULTS, Worker
+
+KEY = TaskInstanceKey("dag", "run", "task")
+_RETRIES = 20
+_LONGEST_TRY = 600
+_INJECTED = (JournalUnavailable, TransientAgentError, TerminalAgentError, ConnectionError, Throttled)
+_SILENT = logging.Logger("simulation", logging.CRITICAL)
+
+
+def simulate(seed):
+    """Return the finished scenario. A ``Violation`` has the story so far as its note."""
+    with virtual(seed) as loop:
+        scenario = Scenario(seed)
+        loop.set_exception_handler(lambda _, context: scenario.complain(Violation(UNFINISHED, context)))
+        try:
+            loop.run_until_complete(scenario.play())
+        except Exception as error:
+            error.add_note("\n".join([f"python -m tests.simulation --seed {seed}", *scenario.story]))
+            raise
+    return scenario
+
+
+class Scenario:
+    def __init__(self, seed):
+        self._rng = rng = random.Random(seed)
+        self.story, self.tally = [], Counter()
+        self.store, self.vendor = MemoryStore(), Vendor(rng, self._on_job)
+        acts = rng.random() < 0.6
+        self._unmarked = not acts and rng.random() < 0.25
+        modes = {name: {"replayable": True} for name in ("ask", "search", "chat")}
+        modes |= {rng.choice(list(modes)): {}} if self._unmarked else {"ticket": {"at_most_once": True}} if acts else {}
+        self._agents = [
+            Agent(name, self.vendor, reattaches=rng.random() < 0.4, max_concurrency=rng.choice([None, 2]), **mode)
+            for name, mode in modes.items()
+        ]
+        self._replayed_tools = {name for name, mode in modes.items() if mode}
+        self._options = Options(
+            max_concurrency=rng.choice([1, 3, 16]),
+            throttle_wait=rng.choice([0, 60]),
+            max_failures=None if acts else rng.choice([None, 1]),
+        )
+        self._on_clear = rng.choice(["auto", "auto", "resume", "restart"])
+        self._edit_rate = rng.choice([0, 0, 0.4])
+        #: ``_agreed`` is the program that a person goes back to when a call is held.
+        self._program = self._agreed = Program.generate(rng, acts=acts)
+        self._workers, self._max_tries = [], _RETRIES
+        #: Answers that no request may be sent for again, and those of them that a green run must have used.
+        self._kept, self._owed = set(), set()
+        self._resends = Counter()
+        self._may_start_over = self._started_over = self._succeeded = False
+        self._violation = None
+
+    async def play(self):
+        self._tell("script", self._program)
+        rate = self._rng.choice([0, 0.05, 0.25])
+        for _ in range(self._rng.randint(1, 5)):
+            step = self._rng.randrange(self._rng.choice([10, 30, 30, 90]))
+            error = await self._try(self._rng.choice(FAULTS), step, rate)
+            if not await self._mend(error):
+                return
+            if error is None or classify_by_type(error).bucket is not Bucket.TRANSIENT or self._rng.random() < 0.15:
+                self._clear()
+            if self._rng.random() < self._edit_rate:
+                self._edit("edit", self._program.edited(self._rng))
+        await self._finish()
+
+    async def _finish(self):
+        """With nothing going wrong any more, only what the faulty tries left behind may fail a try."""
+        failures = Counter()
+        while error := await self._try():
+            # A re-attached run can bring an old failure, and each such run is collected once.
+            inherited = any(isinstance(e, ev.CallStarted) and e.reattached for e in self._events(self._workers[-1]))
+            failures[type(error)] += not inherited
+            excused = inherited or isinstance(error, UnknownOutcome | ReplayError | AgentRejected | AgentFailed)
+            if not excused or failures[type(error)] > (3 if isinstance(error, ReplayError | UnknownOutcome) else 1):
+                raise Violation(UNFINISHED, repr(error))
+            if len(self._workers) > _RETRIES:
+                raise Violation(UNFINISHED, f"{error!r}, try after try")
+            if not await self._mend(error):
+                return
+            if classify_by_type(error).bucket is not Bucket.TRANSIENT:
+                self._clear()
+        await self._let_old_tries_end()
+        self.tally["finished"] += 1
+
+    async def _try(self, *plan):
+        """Run one try until Airflow takes it to be over. Return its error, or ``None`` if it was green."""
+        pause = self._rng.choice([0, 0, 0.5, 20, 20, 3 * SESSION_LIFETIME])
+        if pause > SESSION_LIFETIME:
+            self._may_start_over = True
+        await asyncio.sleep(pause)
+        self._workers.append(worker := Worker(len(self._workers) + 1, self.store, self._rng, *plan))
+        worker.start(self._run(worker, self._program))
+        await asyncio.wait([worker.over], timeout=_LONGEST_TRY)
+        if not worker.over.done():
+            raise Violation(UNFINISHED, f"try {worker.number} hangs")
+        gone = worker.dead or worker.superseded or worker.stopped
+        error = TransientAgentError("gone") if gone else worker.task.exception()
+        self._tell(f"try {worker.number}", f"{worker.struck or 'no fault'}; {repr(error)[:150] if error else 'green'}")
+        self.tally.update([worker.struck, "tries", type(error).__name__ if error else "green"])
+        if self._violation:
+            raise self._violation
+        if not isinstance(error, (*_INJECTED, UnknownOutcome, ReplayError, AgentRejected, AgentFailed, type(None))):
+            raise Violation(UNFINISHED, repr(error)) from error
+        self._review(worker)
+        if error is None:
+            blocks = {block.name for block in self._program.blocks}
+            audit.check_result(worker.task.result(), self.vendor.jobs, self._owed, blocks)
+        return error
+
+    async def _run(self, worker, program):
+        current_try.set(worker)
+        host = Host(
+            journal=StoredJournal(worker, KEY, worker.number, durable=True),
+            durable=True,
+            try_number=worker.number,
+            max_tries=self._max_tries,
+            on_clear=self._on_clear,
+            logger=_SILENT,
+            observers=[lambda event: self._on_event(worker, event)],
+        )
+        entries = as_entries(self._agents, durable=True)
+        return await run_script(Script.from_text(program.source), {}, entries, self._options, host)
+
+    # The books.
+
+    def complain(self, violation):
+        self._violation = self._violation or violation
+
+    def _on_job(self, job):
+        self.tally["requests"] += 1
+        # An old try pays for calls until a write of its own is refused. That is a stated limit.
+        kept = () if current_try.get().superseded else self._kept
+        try:
+            audit.check_job(job, list(self.vendor.jobs.values()), kept, self._resends)
+        except Violation as violation:
+            self.complain(violation)
+
+    def _on_event(self, worker, event):
+        """The rules let a conversation start over, at the price of its turns and all that was made of them."""
+        if worker.dead or worker.superseded or not isinstance(event, ev.ConversationRestarted):
+            return
+        self._forget_turns()
+
+    def _forget_turns(self):
+        self._kept = {answer for answer in self._kept if self.vendor.jobs[answer].session is None}
+        self._owed.clear()
+
+    def _events(self, worker):
+        return streams.read_stream(self.store.get, streams.try_stream(worker.number)).events
+
+    def _review(self, worker):
+        """Note what the try stored or saw, and whether the rules excuse the next one from using it."""
+        events, jobs = self._events(worker), self.vendor.jobs
+        kinds = Counter(event.kind for event in events)
+        starts = [event for event in events if isinstance(event, ev.CallStarted)]
+        answered = [event for event in events if isinstance(event, ev.CallAnswered)]
+        self.tally.update(replayed=kinds["call_replayed"], reattached=sum(start.reattached for start in starts))
+        turns = Counter(start.call for start in starts if start.conversation)
+        if turns - Counter(event.call for event in answered):
+            self._may_start_over = True
+        if any(start.at_most_once and start.key is None and not start.reattached for start in starts):
+            self._agreed = self._program
+        if events:
+            self._succeeded = any(isinstance(e, ev.RunEnded) and e.outcome == "succeeded" for e in events)
+        fresh = {event.answer for event in answered} | {text for text in worker.seen if text.startswith("#")}
+        fresh = {answer for answer in fresh if jobs[answer].tool in self._replayed_tools}
+        self._kept |= fresh
+        self._owed |= fresh
+        # Sending a first turn again starts its conversation over too.
+        if kinds["conversation_restarted"] or any(s.conversation and s.why and s.why != "new" for s in starts):
+            if not (self._may_start_over or self._unmarked or self._started_over):
+                raise Violation(audit.PAID_AGAIN, "a conversation started over for no reason")
+            self.tally["started over"] += 1
+            self._started_over = True
+            self._forget_turns()
+        if self._unmarked or any(isinstance(e, ev.ScriptEnded) and e.outcome == "raised" for e in events):
+            self._reopen()
+
+    def _reopen(self):
+        if self._unmarked or any(not answer.startswith("#") for answer in self.vendor.jobs):
+            self._forget_turns()
+
+    # What people do.
+
+    def _clear(self):
+        self._tell("clear", self._on_clear)
+        self._max_tries = len(self._workers) + _RETRIES
+        guarded = any(job.tool == "ticket" for job in self.vendor.jobs.values())
+        if not guarded and (self._on_clear == "restart" or (self._on_clear == "auto" and self._succeeded)):
+            self._owed.clear()
+        self._reopen()
+
+    def _edit(self, what, program):
+        self._tell(what, program)
+        self._program, self._may_start_over = program, True
+        self._forget_turns()
+
+    async def _mend(self, error):
+        """Do what the error asks of a person. False means that the task is left failed."""
+        if isinstance(error, UnknownOutcome | ReplayError):
+            await self._let_old_tries_end()
+        if isinstance(error, UnknownOutcome):
+            seen = self._view()
+            for row in seen.unknown:
+                self._settle_truthfully(row.call, replay.call_id(seen.history.first_try.journal_id, row.call))
+        elif isinstance(error, ReplayError):
+            return self._release_or_undo(error)
+        return True
+
+    def _settle_truthfully(self, call, call_id):
+        done = [job for job in self.vendor.jobs.values() if job.call_id == call_id and job.acts]
+        self._resends[call_id] += not done
+        self._settle(call, *(("answer", done[0].text) if done else ("resend",)))
+
+    def _release_or_undo(self, error):
+        records = self._view().history.records
+        if not (calls := re.findall(r"--call=(\S+) --release", str(error))):
+            raise Violation(UNFINISHED, repr(error))
+        prompts = [records[call].start.arguments["prompt"] for call in calls if call in records]
+        if len(prompts) < len(calls):
+            raise Violation(UNFINISHED, f"the error names a call that is not stored: {error}")
+        if {prompt.partition("/")[0] for prompt in prompts}.isdisjoint(b.name for b in self._program.blocks):
+            for call in calls:
+                self._settle(call, "release")
+            self._agreed = self._program
+        elif self._program != self._agreed:
+            self._edit("undo", self._agreed)
+        elif self._started_over or (self._edit_rate and any(job.session for job in self.vendor.jobs.values())):
+            self._tell("held for good", "a ticket with no key was made of a conversation that started over")
+            return False
+        else:
+            raise Violation(UNFINISHED, f"nothing has changed, and yet: {error}")
+        return True
+
+    def _settle(self, call, action, answer=None):
+        self._tell(action, call)
+        for key, value in settle.settlement(self._view(), call, action, answer, by="person").items():
+            self.store.set(key, value, keep=True)
+
+    def _view(self):
+        return view.read(self.store.values, view.TaskState("failed", len(self._workers), self._max_tries))
+
+    async def _let_old_tries_end(self):
+        _, running = await asyncio.wait([worker.task for worker in self._workers], timeout=_LONGEST_TRY)
+        if running:
+            raise Violation(UNFINISHED, "an old try never ends")
+        if self._violation:
+            raise self._violation
+
+    def _tell(self, what, detail):
+        self.story.append(f"{what}: {detail}")
+        self.tally[what] += not what.startswith("try")

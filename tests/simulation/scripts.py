@@ -1,0 +1,176 @@
+"""
+Generates scripts, and edits them.
+
+A script is stages of concurrent blocks. Each block gets the text that the stage before made, so any answer that
+differs changes later prompts. The script's value is a log of its calls, in the order made.
+"""
+
+from dataclasses import dataclass, replace
+
+PRELUDE = """\
+import asyncio, random, time
+log, naps, shared = [], [], []
+async def call(tool, prompt, catch=True, needed=True, **options):
+    entry = {"prompt": prompt, "needed": needed, "answer": None, **options}
+    log.append(entry)
+    try:
+        entry["answer"] = await tool(prompt, **options)
+    except (AgentRejected, AgentFailed) as error:
+        if not catch:
+            raise
+        entry["answer"] = str(error)
+    shared.append(entry["answer"])
+    return entry["answer"]
+async def act(intent, words, keyed):
+    return await call(ticket, f"{intent}|{words}", **({"key": intent} if keyed else {}))
+async def nap(seconds):
+    began = time.time()
+    await asyncio.sleep(seconds)
+    naps.append([seconds, time.time() - began])
+def brief(texts):
+    return str(sum((i + 1) * ord(c) for i, c in enumerate(" ".join(texts))))
+"""
+
+# In a body, `x` is the text so far, `w` the block's wording, `b` its name, `n` its size and `k` whether it uses keys.
+READING = {
+    "fan-out": """
+        return brief(await asyncio.gather(*[call(ask, f"{w} {i} {x}") for i in range(n)]))""",
+    "uncaught": """
+        return brief(await asyncio.gather(*[call(ask, f"{w} {i} {x}", catch=False) for i in range(n)]))""",
+    "chains": """
+        async def chain(i):
+            return await call(search, w + await call(ask, f"{w} {i} {x}"))
+        return brief(await asyncio.gather(*[chain(i) for i in range(n)]))""",
+    "pool": """
+        todo, done = list(range(n + 2)), []
+        async def worker():
+            while todo:
+                done.append(await call(ask, f"{w} {todo.pop()} after {brief(done)} {x}"))
+        await asyncio.gather(worker(), worker(), worker())
+        return brief(done)""",
+    "identical": """
+        async def again(i):
+            return await call(search, f"{w} {i} " + await call(ask, "the same"))
+        return brief(await asyncio.gather(*[again(i) for i in range(n)]))""",
+    "keys": """
+        answers = await asyncio.gather(*[call(ask, f"{w} {i} {x}", key=f"{b}/{i % 2}") for i in range(n)])
+        return brief([*answers, await call(ask, w, key=f"{b}/0"), str(time.time())])""",
+    "sleeps": """
+        async def later(i):
+            await nap(0.3 * (n - i))
+            return await call(ask, f"{w} {time.time()} {random.random()} {brief(shared)}")
+        return brief(await asyncio.gather(*[later(i) for i in range(n)]))""",
+    "blocking sleep": """
+        time.sleep(0.2 * n)
+        return await call(search, f"{w} {time.time()} {x}")""",
+    "race": """
+        racers = [asyncio.create_task(call(ask, f"{w} {i} {x}", needed=False)) for i in range(n)]
+        done, pending = await asyncio.wait(racers, timeout=0.5)
+        return await call(search, f"{w} {len(done)} {brief(shared)}")""",
+    "polling": """
+        task = asyncio.create_task(call(ask, f"{w} {x}"))
+        polls = 0
+        while not task.done():
+            await nap(0.7)
+            polls += 1
+        return await call(search, f"{w} {polls} " + await task)""",
+    "conversation": """
+        first = await call(chat, f"{w} {x}", conversation=b)
+        return brief(await asyncio.gather(*[call(chat, f"{w} {i} {first}", conversation=b) for i in range(n)]))""",
+    "unheard turn": """
+        asyncio.create_task(call(chat, f"{w} {x}", needed=False, conversation=b))
+        return await call(ask, f"{w} {x}")""",
+}
+ACTING = {
+    "tickets": """
+        async def review(i):
+            return await act(f"{b}/{i}", w + await call(ask, f"{w} {i} {x}"), k)
+        return brief(await asyncio.gather(*[review(i) for i in range(n)]))""",
+    "ticket pool": """
+        todo = list(range(n))
+        async def worker():
+            while todo:
+                item = todo.pop()
+                await call(search, f"{w} {item}")
+                await act(f"{b}/{item}", f"{w} {brief(shared)}", k)
+        await asyncio.gather(worker(), worker())
+        return brief(shared)""",
+    "twin tickets": """
+        return brief(await asyncio.gather(act(f"{b}/twin", w, k), act(f"{b}/twin", w, k)))""",
+    "dated ticket": """
+        await nap(0.4 * n)
+        return await act(f"{b}/0", f"{w} {time.time()} {x}", k)""",
+    "watched ticket": """
+        task = asyncio.create_task(act(f"{b}/0", f"{w} {x}", k))
+        while not task.done():
+            await nap(0.7)
+        return await task""",
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    kind: str
+    size: int
+    keyed: bool
+    wording: int = 0
+
+    @property
+    def source(self):
+        values = f"b={self.name!r}, w='{self.name}v{self.wording}', n={self.size}, k={self.keyed}"
+        return f"async def {self.name}(x, {values}):{(READING | ACTING)[self.kind]}\n"
+
+
+@dataclass(frozen=True)
+class Program:
+    stages: tuple[tuple[Block, ...], ...]
+    kinds: tuple[str, ...]
+
+    @classmethod
+    def generate(cls, rng, *, acts):
+        kinds = rng.sample(list(READING), rng.randint(1, 4)) + rng.sample(list(ACTING), rng.randint(1, 2) * acts)
+        stages = [[_block(rng, kinds) for _ in range(rng.choice([1, 1, 2]))] for _ in range(rng.randint(1, 3))]
+        # These have the most rules, and chance alone would give them too little of the time.
+        for wanted in filter(None, [acts and kinds[-1], rng.random() < 0.2 and "conversation"]):
+            rng.choice(stages).append(_block(rng, [wanted]))
+        return cls(tuple(map(tuple, stages)), tuple(kinds))
+
+    @property
+    def blocks(self):
+        return [block for stage in self.stages for block in stage]
+
+    @property
+    def source(self):
+        lines = [PRELUDE, *(block.source for block in self.blocks), "x = ''\n"]
+        for stage in self.stages:
+            lines.append(f"x = brief(await asyncio.gather({', '.join(f'{block.name}(x)' for block in stage)}))\n")
+        return "".join(lines) + "{'calls': log, 'naps': naps}"
+
+    def edited(self, rng):
+        """Reword, add, replace, remove or move one block."""
+        stages = [list(stage) for stage in self.stages]
+        (block,) = rng.choices(self.blocks, [4 if block.kind in ACTING else 1 for block in self.blocks])
+        stage = next(stage for stage in stages if block in stage)
+        del stage[place := stage.index(block)]
+        match rng.choice(["reword", "reword", "add", "replace", "replace", "remove", "move"]):
+            case "reword":
+                stage.insert(place, replace(block, wording=block.wording + 1))
+            case "add":
+                stage[place:place] = [_block(rng, self.kinds), block]
+            case "replace":
+                stage.insert(place, _block(rng, [block.kind]))
+            case "move":
+                rng.choice(stages).insert(0, block)
+        return replace(self, stages=tuple(tuple(stage) for stage in stages if stage) or self.stages)
+
+    def __str__(self):
+        return " -> ".join(
+            " + ".join(f"{b.name}v{b.wording} {b.kind} x{b.size}{' keyed' * b.keyed}" for b in stage)
+            for stage in self.stages
+        )
+
+
+def _block(rng, kinds):
+    kind = rng.choice(kinds)
+    return Block(f"b{rng.getrandbits(24):06x}", kind, rng.randint(1, 4), kind in ACTING and rng.random() < 0.35)

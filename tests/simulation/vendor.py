@@ -1,0 +1,124 @@
+"""The agents' side. It outlives every worker, never answers the same twice, and knows what really happened."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from airflow_managed_agents import AgentFailed, AgentRejected, BaseManagedAgentToolset
+from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets.failures import Bucket, Failure
+from tests.simulation.virtual import current_try
+
+SESSION_LIFETIME = 900
+# The engine looks at a session's age when it queues a turn, so a real lifetime is stated with room to spare.
+_FORGETS_AFTER = SESSION_LIFETIME + 300
+_MISHAPS = ("refused", "throttled", "denied", "rejected", "crashed", "cut off", "unreadable")
+
+
+class Throttled(Exception):
+    pass
+
+
+@dataclass
+class Job:
+    """A request that reached an agent. ``text`` is its answer, or the failure that a script may catch."""
+
+    tool: str
+    prompt: str
+    key: str | None
+    call_id: str
+    try_number: int
+    text: str
+    mishap: str | None
+    #: The answers that its conversation held before it.
+    history: list[str] | None = None
+    session: str | None = None
+    #: Whether the agent did, or will do, what it was asked.
+    acts: bool = False
+    task: asyncio.Task | None = None
+
+
+class Vendor:
+    def __init__(self, rng, on_job):
+        self._rng, self._on_job = rng, on_job
+        self.jobs = {}
+        self._sessions = {}
+
+    async def request(self, agent, prompt, call, worker):
+        mishap = self._rng.choice(_MISHAPS) if self._rng.random() < worker.mishap_rate else None
+        if mishap == "refused":
+            raise TransientAgentError("no connection", reached=Reached.NO)
+        if mishap == "throttled":
+            raise Throttled
+        if mishap == "denied":
+            raise TerminalAgentError("403")
+        text = {"rejected": "content_filter: ", "crashed": "crashed: "}.get(mishap, "") + f"#{len(self.jobs)}"
+        job = Job(agent.tool_name, prompt, call.key, call.call_id, worker.number, text, mishap)
+        job.acts = mishap in (None, "unreadable") or self._rng.random() < 0.5
+        if call.in_conversation:
+            job.session = call.handle = call.handle or text
+            self._take_turn(job)
+        self._on_job(job)
+        self.jobs[text] = job
+        seconds = self._rng.choice([0, 0.01, 0.2, 0.2, 1, 3]) * self._rng.choice([1, self._rng.random()])
+        job.task = asyncio.create_task(asyncio.sleep(seconds))
+        worker.step("after a send")
+        if agent.reattaches:
+            await asyncio.sleep(seconds * self._rng.random())
+            call.started(text)
+        if mishap == "cut off":
+            await asyncio.sleep(seconds / 2)
+            raise TransientAgentError("the stream broke")
+        return await self._outcome(job)
+
+    async def collect(self, run_id, call, worker):
+        job = self.jobs[run_id]
+        if self._rng.random() < worker.mishap_rate:
+            raise ConnectionError("503")
+        if not job.acts or self._rng.random() < 0.15:
+            raise RunLost("gone")
+        call.handle = job.session
+        return await self._outcome(job)
+
+    def _take_turn(self, job):
+        history, used = self._sessions.get(job.session, ([], 0))
+        job.history = history if time.time() - used < _FORGETS_AFTER else []
+        kept = job.acts and job.mishap not in ("rejected", "crashed")
+        self._sessions[job.session] = job.history + [job.text] * kept, time.time()
+
+    @staticmethod
+    async def _outcome(job):
+        await asyncio.shield(job.task)
+        if job.mishap == "unreadable":
+            raise TerminalAgentError("the reply cannot be read", reached=Reached.YES)
+        if job.mishap in ("rejected", "crashed"):
+            raise (AgentRejected if job.mishap == "rejected" else AgentFailed)(job.text)
+        return job.text
+
+
+class Agent(BaseManagedAgentToolset):
+    holds_conversations = True
+    conversation_lifetime = SESSION_LIFETIME
+
+    def __init__(self, name, vendor, *, reattaches, **options):
+        super().__init__(tool_name=name, description=name, **options)
+        self._vendor, self.reattaches = vendor, reattaches
+
+    @property
+    def agent_ref(self):
+        return {"platform": "simulated", "name": self.tool_name}
+
+    async def invoke(self, prompt):
+        worker = current_try.get()
+        worker.step("before a send")
+        if worker.dead:
+            raise ConnectionError("the worker is dead")
+        return await self._vendor.request(self, prompt, self.current_call, worker)
+
+    async def reattach(self, run_id):
+        return await self._vendor.collect(run_id, self.current_call, current_try.get())
+
+    def classify(self, error):
+        if isinstance(error, Throttled):
+            return Failure(Bucket.TRANSIENT, Reached.NO, throttled=True)
+        return super().classify(error)
