@@ -19,6 +19,7 @@ from starlette.requests import Request
 from airflow_managed_agents.demo.agentcore_server import ARN, GatewayError
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.testing import Scenario, ToolsetConformance
+from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.call import AgentCall
 from tests.support.agentcore import EVENTS, JSON, container, raw, served, sse, strands_agent, toolset
 

@@ -1,0 +1,78 @@
+# Each target installs what it needs, into a virtual environment in this folder.
+
+PYTHON ?= python3
+VENDORS := amazon,snowflake,azure,google,a2a,demo
+PINNED := --constraints constraints.txt
+PYTEST := pytest -n 2 --dist loadgroup
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+# Without bytecode, every Airflow process takes several times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+# $(call environment,FOLDER,PYTHON,WHAT TO INSTALL)
+define environment
+	@echo "Installing into $(1) ..."
+	@test -x $(1)/bin/uv || { $(2) -m venv $(1) && $(1)/bin/pip install --quiet --disable-pip-version-check uv; }
+	@$(1)/bin/uv pip install --quiet --system-certs --python $(1) $(3)
+endef
+
+# $(call debian,PROGRAM THAT MUST EXIST,PACKAGES)
+define debian
+	@ls $(1) >/dev/null 2>&1 || { echo "Installing Debian's $(2) ..."; $(SUDO) apt-get update -qq && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(2) >/dev/null; }
+endef
+
+.PHONY: demo test quick lint browser test-cluster test-versions bench constraints
+
+demo: .venv-demo/ready
+	@.venv-demo/bin/managed-agents demo $(ARGS)
+
+test: lint browser
+	.venv/bin/$(PYTEST)
+
+quick: lint
+	.venv/bin/$(PYTEST) -m "not slow" --ignore tests/toolsets --ignore tests/simulation
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports
+	.venv/bin/mypy
+
+browser:
+	$(call debian,"$$(command -v chromium || command -v chromium-browser || command -v google-chrome)",chromium)
+
+test-cluster: .venv/ready
+	$(call environment,.venv,$(PYTHON),$(PINNED) --group cluster)
+	$(call debian,/usr/lib/postgresql/*/bin/initdb /usr/bin/redis-server,postgresql redis-server)
+	.venv/bin/pytest tests/cluster
+
+# The newest dependencies on each newer Python, and the lowest that pyproject.toml allows on the oldest.
+test-versions: test-on-3.12 test-on-3.13 test-on-lowest
+
+test-on-lowest: browser
+	$(call environment,.venv-lowest,$(PYTHON),--resolution lowest-direct -e ".[$(VENDORS)]" --group test)
+	.venv-lowest/bin/$(PYTEST) $(ARGS)
+
+test-on-3.%: browser
+	$(call environment,.venv-3.$*,python3.$*,-e ".[$(VENDORS)]" --group test)
+	.venv-3.$*/bin/$(PYTEST) $(ARGS)
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+constraints: .venv/ready
+	.venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group test --group cluster --output-file constraints.txt pyproject.toml
+
+.venv/ready: pyproject.toml constraints.txt
+	$(call environment,.venv,$(PYTHON),$(PINNED) -e ".[$(VENDORS)]" --group test)
+	@touch $@
+
+.venv-demo/ready: pyproject.toml constraints.txt
+	$(call environment,.venv-demo,$(PYTHON),$(PINNED) -e ".[demo]")
+	@touch $@
+
+.venv-bench/ready: pyproject.toml
+	$(call environment,.venv-bench,$(PYTHON),-e ".[demo]" --group bench)
+	@touch $@
