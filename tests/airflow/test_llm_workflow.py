@@ -1,10 +1,12 @@
 """Workflows that a model writes, in real Airflow, through a real ``pydanticai`` connection to a loopback server."""
 
 import json
+import re
 import uuid
 from collections import Counter
 
 from airflow_managed_agents.demo.agentcore_server import ARN, GatewayError
+from airflow_managed_agents.demo.airflow_client import wait_until
 from airflow_managed_agents.demo.loopback import serve
 from tests.airflow.scene import log, stored_values
 from tests.support.models import ChatServer
@@ -22,8 +24,12 @@ def refuse_once(server, prompt):
     server.refuse = lambda asked: outages.pop(asked, None)
 
 
-def request_of(task, try_number=1):
+def request_of(scene, task, try_number=1):
     task.wait("awaiting_input", try_number=try_number)
+    # Airflow fails a try whose answer comes before its scheduler has heard that the worker left.
+    left = re.compile(rf"executor event with state success .*{re.escape(task.run.run_id)}', try_number={try_number},")
+    output = scene.airflow.home / "scheduler.out"
+    wait_until(lambda: left.search(output.read_text(errors="replace")), "the worker to leave")
     return task.run.api.call("GET", f"{task.path}/-1/hitlDetails")
 
 
@@ -31,10 +37,10 @@ def answer(task, option):
     task.run.api.call("PATCH", f"{task.path}/-1/hitlDetails", json={"chosen_options": [option], "params_input": {}})
 
 
-def ask_again(task, try_number):
+def ask_again(scene, task, try_number):
     task.run.wait()
     task.clear()
-    return request_of(task, try_number)
+    return request_of(scene, task, try_number)
 
 
 def test_a_wrong_script_a_right_one_an_outage_and_a_retry_pay_for_nothing_twice(scene):
@@ -62,14 +68,14 @@ def test_the_approved_script_is_the_one_that_runs_after_a_retry_and_after_a_clea
     refuse_once(server, "{{ ds }}")
     task = scene.start("llm_approval")
 
-    request = request_of(task)
+    request = request_of(scene, task)
     assert ('```python\nawait ask("{{ ds }}")\n```' in request["body"], server.requests) == (True, 0)
     assert stored_values(task)["managed-agents-approval/script"]["expires_at"] is None
     model.scripts[:] = ['await ask("another")'] * 2
     answer(task, "Approve")
     assert task.wait("success")["try_number"] == 2
 
-    assert ask_again(task, 3)["body"] == request["body"]
+    assert ask_again(scene, task, 3)["body"] == request["body"]
     answer(task, "Approve")
     task.wait("success", try_number=3)
     assert (ledger.paid, model.turns) == ({"{{ ds }}": 2}, [1, 2, 3, 3])
@@ -80,7 +86,7 @@ def test_a_refusal_fails_with_no_retry_and_its_request_approves_no_later_script(
     server, _ = scene.agentcore()
     task = scene.start("llm_approval")
 
-    request_of(task)
+    request_of(scene, task)
     answer(task, "Reject")
     assert task.wait("failed")["try_number"] == 1
     assert "admin refused the script" in log(task)
@@ -118,7 +124,7 @@ def test_the_example_dag(scene):
 
     task = scene.airflow.api.trigger("llm_workflow", {"question": "Why {{ ds }}?"}).task("investigate")
 
-    assert script in request_of(task)["body"]
+    assert script in request_of(scene, task)["body"]
     answer(task, "Approve")
     assert task.wait("success")["try_number"] == 1
     assert json.loads(task.xcom())["result"] == ledger.latest(ledger.latest(["north"]))[0]

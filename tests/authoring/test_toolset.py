@@ -1,7 +1,7 @@
 """WorkflowToolset in a plain pydantic-ai Agent, with scripted models and the real sandbox."""
 
+import asyncio
 import re
-import time
 
 import pytest
 from pydantic import BaseModel
@@ -282,7 +282,7 @@ class Chat(FakeAgent):
         self.sessions = []
 
     async def invoke(self, prompt):
-        await super().invoke(prompt)
+        self.prompts.append(prompt)
         call = self.current_call
         if call.handle is None:
             call.handle = str(len(self.sessions))
@@ -388,7 +388,12 @@ class TestReveal:
 
 class TestBackground:
     def test_a_script_runs_beside_the_next_and_is_read_by_id(self):
-        ask = FakeAgent("ask", delay=lambda prompt: 1 if prompt == "slow" else 0)
+        async def respond(prompt):
+            while prompt == "front" and "slow" not in ask.prompts:
+                await asyncio.sleep(0.01)
+            return await model.answer_at(4) if prompt == "slow" else f"ask({prompt})"
+
+        ask = FakeAgent("ask", respond)
         first = write('await ask("quick")\nawait ask("slow")', background=True)
         model = ScriptedModel(first, 'await ask("front")', status(1, wait=False), status(1), status(2), status(7))
 
@@ -396,7 +401,7 @@ class TestBackground:
 
         assert started == {"id": 1, "status": "running"}
         assert (running["status"], len(running["finished_calls"])) == ("running", 1)
-        assert (ended["status"], ended["result"], ended["calls_left"]) == ("succeeded", "ask(slow)", 47)
+        assert (ended["status"], ended["result"], ended["calls_left"]) == ("succeeded", "late", 47)
         assert front["finished_calls"] == [{"call": "ask(prompt='front')", "result": "ask(front)"}]
         assert "No script has the id 7" in unknown
 
@@ -425,11 +430,12 @@ class TestBackground:
             ScriptedModel(write('await ask("x")', background=True)).run([ask], background=True)
 
     def test_a_run_that_fails_ends_its_scripts(self):
-        began = time.monotonic()
+        events = []
         model = ScriptedModel(write('await ask("x")', background=True), OSError("model down"))
         with pytest.raises(OSError, match="model down"):
-            model.run([FakeAgent("ask", delay=60)], background=True)
-        assert time.monotonic() - began < 30
+            model.run([FakeAgent("ask", delay=20)], background=True, on_event=events.append)
+        assert (events[-1].kind, events[-1].outcome) == ("run_ended", "failed")
+        assert not [event for event in events if event.kind == "call_answered"]
 
     def test_it_takes_no_turn_of_a_conversation(self):
         [error] = ScriptedModel(write('await chat("a")', background=True)).run([Chat(shared=True)], background=True)

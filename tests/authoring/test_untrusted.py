@@ -164,7 +164,7 @@ def test_a_known_secret_reaches_the_model_by_no_route():
     assert "***" in told_of('print(await ask("a"))\nawait ask("b")', [ask])
 
 
-def test_a_validators_own_error_stays_with_the_host():
+def test_a_validators_own_error_stays_with_the_host(caplog):
     class Finding(BaseModel):
         rule: str
 
@@ -174,6 +174,7 @@ def test_a_validators_own_error_stays_with_the_host():
             return Path(__file__).with_name(rule).read_text()
 
     assert "bad_output" in told_of(CATCH, [FakeAgent("ask", '{"rule": "absent"}', output_type=Finding)])
+    assert "FileNotFoundError" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Models that play a list of turns: in process, and behind an OpenAI-compatible server."""
 
+import asyncio
 import json
 
 from pydantic_ai import Agent
@@ -56,6 +57,12 @@ class ScriptedModel:
         """All that came after the prompt: tool results, corrections and messages."""
         parts = [part for message in self.messages if message.kind == "request" for part in message.parts]
         return [part.content for part in parts[1:]]
+
+    async def answer_at(self, turn):
+        """An agent's answer that comes once the model has been asked for that turn."""
+        while turn not in self.asked:
+            await asyncio.sleep(0.01)
+        return "late"
 
     def run(self, toolsets, *, deps=None, **options):
         """Run a plain agent with a ``WorkflowToolset``, and return what the model was told."""

@@ -17,7 +17,7 @@ from airflow_managed_agents.authoring.gate import ApprovalNeeded, Gate
 from airflow_managed_agents.authoring.model_tools import ModelTools
 from airflow_managed_agents.authoring.session import Session, open_session
 from airflow_managed_agents.authoring.settings import Settings
-from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.text import counted
 from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket
 from airflow_managed_agents.workflow import events as ev
@@ -127,7 +127,7 @@ class Dialogue:
             if isinstance(error, pai.ToolRetriesExceeded):
                 raise WorkflowError(
                     f"The model wrote no working script within max_retries={self.settings.max_retries}. The last "
-                    f"error was: {one_line(str(error.__cause__ or error).partition(chr(10) * 2)[0], 2000)}"
+                    f"error was: {session.last_error or error}"
                 ) from None
             if classify_model_error(error).bucket is not Bucket.TRANSIENT:
                 raise WorkflowError(f"The model's run failed: {type(error).__name__}: {error}") from error

@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow_managed_agents.authoring.helpers import Helper
 
-_NO_OTHER = "Only one script may run in this task, and a person has been shown another. Conclude with what you have."
+NO_OTHER = "Only one script may run in this task, and a person has been shown another. Conclude with what you have."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +44,23 @@ class Gate:
         approved = self.approved
         return approved is not None and not self.used and (code, list(helpers)) == (approved.code, approved.helpers)
 
-    def objection(self, code: str, helpers: Sequence[Helper]) -> str | None:
-        """Why this script is not worth checking."""
-        if self.approved or self.waiting:
-            return None if self.is_approved(code, helpers) else _NO_OTHER
-        text = code + "".join(helper["instructions"] for helper in helpers)
-        if hidden := next((c for c in text if not c.isprintable() and c not in "\n\t"), None):
-            return f"A person must read this script, and cannot see the character {hidden!a}. Write it as an escape."
-        return None
+    @property
+    def closed(self) -> bool:
+        return self.used or self.waiting is not None
 
     def admit(self, code: str, helpers: Sequence[Helper]) -> bool:
-        """Whether a script that met no objection, and passed the check, may run now."""
+        """Whether a script that has passed the check may run now."""
         if self.approved is None:
             self.waiting = Proposal(code=code, helpers=list(helpers))
-            return False
-        self.used = True
-        return True
+        elif self.is_approved(code, helpers):
+            self.used = True
+            return True
+        return False
+
+
+def hidden_character(code: str, helpers: Sequence[Helper]) -> str | None:
+    """Say so if a script would not look to a person like what it is."""
+    text = code + "".join(helper["instructions"] for helper in helpers)
+    if hidden := next((c for c in text if not c.isprintable() and c not in "\n\t"), None):
+        return f"A person must read this script, and cannot see the character {hidden!a}. Write it as an escape."
+    return None

@@ -94,7 +94,8 @@ class ModelTools(AirflowToolset):
         )
         # The failures that a retry replays are not held against the model again.
         retries = self._settings.max_retries + self._session.earlier_failures
-        return ToolsetTool(toolset=self, tool_def=definition, max_retries=retries, args_validator=adapter.validator)
+        validator: Any = adapter.validator
+        return ToolsetTool(toolset=self, tool_def=definition, max_retries=retries, args_validator=validator)
 
 
 class StandaloneTools(ModelTools):

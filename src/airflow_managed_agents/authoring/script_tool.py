@@ -6,6 +6,7 @@ from airflow_managed_agents.authoring.conversations import Thread
 from airflow_managed_agents.authoring.scrub import reason_alone, scrubbed
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.local_tools import FunctionTool
 from airflow_managed_agents.workflow.tools import Request, Tool
@@ -23,6 +24,7 @@ class ScriptTool:
     def __init__(self, tool: Tool, job: "Job") -> None:
         self._tool, self._job = tool, job
         self._threads: dict[str, Thread] = {}
+        self._logged: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tool, name)
@@ -66,4 +68,9 @@ class ScriptTool:
         # A function tool's ToolFailed is written for a model.
         if isinstance(result, AgentFailed) and not isinstance(self._tool, FunctionTool):
             return AgentFailed(reason_alone(str(result)), reached=result.reached)
-        return type(result)(scrubbed(str(result), ending.request_id), reached=result.reached)
+        text = scrubbed(str(result), ending.request_id)
+        # The log has a failed call's own text, but of an answer that does not fit, only what is returned here.
+        if isinstance(ending, ev.CallAnswered) and text != str(result) and str(result) not in self._logged:
+            self._logged.add(str(result))
+            self._job.session.run.emit(ev.Notice(text=f"{self.name}: {mask_secrets(str(result))}", warning=True))
+        return type(result)(text, reached=result.reached)

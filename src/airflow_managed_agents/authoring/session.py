@@ -5,13 +5,14 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, cast
 
 from pydantic_ai import ModelRetry, RunContext
+from pydantic_ai.models import Model
 
 from airflow_managed_agents.authoring.conversations import Conversations
 from airflow_managed_agents.authoring.corrections import Corrections
-from airflow_managed_agents.authoring.gate import Gate
+from airflow_managed_agents.authoring.gate import NO_OTHER, Gate, hidden_character
 from airflow_managed_agents.authoring.helpers import Helper
 from airflow_managed_agents.authoring.job import Job
 from airflow_managed_agents.authoring.memory import Memory
@@ -45,6 +46,7 @@ class Session:
         self.unread: set[int] = set()
         #: The model's turn in which it last wrote a script.
         self.last_writing_turn = 0
+        self.last_error: str | None = None
         #: How many scripts of earlier tries will be sent back to the model once more.
         self.earlier_failures = sum(stored["status"] in ("refused", "failed") for stored in memory.under("script/"))
         run.observe(self._pass_on)
@@ -59,9 +61,10 @@ class Session:
         job = Job(self, number, code, mask_secrets(list(helpers)), lineage, background)
         self._jobs.append(job)
         log_source(self.run, self._log, job)
-        if not await self._admit(job):
+        verdict = await self._admit(job)
+        if verdict == "waits":
             return {"status": "waiting for a person's approval"}
-        if job.outcome is None or job.outcome.status != "refused":
+        if verdict == "runs":
             lineage.taken = True
             if background:
                 if job.outcome is None:
@@ -72,7 +75,8 @@ class Session:
                 await self._execute(job)
             self._report(job, turn)
         assert job.outcome is not None
-        if job.outcome.status in ("refused", "failed"):
+        if verdict != "barred" and job.outcome.status in ("refused", "failed"):
+            self.last_error = job.outcome.error
             raise ModelRetry(job.outcome.correction())
         return job.outcome.reply(self.run.budget.calls_left)
 
@@ -104,27 +108,36 @@ class Session:
             if task.done() and not task.cancelled():
                 task.result()
 
-    async def _admit(self, job: Job) -> bool:
-        """Give the script an outcome if it has one without running. False means that it waits for a person."""
+    async def _admit(self, job: Job) -> Literal["runs", "waits", "refused", "barred"]:
+        """Decide on a script, and give it an outcome if it has one without running. No correction lifts a bar."""
         gate = self._gate
         approved = gate is not None and gate.is_approved(job.code, job.helpers)
-        if gate and (objection := gate.objection(job.code, job.helpers)):
-            job.outcome = Outcome(status="refused", error=objection)
+        if gate and gate.closed:
+            job.outcome = Outcome(status="refused", error=NO_OTHER)
+        elif gate and (problem := hidden_character(job.code, job.helpers)):
+            job.outcome = Outcome(status="refused", error=problem)
         elif (stored := self.memory.get(_name(job))) and (gate is None or approved):
-            job.outcome = outcome = Outcome.restored(stored)
-            self.run.budget.calls.update(outcome.spent)
-            self.run.budget.tokens += sum(c.input_tokens + c.output_tokens for c in outcome.calls if not c.inherited)
-            log_recalled(self.run, job, outcome)
+            self._recall(job, Outcome.restored(stored))
         else:
             await job.check()
             if job.outcome and not approved:
                 await self.memory.keep(_name(job), job.outcome.stored())
-        if job.outcome and job.outcome.status == "refused":
-            if approved:
-                raise _unmendable(job.outcome)
-            log_outcome(self.run, job, job.outcome)
-            return True
-        return gate is None or gate.admit(job.code, job.helpers)
+        if job.outcome is None or job.outcome.status != "refused":
+            if gate is None or gate.admit(job.code, job.helpers):
+                return "runs"
+            if gate.waiting:
+                return "waits"
+            job.outcome = Outcome(status="refused", error=NO_OTHER)
+        if approved:
+            raise _unmendable(job.outcome)
+        log_outcome(self.run, job, job.outcome)
+        return "barred" if job.outcome.error == NO_OTHER else "refused"
+
+    def _recall(self, job: Job, outcome: Outcome) -> None:
+        job.outcome = outcome
+        self.run.budget.calls.update(outcome.spent)
+        self.run.budget.tokens += sum(c.input_tokens + c.output_tokens for c in outcome.calls if not c.inherited)
+        log_recalled(self.run, job, outcome)
 
     async def _execute(self, job: Job) -> None:
         outcome = await job.execute()
@@ -195,7 +208,7 @@ async def open_session(
     """
     helpers = AgentOptions(
         deps=ctx.deps,
-        model=ctx.model,
+        model=cast(Model, ctx.model),
         usage_limits=settings.sub_agent_usage_limits,
         total_usage=ctx.usage if settings.forward_usage else None,
     )

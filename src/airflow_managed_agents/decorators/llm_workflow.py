@@ -1,7 +1,7 @@
 """``@task.llm_workflow``."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow.sdk import Context
 from airflow.sdk.bases.decorator import DecoratedOperator, determine_kwargs, task_decorator_factory
@@ -15,7 +15,6 @@ __all__ = ["llm_workflow_task"]
 class _LLMWorkflowDecoratedOperator(DecoratedOperator, LLMWorkflowOperator):
     custom_operator_name = "@task.llm_workflow"
     template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *LLMWorkflowOperator.template_fields)
-    template_fields_renderers: ClassVar[dict[str, str]] = DecoratedOperator.template_fields_renderers
     shallow_copy_attrs = (*DecoratedOperator.shallow_copy_attrs, *LLMWorkflowOperator.shallow_copy_attrs)
 
     def __init__(

@@ -16,6 +16,8 @@ from airflow_managed_agents.workflow.script import Script
 _MOST_SHOWN = 10
 # The checker's complaints about things that the sandbox does run.
 _KNOWN_GAPS = re.compile(r"outside of (a|an asynchronous) function|__future__|Module `asyncio` has no member|_wf_stop")
+# The checker's rules that find no fault, though it reports them as errors.
+_STYLE = ("redundant-", "unused-", "deprecated")
 # A type that is certainly no string. Unions are left out: the checker cannot tell which member it will be.
 _WRONG_PROMPT = re.compile(
     r"function `(\w+)` is incorrect: Expected `str`, "
@@ -59,7 +61,7 @@ async def find_problems(
     ]
     flagged = {finding.line for finding in findings}
     for found in await sandbox.type_check(script.source, "\n".join(declarations)):
-        if found.line not in flagged and not _KNOWN_GAPS.search(found.message):
+        if found.line not in flagged and not _KNOWN_GAPS.search(found.message) and not found.rule.startswith(_STYLE):
             findings.append(_from_checker(found, analysis.free_names.keys() & catalog.tools.keys()))
     return sorted(set(findings))
 

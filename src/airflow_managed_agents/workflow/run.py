@@ -215,6 +215,7 @@ class Run:
                 resumed=resumed,
                 try_number=host.try_number,
                 max_tries=host.max_tries,
+                on_clear=host.on_clear,
                 cleared=opening is not None and opening.cleared,
                 keep=guarded or (resumed and self.history.holds_at_most_once),
                 tools=self.catalog.describe(),

@@ -135,6 +135,10 @@ class Sandbox:
 
         return await self._on_thread(self._advance, resume, now, room)  # type: ignore[no-any-return]
 
+    def pending(self) -> list[int]:
+        """The futures that the waiting script can still be given."""
+        return list(self._state.pending_call_ids)
+
     async def evaluate(self, code: str) -> Any:
         """Run a snippet among the finished script's variables."""
 
