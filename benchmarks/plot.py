@@ -14,7 +14,7 @@ _OURS, _THEIRS = "#017cee", "#a9b1ba"
 def draw(tables: list[Table], file: Path) -> None:
     lines = [tables[start : start + 2] for start in range(0, len(tables), 2)]
     heights = [max(len(table.rows) for table in line) + 3 for line in lines]
-    figure = Figure(figsize=(13, 0.27 * sum(heights)), layout="constrained")
+    figure = Figure(figsize=(14, 0.29 * sum(heights)), layout="constrained")
     grid = figure.add_gridspec(len(lines), len(lines[0]), height_ratios=heights)
     for position, table in enumerate(tables):
         _bars(figure.add_subplot(grid[divmod(position, 2)]), table)
@@ -35,8 +35,8 @@ def _bars(axes: Axes, table: Table) -> None:
         axes.annotate(text, (max(values), position), xytext=(4, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(table.rows)), [row.label for row in table.rows])
     axes.invert_yaxis()
-    axes.margins(x=0.15)
+    axes.margins(x=0.2)
     axes.set_xlim(left=0)
-    axes.set_title(table.title, loc="left", fontsize=10, fontweight="bold")
+    axes.set_title(table.title, loc="right", fontsize=10, fontweight="bold")
     axes.set_xlabel(f"{heading} (less is better)")
     axes.spines[["top", "right"]].set_visible(False)
