@@ -30,6 +30,8 @@ def main():
             except Exception as error:
                 failed.append(seed)
                 print(*traceback.format_exception_only(error), sep="", flush=True)
+            if (done := seed - options.start + 1) % 1000 == 0:
+                print(f"{done:,} seeds so far; {len(failed)} failed", flush=True)
     for what, count in sorted((what, count) for what, count in tally.items() if what):
         print(f"{count:>10,}  {what}")
     print(f"{options.seeds:,} seeds in {time.monotonic() - began:.0f} s; {len(failed)} failed", *failed)

@@ -219,11 +219,18 @@ class TestTime:
         assert task.run() == "T-1"
 
     def test_a_finished_sleep_moves_the_clock_even_where_an_edit_put_it(self):
-        nap = "began = time.time()\nawait asyncio.sleep(0.05)\n"
-        task = Task(f"import asyncio, time\n{nap}await ask('a')", [agent()])
+        task = Task(
+            "import asyncio\nawait asyncio.gather(ask('a'), asyncio.sleep(0.6))\nawait ask('b')", [agent(delay=0.2)]
+        )
         task.run()
-        task.script = f"import asyncio, time\nawait ask('a')\n{nap}time.time() - began"
-        assert task.run() > 0.049
+        task.script = """
+            import asyncio, time
+            await ask('a')
+            began = time.time()
+            await asyncio.sleep(0.6)
+            time.time() - began
+        """
+        assert task.run() > 0.599
 
     def test_a_timeout_in_the_script_cannot_hide_an_outage(self):
         source = "import asyncio\nawait asyncio.wait([asyncio.create_task(ask('a'))], timeout=0.2)\n'gave up'"
@@ -454,6 +461,20 @@ class TestStore:
 
         task.store.get, task.store.set = lambda key: None, refuse
         fails(task, JournalUnavailable)
+        assert ask.prompts == ["a"]
+
+    def test_a_worker_that_wakes_from_a_freeze_writes_before_it_sends(self, monkeypatch):
+        def refuse(*args, **options):
+            raise PermissionError("409")
+
+        def freeze(prompt):
+            now = time.time
+            monkeypatch.setattr(time, "time", lambda: now() + 60)
+            task.store.set = refuse
+            return "late"
+
+        task = Task(FAN_OUT, [ask := FakeAgent("ask", freeze, replayable=True)], max_concurrency=1)
+        fails(task, JournalUnavailable, {"prompts": list("abc")})
         assert ask.prompts == ["a"]
 
     def test_a_run_that_is_not_durable_stores_no_text_and_survives_its_store(self):

@@ -116,7 +116,7 @@ class FakeAgent(BaseManagedAgentToolset):
         return copy.copy(self)
 
     @property
-    def agent_ref(self) -> Mapping[str, str]:
+    def agent_ref(self) -> Any:
         return {"platform": "fake", "name": self.tool_name}
 
     async def invoke(self, prompt: str) -> Any:

@@ -195,8 +195,8 @@ class Broker:
             reattached=remote is not None,
             why=why,
         )
-        listeners = [self._on_call_over]
-        self._dispatcher.submit(Call(tool, start, request.arguments, request.key, listeners, handle, remote, outages))
+        call = Call(tool, start, request.arguments, request.key, [self._on_call_over], handle, remote, outages)
+        self._dispatcher.submit(call)
         self._expect(wish)
 
     def _expect(self, wish: Wish) -> None:

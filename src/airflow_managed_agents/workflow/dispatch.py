@@ -31,6 +31,9 @@ from airflow_managed_agents.workflow.tools import Tool
 OUTAGES_IN_A_ROW = 5
 _LONGEST_ERROR = 4000
 _LONGEST_BACKOFF = 20.0
+# A frozen worker may wake to find its task given to another. Airflow then refuses its writes, so no call leaves
+# unless a write that began this recently was accepted. The monotonic clock would miss a paused machine.
+_TRUSTED_SECONDS = 10.0
 
 
 @dataclass(slots=True, eq=False)
@@ -92,6 +95,7 @@ class Dispatcher:
         self._lanes: dict[Tool, _Lane] = {}
         self._flights: dict[Call, tuple[asyncio.Task[None], AgentCall]] = {}
         self._closed: Exception | None = None
+        self._trusted_until = time.time() + _TRUSTED_SECONDS
         #: Queued or in flight, by identity.
         self.active: dict[str, Call] = {}
 
@@ -187,11 +191,13 @@ class Dispatcher:
 
     async def _fly(self, call: Call, remote: AgentCall) -> None:
         start, clock = call.start, asyncio.get_running_loop().time
-        self._emit(replace(start, at=time.time()))
+        now = time.time()
+        self._emit(replace(start, at=now))
         began = clock()
         try:
-            if self._durable and (start.at_most_once or start.conversation is not None):
+            if self._durable and (start.at_most_once or start.conversation is not None or now > self._trusted_until):
                 await self._commit()
+                self._trusted_until = now + _TRUSTED_SECONDS
             began, call.left = clock(), True
             answer = await call.tool.send(call.arguments, remote)
         except asyncio.CancelledError:
