@@ -15,7 +15,7 @@ __all__ = ["llm_workflow_task"]
 class _LLMWorkflowDecoratedOperator(DecoratedOperator, LLMWorkflowOperator):
     custom_operator_name = "@task.llm_workflow"
     template_fields: Sequence[str] = (*DecoratedOperator.template_fields, *LLMWorkflowOperator.template_fields)
-    shallow_copy_attrs = (*DecoratedOperator.shallow_copy_attrs, *LLMWorkflowOperator.shallow_copy_attrs)
+    shallow_copy_attrs = (*DecoratedOperator.shallow_copy_attrs, *LLMWorkflowOperator.shallow_copy_attrs)  # type: ignore[misc]
 
     def __init__(
         self,
