@@ -7,6 +7,7 @@ import inspect
 import subprocess
 import sys
 import textwrap
+import time
 from decimal import Decimal
 
 import pytest
@@ -286,6 +287,13 @@ def test_waiting_does_not_count_as_running():
         "await ask('a')", toolsets=[FakeAgent("ask", delay=1)], resource_limits={"max_duration_secs": 0.5}
     )
     assert workflow.run_sync() == "ask(a)"
+
+
+def test_a_busy_worker_does_not_use_up_a_fan_outs_running_time(monkeypatch):
+    answer = Sandbox._answer
+    monkeypatch.setattr(Sandbox, "_answer", lambda *args: time.sleep(0.05) or answer(*args))
+    source = "import asyncio\nlen(await asyncio.gather(*[ask('a') for _ in range(15)]))"
+    assert Workflow(source, toolsets=[FakeAgent("ask")], resource_limits={"max_duration_secs": 0.5}).run_sync() == 15
 
 
 def test_memory_is_limited_unless_that_is_lifted():

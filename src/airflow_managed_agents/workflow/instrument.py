@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from airflow_managed_agents.workflow.analysis import Analysis
 from airflow_managed_agents.workflow.script import Script
 
 #: A script cannot define exception classes, so ours are two built-in ones that a sandbox has no other use for.
@@ -56,6 +57,11 @@ def {name}(*args, **kwargs):
     _wf_open[0] += 1
     return _wf_tool({name!r}, args, kwargs)
 """
+#: For a call that is awaited where it is made: one coroutine in place of two, which halves a fan-out's memory.
+_AWAITED_TOOL = """
+async def _wf_{line}_{name}(*args, **kwargs):
+    return await {ask}({name!r}, {line}, args, kwargs)
+"""
 
 
 class Program(NamedTuple):
@@ -67,7 +73,14 @@ class Program(NamedTuple):
 
 def instrument(script: Script, tools: Collection[str]) -> Program:
     tree = script.tree
-    calls = list(_coroutine_calls(tree, tools))
+    awaited = _awaited(tree)
+    unshadowed = Analysis(tree).free_names.keys() & tools
+    direct = {
+        node.func
+        for node in awaited
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in unshadowed
+    }
+    calls = [call for call in _coroutine_calls(tree, tools, awaited) if call.func not in direct]
     wraps: list[tuple[ast.expr, str, str]] = [(node, "_wf_result((", "))") for node in _results(tree)]
     wraps += [(call, f"_wf_track({call.lineno}, _wf_line_{call.lineno}, ", ")") for call in calls]
     wraps += [
@@ -75,11 +88,14 @@ def instrument(script: Script, tools: Collection[str]) -> Program:
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and node.attr == "__name__" and isinstance(node.value, ast.Call)
     ]
+    wraps += [(name, f"_wf_{name.lineno}_", "") for name in direct]
     lines = sorted({call.lineno for call in calls})
     names = {stand_in.__name__: name for name, stand_in in STAND_INS.items()}
     prelude = _PRELUDE.format(ask=ASK, names=names, counts=dict.fromkeys([0, *lines], 0))
     prelude += "".join(_LINE.format(line=line) for line in lines)
     prelude += "".join(_TOOL.format(name=name) for name in tools)
+    for line, name in sorted({(name.lineno, name.id) for name in direct}):
+        prelude += _AWAITED_TOOL.format(ask=ASK, line=line, name=name)
     return Program(prelude, _wrap(script, wraps))
 
 
@@ -95,18 +111,22 @@ def _results(tree: ast.Module) -> Iterator[ast.expr]:
             pending.extend(ast.iter_child_nodes(node))
 
 
-def _coroutine_calls(tree: ast.Module, tools: Collection[str]) -> Iterator[ast.Call]:
-    nodes = list(ast.walk(tree))
-    asynchronous = {node.name for node in nodes if isinstance(node, ast.AsyncFunctionDef)}
-    plain = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    plain |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
-    plain = (plain | set(dir(builtins))) - asynchronous - set(tools)
-    awaited = {node.value for node in nodes if isinstance(node, ast.Await)}
+def _awaited(tree: ast.Module) -> set[ast.expr]:
+    awaited = {node.value for node in ast.walk(tree) if isinstance(node, ast.Await)}
     # A branch of an awaited gather counts as awaited, though it never starts if an earlier one raises at once.
     for node in [node for node in awaited if isinstance(node, ast.Call) and _is_gather(node.func)]:
         for branch in node.args:
             inner = branch.value if isinstance(branch, ast.Starred) else None
             awaited.add(inner.elt if isinstance(inner, ast.ListComp | ast.GeneratorExp) else branch)
+    return awaited
+
+
+def _coroutine_calls(tree: ast.Module, tools: Collection[str], awaited: set[ast.expr]) -> Iterator[ast.Call]:
+    nodes = list(ast.walk(tree))
+    asynchronous = {node.name for node in nodes if isinstance(node, ast.AsyncFunctionDef)}
+    plain = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    plain |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    plain = (plain | set(dir(builtins))) - asynchronous - set(tools)
     for node in nodes:
         match node:
             case ast.Call(func=ast.Name(id=name)) if name in plain:

@@ -23,6 +23,7 @@ from airflow_managed_agents.threads import SerialThread
 from airflow_managed_agents.workflow.instrument import ASK, STAND_INS, Program
 
 MAX_PRINTED_BYTES = 2**20
+_SHORTEST_ROUND_TRIP = 100e-6
 _SCRIPT_FEED = "<python-input-1>"
 # What a shorter sleep counts as, or a loop of empty ones would never meet the limit.
 _SHORTEST_SLEEP = 0.02
@@ -152,7 +153,11 @@ class Sandbox:
 
     async def _on_thread(self, function: Callable[..., Any], *args: Any) -> Any:
         self._busy = True  # It stays so if the wait is cancelled.
-        result = await self._thread.run(function, *args)
+        try:
+            result = await self._thread.run(function, *args)
+        except Exception:
+            self._busy = False
+            raise
         self._busy = False
         return result
 
@@ -203,26 +208,28 @@ class Sandbox:
 
     def _advance(self, resume: Callable[[], Any], now: float, room: int) -> Step:
         step = Step()
-        # Monty's own clock leaves out the time that the host takes, and a loop of cheap requests is mostly that.
-        began = time.monotonic() - self._seconds
-        deadline = began + self._limits.get("max_duration_secs", float("inf"))
+        limit = self._limits.get("max_duration_secs", float("inf"))
         try:
             state = resume()
             while isinstance(state, monty.FunctionSnapshot | monty.NameLookupSnapshot):
-                if step.blocked_for is not None or len(step.asks) > room or time.monotonic() > deadline:
+                if step.blocked_for is not None or len(step.asks) > room or self._seconds > limit:
                     break
+                asked, began = len(step.asks), time.monotonic()
                 state = self._answer(state, step, now)
+                # Monty's own clock leaves out round trips to the host, and a loop that reads the time or sleeps is
+                # mostly those. Calls are not counted: max_calls bounds them, and a busy worker makes them slow.
+                if len(step.asks) == asked:
+                    self._seconds += max(time.monotonic() - began, _SHORTEST_ROUND_TRIP)
                 if self._slept > self._max_sleep:
                     step.raised = Raised("TimeoutError", f"the script's sleeps add up to over {self._max_sleep:g} s.")
                     break
             self._state = state
             if isinstance(state, monty.MontyComplete):
                 step.done, step.result = True, state.output
-            elif time.monotonic() > deadline:
+            elif self._seconds > limit:
                 step.raised = self._out_of_time()
         except monty.MontyError as error:
             step.raised = self._explain(error)
-        self._seconds = time.monotonic() - began
         step.printed = "".join(self._printed)
         self._printed.clear()
         return step
