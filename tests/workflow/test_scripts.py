@@ -20,6 +20,14 @@ from airflow_managed_agents.workflow.sandbox import Sandbox
 
 ORDINARY = {
     "fan-out": "import asyncio\nawait asyncio.gather(*[ask(c) for c in claims])",
+    "fan-out that fails while it is built": """
+        import asyncio
+        try:
+            r = await asyncio.gather(*[ask(str(1 / n)) for n in (1, 0)])
+        except ZeroDivisionError:
+            r = 'caught'
+        r""",
+    "nested fan-out": "import asyncio\nawait asyncio.gather(*[ask(await ask(c)) for c in claims])",
     "generator": "import asyncio\nawait asyncio.gather(*(ask(c) for c in claims))",
     "chain": "await ask(await ask(await ask('x')))",
     "keyword prompt": "await ask(prompt='x')",

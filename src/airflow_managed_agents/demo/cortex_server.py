@@ -45,9 +45,7 @@ class CortexServer:
     #: How long a finished run's stream can still be attached to.
     stream_lifetime = 300.0
 
-    def __init__(
-        self, respond: Callable[[str], Awaitable[str | list[Json]]], *, token: str = "stand-in-token"
-    ) -> None:
+    def __init__(self, respond: Callable[[str], Awaitable[str | list[Json]]], *, token: str = "stand-in-token") -> None:
         self.respond = respond
         self.token = token
         #: Every prompt that started a run, in order.
@@ -71,9 +69,7 @@ class CortexServer:
             ("POST", "/cortex/agent/runs/{run_id}/cancel", self._cancel),
         ]
         self.app = Starlette(
-            routes=[
-                Route(f"/api/v2{path}", self._guarded(view), methods=[verb]) for verb, path, view in routes
-            ]
+            routes=[Route(f"/api/v2{path}", self._guarded(view), methods=[verb]) for verb, path, view in routes]
         )
 
     def connection(self, port: int) -> Json:

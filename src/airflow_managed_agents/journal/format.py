@@ -7,8 +7,9 @@ Every later release must read what this module writes. ``tests/journal/fixtures`
 import base64
 import dataclasses
 import json
+import sys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from airflow_managed_agents.workflow import events as ev
@@ -16,6 +17,7 @@ from airflow_managed_agents.workflow import events as ev
 VERSION = 1
 #: With its envelope, a part stays under the 65,535 bytes at which the state store warns.
 PART_SIZE = 60_000
+_ROWS_AT_A_TIME = 1000
 
 _CLASSES = [cls for cls in vars(ev).values() if isinstance(cls, type) and isinstance(getattr(cls, "kind", 0), str)]
 _BY_KIND: dict[str, type[ev.Event]] = {cls.kind: cls for cls in _CLASSES}  # type: ignore[attr-defined]
@@ -31,11 +33,12 @@ class Unreadable(ValueError):
 
 def encode(events: Iterable[ev.Event], *, durable: bool) -> list[dict[str, Any]]:
     """Return one write's parts."""
-    rows = [_row(event, durable) for event in events if durable or not isinstance(event, _REPLAY_EVENTS)]
-    if not rows:
+    kept = [event for event in events if durable or not isinstance(event, _REPLAY_EVENTS)]
+    if not kept:
         return []
-    # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
-    text = base64.b64encode(zlib.compress(json.dumps(rows, separators=(",", ":")).encode(), 1)).decode()
+    packer = zlib.compressobj(1)
+    packed = [packer.compress(piece.encode()) for piece in _json_array(kept, durable)]
+    text = base64.b64encode(b"".join([*packed, packer.flush()])).decode()
     pieces = [text[start : start + PART_SIZE] for start in range(0, len(text), PART_SIZE)]
     return [seal({"index": index, "count": len(pieces), "data": piece}) for index, piece in enumerate(pieces)]
 
@@ -44,7 +47,7 @@ def decode(parts: Sequence[dict[str, Any]]) -> list[ev.Event]:
     """Return the events of one whole write, given its unsealed parts."""
     try:
         rows = json.loads(zlib.decompress(base64.b64decode("".join(part["data"] for part in parts))))
-        return [_BY_KIND[row.pop("kind")](**row) for row in rows]
+        return [_event(row) for row in rows]
     except (ValueError, KeyError, TypeError, zlib.error) as error:
         raise Unreadable(f"holds what this release cannot read ({error!r})") from error
 
@@ -66,6 +69,23 @@ def unseal(value: Any) -> dict[str, Any]:
 
 def _checksum(content: dict[str, Any]) -> str:
     return f"{zlib.crc32(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):08x}"
+
+
+def _json_array(events: Sequence[ev.Event], durable: bool) -> Iterator[str]:
+    """Yield one JSON array in pieces: a replay can put 100,000 events into a single write."""
+    for start in range(0, len(events), _ROWS_AT_A_TIME):
+        rows = [_row(event, durable) for event in events[start : start + _ROWS_AT_A_TIME]]
+        # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
+        yield ("," if start else "[") + json.dumps(rows, separators=(",", ":"))[1:-1]
+    yield "]"
+
+
+def _event(row: dict[str, Any]) -> ev.Event:
+    # A call's name stands in three events and more, and need be in memory only once.
+    for name in ("call", "tool"):
+        if isinstance(row.get(name), str):
+            row[name] = sys.intern(row[name])
+    return _BY_KIND[row.pop("kind")](**row)
 
 
 def _row(event: ev.Event, durable: bool) -> dict[str, Any]:

@@ -180,13 +180,14 @@ class Broker:
                 self.halt(StartOver(key))
                 return
             handle = self._history.handle_after(wish.parent)
+        masked = {name: mask_secrets(value) for name, value in request.arguments.items()}
         start = ev.CallStarted(
             call=wish.call,
             number=wish.number,
             tool=tool.name,
             scope=self._scope,
             line=wish.line,
-            arguments=mask_secrets(request.arguments),
+            arguments=request.arguments if masked == request.arguments else masked,
             key=request.key and mask_secrets(request.key),
             conversation=conversation,
             parent=wish.parent,

@@ -192,7 +192,10 @@ class Dispatcher:
     async def _fly(self, call: Call, remote: AgentCall) -> None:
         start, clock = call.start, asyncio.get_running_loop().time
         now = time.time()
-        self._emit(replace(start, at=now))
+        if call.throttles:  # The first send's event must stay as it was emitted.
+            start = replace(start)
+        start.at = now
+        self._emit(start)
         began = clock()
         try:
             if self._durable and (start.at_most_once or start.conversation is not None or now > self._trusted_until):

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
 from airflow_managed_agents.text import counted, one_line
@@ -24,9 +25,18 @@ if TYPE_CHECKING:
 
 __all__ = ["Driver", "StartOver"]
 
+T = TypeVar("T")
+
 # How long a stopped task waits for an at-most-once call to be stored, and for the others to be cancelled.
 _AT_MOST_ONCE_GRACE = 30.0
 _CANCEL_GRACE = 1.0
+
+
+def _consumed(items: list[T]) -> Iterator[T]:
+    """Empty a list while iterating over it. A large fan-out's memory peaks while its requests are taken."""
+    items.reverse()
+    while items:
+        yield items.pop()
 
 
 class Driver:
@@ -116,11 +126,11 @@ class Driver:
 
     def _take(self, step: Step) -> None:
         """Accept all of a step's requests or none, so that a wrong one costs nothing."""
-        requests = [(ask, *self._bind(ask)) for ask in step.asks]
-        self._run.budget.check(Counter(tool for _, tool, _ in requests))
+        requests = [(ask.future, ask.line, *self._bind(ask)) for ask in _consumed(step.asks)]
+        self._run.budget.check(Counter(tool for _, _, tool, _ in requests))
         for sleep in step.sleeps:
             self._inbox.sleep(self._identities.sleep(sleep.seconds), sleep.future, sleep.seconds)
-        self._broker.accept([self._wish(*request) for request in requests])
+        self._broker.accept([self._wish(*request) for request in _consumed(requests)])
 
     def _bind(self, ask: Ask) -> tuple[Tool, Request]:
         if error := explain.stray_coroutine(self._script, (ask.args, ask.kwargs), ask.line):
@@ -133,15 +143,15 @@ class Driver:
         except (TypeError, ValueError) as error:
             raise self._script.error(f"TypeError: {tool.name}: {one_line(str(error))}.", ask.line) from None
 
-    def _wish(self, ask: Ask, tool: Tool, request: Request) -> Wish:
+    def _wish(self, future: int, line: int | None, tool: Tool, request: Request) -> Wish:
         parent = None
         if request.key is not None:
             name, call = self._identities.keyed(tool.name, request.key)
         else:
             name, parent = self._identities.call(tool.name, tool.agent, request.arguments, request.conversation)
             call = name
-        wish = Wish(name, call, self._run.next_number(), tool, request, ask.line, self._inbox.deliveries, parent)
-        self._inbox.expect(name, ask.future)
+        wish = Wish(name, call, self._run.next_number(), tool, request, line, self._inbox.deliveries, parent)
+        self._inbox.expect(name, future)
         self._run.budget.calls[tool.name] += 1
         self.spent[tool.name] += 1
         self._run.emit(ev.CallQueued(call=call, number=wish.number, tool=tool.name))

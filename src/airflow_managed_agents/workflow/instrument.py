@@ -28,7 +28,7 @@ _PRELUDE = """
 import json as _wf_json
 _wf_here = [0]
 _wf_results = [None]
-_wf_type = type
+_wf_type, _wf_range, _wf_len = type, range, len
 _wf_names = {names!r}
 async def _wf_tool(name, args, kwargs):
     _wf_open[0] -= 1
@@ -39,6 +39,11 @@ def _wf_track(line, start, value):
         return value
     _wf_open[line] += 1
     return start(value)
+def _wf_fan_out(calls):
+    for index in _wf_range(_wf_len(calls)):
+        name, line, args, kwargs = calls[index]
+        calls[index] = {ask}(name, line, args, kwargs)
+    return calls
 def _wf_result(value):
     _wf_results[0] = value
     return value
@@ -57,10 +62,16 @@ def {name}(*args, **kwargs):
     _wf_open[0] += 1
     return _wf_tool({name!r}, args, kwargs)
 """
-#: For a call that is awaited where it is made: one coroutine in place of two, which halves a fan-out's memory.
+#: For a call that is awaited where it is made, which needs no counting.
 _AWAITED_TOOL = """
 async def _wf_{line}_{name}(*args, **kwargs):
     return await {ask}({name!r}, {line}, args, kwargs)
+"""
+#: For ``await gather(*[tool(...) for ...])``. A task for each call would take four times the memory, so the calls
+#: are only described until the whole list exists, and are then handed to the host as they are.
+_FANNED_OUT_TOOL = """
+def _wf_each_{line}_{name}(*args, **kwargs):
+    return ({name!r}, {line}, args, kwargs)
 """
 
 
@@ -88,14 +99,16 @@ def instrument(script: Script, tools: Collection[str]) -> Program:
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and node.attr == "__name__" and isinstance(node.value, ast.Call)
     ]
-    wraps += [(name, f"_wf_{name.lineno}_", "") for name in direct]
+    fan_outs = {name: branches for name, branches in _fan_outs(tree) if name in direct}
+    wraps += [(branches, "_wf_fan_out(", ")") for branches in fan_outs.values()]
+    wraps += [(name, f"_wf_{'each_' * (name in fan_outs)}{name.lineno}_", "") for name in direct]
     lines = sorted({call.lineno for call in calls})
     names = {stand_in.__name__: name for name, stand_in in STAND_INS.items()}
     prelude = _PRELUDE.format(ask=ASK, names=names, counts=dict.fromkeys([0, *lines], 0))
     prelude += "".join(_LINE.format(line=line) for line in lines)
     prelude += "".join(_TOOL.format(name=name) for name in tools)
     for line, name in sorted({(name.lineno, name.id) for name in direct}):
-        prelude += _AWAITED_TOOL.format(ask=ASK, line=line, name=name)
+        prelude += (_AWAITED_TOOL + _FANNED_OUT_TOOL).format(ask=ASK, line=line, name=name)
     return Program(prelude, _wrap(script, wraps))
 
 
@@ -119,6 +132,20 @@ def _awaited(tree: ast.Module) -> set[ast.expr]:
             inner = branch.value if isinstance(branch, ast.Starred) else None
             awaited.add(inner.elt if isinstance(inner, ast.ListComp | ast.GeneratorExp) else branch)
     return awaited
+
+
+def _fan_outs(tree: ast.Module) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Yield the function and the comprehension of each ``await gather(*[function(...) for ...])``."""
+    in_strings = _in_strings(tree)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Await(ast.Call(gather, [ast.Starred(ast.ListComp(ast.Call(function)) as branches)], [])):
+                if _is_gather(gather) and node not in in_strings:
+                    yield function, branches
+
+
+def _in_strings(tree: ast.Module) -> set[ast.AST]:
+    return {inner for node in ast.walk(tree) if isinstance(node, ast.FormattedValue) for inner in ast.walk(node.value)}
 
 
 def _coroutine_calls(tree: ast.Module, tools: Collection[str], awaited: set[ast.expr]) -> Iterator[ast.Call]:
@@ -146,12 +173,7 @@ def _is_gather(function: ast.expr) -> bool:
 def _wrap(script: Script, wraps: list[tuple[ast.expr, str, str]]) -> str:
     """Put text before and after each node. Of two wraps of one node, the earlier is the outer."""
     lines = [line.encode() for line in script.source.split("\n")]
-    in_strings = {
-        inner
-        for node in ast.walk(script.tree)
-        if isinstance(node, ast.FormattedValue)
-        for inner in ast.walk(node.value)
-    }
+    in_strings = _in_strings(script.tree)
     insertions: list[tuple[int, int, tuple[int, ...], str]] = []
     for rank, (node, before, after) in enumerate(wraps):
         start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)

@@ -157,7 +157,7 @@ class History:
         self.slept: set[str] = set()
         self.remembered: dict[str, Any] = {}
         self._agents: dict[str, set[str]] = {}
-        self._by_position: dict[tuple[str, int], str] = {}
+        self._by_position: dict[int, ev.CallStarted] = {}
         self._turns: dict[Conversation, list[str]] = {}
         self._orders: dict[str, list[ev.Delivered]] = {}
         self._passes: dict[str, list[ev.Delivered]] = {}
@@ -238,7 +238,7 @@ class History:
             record.outages = before.outages
             if event.reattached:
                 record.remote, record.sent_at = before.remote, before.sent_at
-        self._by_position[event.tool, event.number] = event.call
+        self._by_position[event.number] = event
         if event.at_most_once and event.seen > (pinned_to := self._pinned_to.get(event.scope, 0)):
             for delivery in self._passes.get(event.scope, [])[pinned_to : event.seen]:
                 for seen in self._records_in(delivery):
@@ -321,9 +321,9 @@ class History:
         """Explain, for the log only, why a resumed run has no record of a call."""
         if self.last_try is None or not self.last_try.resumed:
             return None
-        if (earlier := self._by_position.get((tool, number))) is None or earlier in asked:
+        if (earlier := self._by_position.get(number)) is None or earlier.tool != tool or earlier.call in asked:
             return "new"
-        if earlier not in self.records:
+        if earlier.call not in self.records:
             return "its conversation started over"
         return "other agent" if len(self._agents.get(tool, ())) > 1 else "changed prompt"
 

@@ -107,8 +107,9 @@ class PromptTool(Tool):
     TEXT: ClassVar[dict[str, Any]] = {"type": "string"}
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-        simple = len(args) == 1 and not kwargs
-        given = {"prompt": args[0]} if simple else self.signature.bind(*args, **kwargs).arguments
+        given = {"prompt": args[0], **kwargs} if len(args) == 1 else kwargs
+        if len(given) != len(args) + len(kwargs) or not {"prompt"} <= given.keys() <= self.signature.parameters.keys():
+            self.signature.bind(*args, **kwargs)  # Too slow for every call, but it words the error.
         prompt, conversation = given["prompt"], given.get("conversation")
         if not isinstance(prompt, str):
             raise TypeError(f"the prompt must be a string, not {type(prompt).__name__}. Use json.dumps or str")
