@@ -105,6 +105,7 @@ async def in_cpython(source, names):
     return list(names["result"]) if isinstance(names["result"], tuple) else names["result"]
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # CPython says so of the failed fan-out.
 @pytest.mark.parametrize("source", ORDINARY.values(), ids=ORDINARY)
 def test_ordinary_python_gives_what_cpython_gives(source):
     ours, theirs = FakeAgent("ask"), FakeAgent("ask")

@@ -12,10 +12,10 @@ from pydantic_ai.toolsets import ToolsetTool
 from typing_extensions import TypedDict
 
 from airflow_managed_agents.authoring import description
-from airflow_managed_agents.authoring.common_ai import AirflowToolset
 from airflow_managed_agents.authoring.helpers import Helper
 from airflow_managed_agents.authoring.session import Session, open_session
 from airflow_managed_agents.authoring.settings import Settings
+from airflow_managed_agents.toolsets.common_ai import AirflowToolset
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.options import Options, WorkflowTool
 from airflow_managed_agents.workflow.run import Host

@@ -10,8 +10,8 @@ from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_ai.usage import UsageLimits
 
-from airflow_managed_agents.authoring.common_ai import AirflowToolset
 from airflow_managed_agents.authoring.settings import MAX_CALLS, Settings
+from airflow_managed_agents.toolsets.common_ai import AirflowToolset
 from airflow_managed_agents.workflow.errors import WorkflowError
 from airflow_managed_agents.workflow.events import Observer
 from airflow_managed_agents.workflow.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries

@@ -12,11 +12,10 @@ from pydantic_ai.exceptions import UserError
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import UsageLimits
 
-from airflow_managed_agents.authoring.common_ai import coerce_usage_limits
 from airflow_managed_agents.authoring.settings import MAX_CALLS, Settings
 from airflow_managed_agents.authoring.toolset import refuse_nesting
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
+from airflow_managed_agents.toolsets.common_ai import coerce_usage_limits, mask_secrets
 from airflow_managed_agents.workflow.errors import WorkflowError
 
 if TYPE_CHECKING:

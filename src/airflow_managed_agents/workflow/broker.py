@@ -54,6 +54,7 @@ class Broker:
     def __init__(self, run: "Run", script: Script, scope: str, inbox: Inbox, paid: set[str]) -> None:
         self._run, self._script, self._scope, self._inbox, self._paid = run, script, scope, inbox, paid
         self._history, self._dispatcher = run.history, run.dispatcher
+        self._listener = self._on_call_over  # One bound method for all calls.
         self._asked: set[str] = set()
         self._live: dict[str, list[Wish]] = {}
         self._last_turns: dict[tuple[str, str], Wish] = {}
@@ -196,7 +197,7 @@ class Broker:
             reattached=remote is not None,
             why=why,
         )
-        call = Call(tool, start, request.arguments, request.key, [self._on_call_over], handle, remote, outages)
+        call = Call(tool, start, request.arguments, request.key, [self._listener], handle, remote, outages)
         self._dispatcher.submit(call)
         self._expect(wish)
 
