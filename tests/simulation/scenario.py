@@ -203,7 +203,9 @@ class Scenario:
             self._reopen()
 
     def _reopen(self):
+        """A call that is sent again has a new answer, which may change any later prompt, a turn's too."""
         if self._unmarked or any(not answer.startswith("#") for answer in self.vendor.jobs):
+            self._may_start_over = True
             self._forget_turns()
 
     # What people do.
