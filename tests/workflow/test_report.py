@@ -69,6 +69,12 @@ def test_a_retrys_log(log):
     ]
 
 
+def test_the_advice_to_reset_names_its_price(log):
+    task = Task("await ticket('a')", [FakeAgent("ticket", at_most_once=True)])
+    task.run(), task.run()
+    assert sum("To start afresh, which repeats its at-most-once calls, run: " in line for line in log) == 1
+
+
 def test_a_long_run_is_folded_and_shows_progress(log, monkeypatch):
     monkeypatch.setattr(report, "_PROGRESS_SECONDS", 0.01)
 

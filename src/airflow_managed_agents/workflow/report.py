@@ -45,7 +45,7 @@ class Report:
         self._queued = self._finished = self._lines = self._caught = self._failures = 0
         self._saved, self._repaid = _Row(), _Row()
         self._sent_again: Counter[str] = Counter()
-        self._folded = False
+        self._folded = self._ended = False
         self._unfinished_line = ""
 
     def __call__(self, event: ev.Event) -> None:
@@ -84,7 +84,7 @@ class Report:
             await asyncio.sleep(_PROGRESS_SECONDS)
             quiet_for += _PROGRESS_SECONDS
             state = (self._finished, self._queued, len(self._in_flight))
-            if state != shown or quiet_for >= _QUIET_PROGRESS_SECONDS:
+            if self._queued and not self._ended and (state != shown or quiet_for >= _QUIET_PROGRESS_SECONDS):
                 self._say("Progress: {:,} of {:,} calls so far have finished, {:,} in flight.".format(*state))
                 shown, quiet_for = state, 0
 
@@ -115,7 +115,7 @@ class Report:
         how = "re-attached" if start.reattached else "sent"
         if outcome not in ("throttled", "lost"):
             self._finished += 1
-            if start.why not in (None, "new") and not start.reattached:
+            if start.why not in (None, "new", "not sent before") and not start.reattached:
                 how = f"sent again ({start.why})"
                 self._sent_again[str(start.why)] += 1
             if start.why == "not replayable":
@@ -124,7 +124,9 @@ class Report:
         agent = f"fallback {one_line(event.agent)}" if event.agent else self._agents.get(event.tool, "")
         parts = [f"#{event.number} {event.tool} [{agent}] {how}, {_VERBS[outcome]} {event.seconds:.2f} s"]
         parts += [counted(tokens, "token")] if tokens else []
-        parts += [f"request {one_line(event.request_id, 100)}"] if event.request_id else []
+        parts += (
+            [f"request {one_line(event.request_id, 100)}"] if event.request_id and event.request_id not in error else []
+        )
         line = ", ".join(parts) + (f": {one_line(error)}" if error else "")
         self._call_line(line, warning=outcome in ("failed", "transient", "terminal", "rejected", "lost"))
 
@@ -146,6 +148,7 @@ class Report:
         self._failures = 0
 
     def _run_ended(self, event: ev.RunEnded) -> None:
+        self._ended = True
         verdict = {"succeeded": "succeeded", "failed": "failed", "stopped": "was stopped"}[event.outcome]
         advice = "" if event.outcome != "failed" else f" A retry {'can' if event.retryable else 'cannot'} help."
         self._say(f"Workflow {verdict} after {event.at - self._began:.1f} s.{advice}")
@@ -188,7 +191,7 @@ _VERBS = {
     "answered": "answered in",
     "rejected": "rejected after",
     "failed": "failed after",
-    "throttled": "throttled and will be sent again, after",
+    "throttled": "to be sent again, as it was throttled after",
     "transient": "met a transient failure after",
     "terminal": "met a terminal failure after",
     "abandoned": "abandoned after",

@@ -223,7 +223,8 @@ class Run:
         )
         self.dispatcher = Dispatcher(self.options, self.budget, self.emit, self.commit, self.seed, durable=host.durable)
         if opening:
-            advice = f" To start afresh, run: {self.command('reset')}" if resumed else ""
+            price = ", which repeats its at-most-once calls" if self.history.holds_at_most_once else ""
+            advice = f" To start afresh{price}, run: {self.command('reset')}" if resumed else ""
             advice = " Every call is sent again." if damaged else advice
             self.emit(ev.Notice(text=opening.reason + advice, warning=damaged))
         for warning in warnings:
