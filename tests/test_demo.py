@@ -30,7 +30,13 @@ def test_the_command_loses_a_worker_finishes_and_stays_until_ctrl_c(tmp_path):
     }
     command = [Path(sys.executable).with_name("managed-agents"), "demo", "--ui"]
     with subprocess.Popen(
-        command, env=os.environ | users_own, cwd=tmp_path, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job inherits "ignore".
+        env=os.environ | users_own,
+        cwd=tmp_path,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     ) as process:
         try:
             output = ""

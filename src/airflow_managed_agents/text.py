@@ -10,7 +10,10 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e
 def one_line(text: str, limit: int = 500) -> str:
     """Return ``text`` cut to ``limit`` characters, with line breaks, control codes and fold marks defused."""
     if len(text) > limit:
-        text = f"{text[:limit]}... ({len(text):,} characters)"
+        # Half a secret could no longer be masked. Airflow is imported late, for the commands' sake.
+        from airflow.providers.common.compat.sdk import redact
+
+        text = f"{str(redact(text))[:limit]}... ({len(text):,} characters)"
     text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
     return _FOLD_MARK.sub(lambda found: " ".join(found[0]), text)
 

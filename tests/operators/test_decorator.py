@@ -55,6 +55,17 @@ def test_inputs_agents_modules_and_exceptions():
     }
 
 
+def test_an_import_survives_a_local_of_the_same_name():
+    @workflow
+    async def area():
+        def twice(pi):
+            return 2 * pi
+
+        return twice(math.floor(pi))
+
+    assert run(area) == 6
+
+
 def test_context_parameters_are_filled():
     @workflow
     async def stamp(ds=None, *, run_id): return [ds, run_id]  # fmt: skip

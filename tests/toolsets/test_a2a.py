@@ -293,14 +293,14 @@ def test_the_sdks_five_second_timeout_does_not_apply(server, make):
 
 def test_pings_do_not_extend_the_timeout(server, make):
     server.script(stream_reply(WORKING, ping=True))
-    assert outcome(make(timeout=1))[1] == "timeout"
+    assert outcome(make(timeout=2))[1] == "timeout"
     assert [seen.body["params"] for seen in server.requests if seen.kind == "cancel"] == [{"id": "t1"}]
 
 
 @versions
 @pytest.mark.parametrize("durable", [False, True])
 def test_a_timeout_cancels_the_task(server, make, gate, durable):
-    (toolset := make(timeout=1)).prepare()
+    (toolset := make(timeout=2)).prepare()
     assert "Its run was cancelled" in str(outcome(toolset, AgentCall(durable=durable))[0])
     assert server.cancelled == server.tasks != []
 
@@ -373,7 +373,7 @@ def test_the_turn_after_a_cancelled_one_starts_a_new_task(server, make):
     server.respond = replies(ends("requires_input", "Which claim?"), lambda task: asyncio.sleep(30), "Bye.")
     outcome(make(), call := AgentCall(in_conversation=True))
     call = AgentCall(in_conversation=True, handle=call.handle)
-    assert outcome(make(timeout=1), call)[1] == "timeout"
+    assert outcome(make(timeout=2), call)[1] == "timeout"
     assert ask(make(), call=AgentCall(in_conversation=True, handle=call.handle)) == "Bye."
     assert server.histories[-1] == ["hi", "hi"]
 

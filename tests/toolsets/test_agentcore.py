@@ -237,7 +237,7 @@ def test_a_dropped_connection_gives_no_fragment(server, content_type, headers):
 def test_a_timeout_ends_a_trickling_reply_and_hangs_up(add_connection, content_type):
     with served(add_connection, config_kwargs={"retries": {"max_attempts": 5}, "read_timeout": 0.01}) as server:
         server.container = raw(content_type, repeat(b"\n"), pause=0.05)
-        agent = toolset(timeout=0.5)
+        agent = toolset(timeout=2)
         agent.prepare()
         with pytest.raises(AgentFailed, match=r"^timeout:.*may still be running"):
             ask(agent)

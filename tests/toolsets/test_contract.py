@@ -17,7 +17,7 @@ from airflow_managed_agents.exceptions import Reached, TerminalAgentError, Trans
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES, OutputType
 from airflow_managed_agents.toolsets.failures import read_retry_after
-from airflow_managed_agents.workflow.errors import UnknownOutcome
+from airflow_managed_agents.workflow.errors import ScriptError, UnknownOutcome
 from tests.support.tries import Task
 
 
@@ -55,6 +55,7 @@ both_ways = pytest.mark.parametrize("call", [through_a_model, through_a_script])
         ({"replayable": True, "at_most_once": True}, "both"),
         ({"shared": True, "at_most_once": True}, "holds no conversation"),
         ({"output_type": threading.Thread}, "no JSON schema"),
+        ({"fallback": [FakeAgent("x", at_most_once=True)]}, "must be too"),
         ({"fallback": FakeAgent("x")}, "fallback must be a list"),
     ],
 )
@@ -156,6 +157,14 @@ def test_the_journal_holds_no_secret_but_tells_prompts_apart_by_them(secret):
     assert agent.prompts == [secret, "***"]
 
 
+def test_no_piece_of_a_secret_is_stored_in_a_warning_or_an_error(secret):
+    task = Task("x: int = 'hun\"ter2'\nawait ask('a', key=[p])", [FakeAgent("ask", replayable=True)])
+    for length in range(435, 452, 4):
+        with pytest.raises(ScriptError):
+            task.run({"p": "x" * length + secret})
+    assert "hun" not in repr(task.stored())
+
+
 @pytest.mark.parametrize("send_schema", [True, False])
 def test_the_schema_follows_the_prompt(send_schema):
     agent = FakeAgent("ask", "7", output_type=int, send_schema=send_schema)
@@ -177,8 +186,11 @@ def test_the_schema_follows_the_prompt(send_schema):
         (list[int], "[1, 2", None),
         (list[int], "[" * 100_000, None),
         (int, "", None),
+        (list[int], "```sql\nSELECT 1\n```\n```json\n[1]\n```", [1]),
+        (str, "Intro\n\nTable: a\n\nConclusion", "Intro\n\nTable: a\n\nConclusion"),
+        (str, "42", "42"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_reading_json_from_an_answer(output_type, answer, value):
     if value is None:

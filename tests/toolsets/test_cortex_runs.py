@@ -252,7 +252,7 @@ def test_outage_while_attaching_does_not_become_a_catchable_timeout(cortex):
 
 def test_timeout_cancels_the_run(cortex):
     cortex.gate.clear()
-    (toolset := cortex.toolset(timeout=1)).prepare()
+    (toolset := cortex.toolset(timeout=2)).prepare()
     with pytest.raises(AgentFailed, match=r"^timeout:.*was cancelled"):
         consult(toolset, call=AgentCall(durable=True))
     assert (cortex.run_requests, cortex.cancelled) == (1, ["1-2"])

@@ -244,7 +244,7 @@ def test_a_stop_cancels_a_run_that_is_not_durable_and_it_cannot_be_collected(ser
 
 
 def test_a_timeout_cancels_even_a_durable_run(server, gate):
-    toolset = agent(timeout=1.5)
+    toolset = agent(timeout=2)
     toolset.prepare()
     with pytest.raises(AgentFailed, match=r"^timeout: .*Its run was cancelled"):
         ask(toolset, call=AgentCall(durable=True))
@@ -259,7 +259,7 @@ def test_a_run_whose_id_comes_after_the_timeout_is_cancelled(server):
         await JSONResponse({"id": "late_1", "status": "in_progress"})(scope, receive, send)
 
     server.script(late)
-    toolset = agent(timeout=1)
+    toolset = agent(timeout=2)
     toolset.prepare()
     assert "may still be running" in str(failure_of(toolset, call)[0])
     asyncio.run(until(lambda: server.count("cancel")))

@@ -92,10 +92,29 @@ def test_a_long_run_is_folded_and_shows_progress(log, monkeypatch):
     assert (depth, folded) == (0, [f"#{number}" for number in range(21, 31)])
 
 
-@pytest.mark.parametrize("source", ["result = 1", "if True:\n    [1]\nelse:\n    [2]"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "result = 1",
+        "if True:\n    [1]\nelse:\n    [2]",
+        "try:\n    await ask('a')\nexcept AgentRejected:\n    'skipped'",
+        "if 1:\n    await ask('a')\nelse:\n    await ask('b')",
+    ],
+)
 def test_a_result_that_goes_nowhere_is_warned_of(log, source):
-    assert Workflow(source, toolsets=[]).run_sync() is None
+    assert Workflow(source, toolsets=[FakeAgent("ask")]).run_sync() is None
     assert any(line.startswith("script, line 1: The script's result is None") for line in log)
+
+
+def test_a_task_that_crashed_unseen_is_warned_of(log):
+    source = "import asyncio\nasync def f(): 1 / 0\nawait asyncio.wait([asyncio.create_task(f())])\n1"
+    Workflow(source, toolsets=[]).run_sync()
+    assert any(line.startswith("script, line 3: a task ended with ZeroDivisionError") for line in log)
+
+
+def test_built_ins_that_only_the_type_checker_lacks_are_not_warned_of(log):
+    assert Workflow("','.join(map(str, filter(None, [0, 1])))", toolsets=[]).run_sync() == "1"
+    assert not any("type checker" in line for line in log)
 
 
 def test_printing_is_cut_at_its_limit(log):

@@ -28,6 +28,21 @@ ORDINARY = {
             r = 'caught'
         r""",
     "nested fan-out": "import asyncio\nawait asyncio.gather(*[ask(await ask(c)) for c in claims])",
+    "a gather of its own": """
+        async def gather(*calls):
+            first = await calls[0]
+            return [first, await calls[1]]
+        await gather(*[ask(c) for c in claims])""",
+    "listed sibling raises at once": """
+        import asyncio
+        async def f(n):
+            return 1 / n
+        branches = [f(n) for n in (0, 1)]
+        try:
+            r = await asyncio.gather(*branches)
+        except ZeroDivisionError:
+            r = 'caught'
+        r""",
     "generator": "import asyncio\nawait asyncio.gather(*(ask(c) for c in claims))",
     "chain": "await ask(await ask(await ask('x')))",
     "keyword prompt": "await ask(prompt='x')",
@@ -170,6 +185,7 @@ def test_a_script_that_is_certainly_wrong_costs_nothing(source, message):
         "notes = [ask(c) for c in 'ab']\nnotes",
         "notes = [ask(c) for c in 'ab']\nlen(notes)",
         "notes = [ask('a')]\nawait ask(f'Report: {notes[0]}')",
+        "gather = lambda *calls: 1; gather(*[ask(c) for c in 'ab'])",
         "agents = [ask]; notes = [agents[0]('a')]\n1",
         "import asyncio; asyncio.create_task(ask('a'))\n1",
     ],
@@ -179,6 +195,14 @@ def test_a_call_that_turns_out_unawaited_names_its_line_and_is_not_sent(source):
     with pytest.raises(ScriptError, match=r"never awaited.*\n  at script, line 1"):
         Workflow(source, toolsets=[agent]).run_sync()
     assert agent.prompts == []
+
+
+def test_only_asyncios_gather_sends_its_branches():
+    agent = FakeAgent("ask")
+    source = "async def gather(*calls):\n    return await calls[0]\nawait gather(*[ask(c) for c in 'ab'])"
+    with pytest.raises(ScriptError, match="never awaited"):
+        Workflow(source, toolsets=[agent]).run_sync()
+    assert agent.prompts == ["a"]
 
 
 def test_wrong_arguments_found_while_running_cannot_be_caught():

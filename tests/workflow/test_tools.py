@@ -12,6 +12,7 @@ from airflow_managed_agents import AgentRejected, Workflow, WorkflowTool
 from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import ScriptError, WorkflowError
+from tests.support.tries import Task
 
 
 class Claim(BaseModel):
@@ -113,6 +114,35 @@ def test_rename_and_when():
     with pytest.raises(ScriptError, match="ask is not available in this run"):
         Workflow("await ask('a')", toolsets=toolsets[:1]).run_sync({"live": False})
     assert prod.prompts == []
+
+
+def test_a_withheld_function_may_still_be_named():
+    withheld = WorkflowTool(FunctionToolset([lookup]), when=lambda inputs: False)
+    assert Workflow("await lookup(1) if live else 0", toolsets=[withheld]).run_sync({"live": False}) == 0
+
+
+def test_a_functions_result_is_never_its_repr():
+    def rows():
+        return object()
+
+    with pytest.raises(TerminalAgentError, match="cannot be JSON"):
+        Workflow("await rows()", toolsets=[FunctionToolset([rows])]).run_sync()
+
+
+def test_a_wrapper_cannot_hide_an_agent_from_replay():
+    with pytest.raises(WorkflowError, match="cannot be at_most_once or shared inside PrefixedToolset"):
+        Task("1", [WorkflowTool(FakeAgent("ticket").prefixed("jira"), at_most_once=True)]).run()
+    task = Task("await ask('a')", [])
+    for name in ("old", "new"):
+        task.toolsets = [WorkflowTool(FakeAgent(name).renamed({"ask": name}), replayable=True)]
+        assert task.run() == f"{name}(a)"
+
+
+def test_a_local_agent_with_another_output_type_is_asked_again():
+    task = Task("await local('a')", [])
+    for output_type in (str, list[int]):
+        task.toolsets = [WorkflowTool(Agent("test", output_type=output_type), name="local", replayable=True)]
+        assert isinstance(task.run(), str) == (output_type is str)
 
 
 def test_only_a_managed_agents_own_replayable_counts():

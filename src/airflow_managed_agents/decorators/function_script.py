@@ -2,10 +2,11 @@
 
 import ast
 import builtins
+import dis
 import inspect
 import sys
-from collections.abc import Callable, Collection
-from types import ModuleType
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType, ModuleType
 from typing import Any
 
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
@@ -41,8 +42,9 @@ class FunctionScript:
         self._body = _body_in_place("".join(lines))
         self._imports: list[str] = []
         script = self.script(self.signature.parameters)
-        for name, uses in Analysis(script.tree).free_names.items():
-            if name in self.signature.parameters:
+        outside = {*_globals_read(function.__code__), *function.__code__.co_freevars}
+        for name, uses in Analysis(script.tree).uses.items():
+            if name not in outside:
                 continue
             value = _global(function, name)
             if statement := _import_of(name, value):
@@ -90,6 +92,17 @@ def _body_in_place(source: str) -> str:
     if before.strip():  # The body shares its line with the signature.
         lines[0] = " " + lines[0].encode()[first.col_offset :].decode()
     return "\n" * line + "\n".join(lines)
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    if not code.co_flags & inspect.CO_OPTIMIZED:  # A class's body looks up its own names the same way as globals.
+        steps = list(dis.get_instructions(code))
+        own = {step.argval for step in steps if step.opname == "STORE_NAME"}
+        yield from (step.argval for step in steps if step.opname == "LOAD_NAME" and step.argval not in own)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_read(constant)
 
 
 def _global(function: Callable[..., Any], name: str) -> Any:

@@ -10,7 +10,7 @@ from airflow_managed_agents.exceptions import AgentRejected, Reached, TerminalAg
 
 MAX_ANSWER_BYTES = 32 * 2**20
 
-_FENCED = re.compile(r"^[ \t]*```(?:json)?[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE | re.I)
+_FENCED = re.compile(r"^[ \t]*```([\w+-]*)[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE | re.I)
 #: How the vendor toolsets begin what they add to an answer.
 _APPENDIX = re.compile(r"\n\n(?:Table: |Sources:\n)")
 
@@ -48,7 +48,7 @@ class OutputType:
         """Return the answer as plain data, or raise ``AgentRejected``."""
         values: list[Any] = []
         problem = ""
-        for candidate in _candidates(answer):
+        for candidate in [answer] if self.schema == {"type": "string"} else _candidates(answer):
             try:
                 value = self._adapter.validate_json(candidate)
             except ValidationError as error:
@@ -58,6 +58,8 @@ class OutputType:
                 values.append(plain)
         if len(values) > 1:
             raise AgentRejected("bad_output: the answer holds several JSON blocks that differ.")
+        if not values and self.schema == {"type": "string"}:
+            return answer
         if not values:
             raise AgentRejected(f"bad_output: the answer does not fit output_type: {problem}")
         return values[0]
@@ -72,7 +74,7 @@ def _candidates(answer: str) -> list[str]:
         end = -1
     if end == len(text):
         return [text]
-    if blocks := _FENCED.findall(text):
+    if blocks := [block for language, block in _FENCED.findall(text) if language.lower() in ("", "json")]:
         return blocks
     if appendix := _APPENDIX.search(text):
         return _candidates(text[: appendix.start()])

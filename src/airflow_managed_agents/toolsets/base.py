@@ -107,6 +107,8 @@ class BaseManagedAgentToolset(CommonAgentToolset):
                 f"{tool_name!r} cannot be both replayable and at_most_once. Use at_most_once for an agent "
                 "that changes things, and replayable for one that only reads."
             )
+        if not self.at_most_once and any(other.at_most_once for other in fallback):
+            raise ValueError(f"A fallback of {tool_name!r} is at_most_once, so {tool_name!r} must be too.")
         if shared and self.at_most_once:
             raise ValueError(f"{tool_name!r} cannot be shared: an at_most_once agent holds no conversation.")
         self.output_type = output_type

@@ -61,6 +61,54 @@ class Analysis:
         """The names that the script reads and nowhere sets."""
         return {name: uses for name, uses in self._uses.items() if name not in self._bindings}
 
+    @property
+    def uses(self) -> dict[str, list[ast.Name]]:
+        """Every name that the script reads."""
+        return self._uses
+
+    def calls_of(self, member: str) -> list[ast.Call]:
+        """The calls that are certainly of this function of ``asyncio``, however it was imported."""
+        spellings = set()
+        for name, (first, *_) in self._bindings.items():
+            if isinstance(first, ast.alias) and self._only(name, ast.alias):
+                module = getattr(self._parents[first], "module", None)
+                if (module, first.name) in ((None, "asyncio"), ("asyncio", member)):
+                    spellings.add(name if module else f"{name}.{member}")
+        return [node for node in self._nodes if isinstance(node, ast.Call) and _spelling(node) in spellings]
+
+    def awaited(self) -> set[ast.expr]:
+        """
+        The expressions whose coroutine is certainly awaited.
+
+        A branch of an awaited gather is, though it never starts if an earlier one raises at once. So is one that
+        gets there in a list, where the script catches that.
+        """
+        awaited = {node.value for node in self._nodes if isinstance(node, ast.Await)}
+        for gather in awaited.intersection(self.calls_of("gather")):
+            assert isinstance(gather, ast.Call)
+            for argument in gather.args:
+                match argument:
+                    case ast.Starred(ast.Name(name)) if self._in_try(gather):
+                        awaited.update(self._put_into(name))
+                    case ast.Starred(branches):
+                        awaited.update(_elements(branches))
+                    case _:
+                        awaited.add(argument)
+        return awaited
+
+    def _put_into(self, name: str) -> Iterator[ast.expr]:
+        for node in self._nodes:
+            match node:
+                case ast.Assign([ast.Name(target)], value) if target == name:
+                    yield from _elements(value)
+                case ast.Call(ast.Attribute(ast.Name(target), "append"), [value]) if target == name:
+                    yield value
+
+    def _in_try(self, node: ast.AST) -> bool:
+        while not isinstance(node, ast.Try | ast.Module):
+            node = self._parents[node]
+        return isinstance(node, ast.Try)
+
     def findings(self, tools: Mapping[str, Tool], known: Collection[str]) -> list[Finding]:
         """``known`` holds every name that the script is given: tools, withheld ones too, and inputs."""
         found = list(islice(self._unknown_names(known), _MOST_UNKNOWN_NAMES))
@@ -130,7 +178,7 @@ class Analysis:
                 yield Finding(use.lineno, f"NameError: name {name!r} is not defined. {hint}")
 
     def _call_findings(self, call: ast.Call, tools: Mapping[str, Tool]) -> Iterator[Finding]:
-        name = ast.unparse(call.func) if isinstance(call.func, ast.Name | ast.Attribute) else ""
+        name = _spelling(call)
         tool = None if name in self._bindings else tools.get(name)
         if tool and (problem := _wrong_arguments(call, tool)):
             yield Finding(call.lineno, f"TypeError: {name}{tool.signature}: {problem}.")
@@ -181,13 +229,43 @@ def _evaluated(tree: ast.AST) -> Iterator[ast.AST]:
         pending += reversed([child for child in ast.iter_child_nodes(node) if child not in annotations])
 
 
-def _looks_like_a_result(statement: ast.stmt) -> bool:
+def _spelling(call: ast.Call) -> str:
+    match call.func:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(ast.Name(name), member):
+            return f"{name}.{member}"
+    return ""
+
+
+def _elements(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.ListComp | ast.GeneratorExp):
+        return [node.elt]
+    return node.elts if isinstance(node, ast.List | ast.Tuple) else []
+
+
+def _endings(statement: ast.stmt) -> list[ast.stmt]:
+    """The last statement of each of its branches."""
     match statement:
-        case ast.If() | ast.Try():
-            return _looks_like_a_result(statement.body[-1])
-        case ast.Expr(value=value):
-            return not isinstance(value, ast.Call | ast.Await)  # Those may be there for their effect.
-    return isinstance(statement, ast.Assign | ast.AnnAssign)
+        case ast.If():
+            branches = [statement.body, statement.orelse]
+        case ast.Try():
+            branches = [statement.orelse or statement.body, *(handler.body for handler in statement.handlers)]
+        case _:
+            return [statement]
+    return [ending for branch in branches if branch for ending in _endings(branch[-1])]
+
+
+def _looks_like_a_result(statement: ast.stmt) -> bool:
+    endings = _endings(statement)
+    values = [ending.value for ending in endings if isinstance(ending, ast.Expr)]
+    # A call may be there for its effect, unless each of several branches ends in one that is awaited.
+    return (
+        any(isinstance(ending, ast.Assign | ast.AnnAssign) for ending in endings)
+        or any(not isinstance(value, ast.Call | ast.Await) for value in values)
+        or any(isinstance(value, ast.Call) and _spelling(value) == "asyncio.run" for value in values)
+        or sum(isinstance(value, ast.Await) for value in values) == len(endings) > 1
+    )
 
 
 def _bound_name(node: ast.AST) -> str | None:

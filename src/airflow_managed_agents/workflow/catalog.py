@@ -13,7 +13,13 @@ from pydantic_ai.usage import RunUsage
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.errors import WorkflowError
-from airflow_managed_agents.workflow.local_tools import AgentOptions, AgentTool, FunctionTool, as_part_of_a_workflow
+from airflow_managed_agents.workflow.local_tools import (
+    AgentOptions,
+    AgentTool,
+    FunctionTool,
+    agents_inside,
+    as_part_of_a_workflow,
+)
 from airflow_managed_agents.workflow.options import WorkflowTool, check_modes, check_name, check_unique
 from airflow_managed_agents.workflow.tools import ManagedTool, Tool
 
@@ -50,7 +56,7 @@ class Catalog:
         try:
             for entry in entries:
                 if entry.when is not None and not entry.when(self._context):
-                    self.withheld.update(filter(None, [entry.known_name]))
+                    self.withheld.update([entry.known_name] if entry.known_name else getattr(entry.tool, "tools", ()))
                     continue
                 for tool in await self._tools_of(entry):
                     check_name(tool.name, "tool", "Give it another with toolset.renamed({...}).")
@@ -90,6 +96,12 @@ class Catalog:
             for member in (source, *source.fallback):
                 await self._resources.enter_async_context(member)
             return [ManagedTool(entry, source)]
+        for agent in agents_inside(source):
+            if agent is not source and (entry.mode == "at_most_once" or getattr(agent, "shared", False)):
+                raise ValueError(
+                    f"{agent.id} cannot be at_most_once or shared inside {type(source).__name__}, which hides how its "
+                    "calls end. List the toolset itself, and rename it with WorkflowTool(toolset, name=...)."
+                )
         with as_part_of_a_workflow():
             toolset = await source.for_run(self._ctx)
         toolset = await self._resources.enter_async_context(toolset)

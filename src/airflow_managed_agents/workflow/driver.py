@@ -203,6 +203,8 @@ class Driver:
         self._broker.halt(RuntimeError("The script has ended."), recall=False)
         result = await explain.checked_result(self._script, self._sandbox, value)
         self._judge_failures(None, final=True)
+        for text in await explain.crashed_tasks(self._script, self._sandbox):
+            self._run.emit(ev.Notice(text=text, warning=True))
         if left := self._inbox.unanswered_calls:
             text = f"The script ended without waiting for {counted(left, 'call')}, which may not have been sent."
             self._run.emit(ev.Notice(text=text, warning=True))

@@ -10,7 +10,13 @@ from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.analysis import never_awaited
 from airflow_managed_agents.workflow.errors import ReplayError, ScriptError, UnknownOutcome
-from airflow_managed_agents.workflow.instrument import CHECK_RESULT, STRAY_COROUTINE, UNAWAITED_LINES
+from airflow_managed_agents.workflow.instrument import (
+    CHECK_RESULT,
+    CRASHED_TASKS,
+    STAND_INS,
+    STRAY_COROUTINE,
+    UNAWAITED_LINES,
+)
 from airflow_managed_agents.workflow.plain import NotPlain, to_plain
 from airflow_managed_agents.workflow.replay import History, Record
 from airflow_managed_agents.workflow.sandbox import Raised, Sandbox
@@ -54,6 +60,20 @@ async def checked_result(script: Script, sandbox: Sandbox, value: Any) -> Any:
         message = f"TypeError: The result cannot be JSON ({one_line(error.message)}). Convert it, as with list(...)."
         raise script.error(message, last_line) from None
     return result
+
+
+async def crashed_tasks(script: Script, sandbox: Sandbox) -> list[str]:
+    """Nothing shows whether a task's exception was read, so each is warned of. An agent's own are in the log."""
+    ours = {stand_in.__name__ for stand_in in STAND_INS.values()}
+    try:
+        crashes = sorted({(int(line), str(kind)) for line, kind in await sandbox.evaluate(CRASHED_TASKS)})
+    except (Raised, TypeError, ValueError):  # The script has overwritten the list.
+        return []
+    return [
+        f"{script.where(line)}: a task ended with {kind}. Unless the script read its result, that work is missing."
+        for line, kind in crashes[:_MOST_CALLS]
+        if kind not in ours
+    ]
 
 
 def unknown_outcome(calls: Sequence[ev.OutcomeUnknown], history: History, command: Command) -> UnknownOutcome:

@@ -22,7 +22,9 @@ ASK = "_wf_ask"
 UNAWAITED_LINES = "[_wf_line for _wf_line in _wf_open if _wf_open[_wf_line]]"
 #: Monty turns what it cannot hand over into its repr, so the result is tested while it is still inside.
 CHECK_RESULT = "_wf_json.dumps(_wf_results)\nNone"
-STRAY_COROUTINE = re.compile(r"<coroutine (?:object _wf_(?:line_(\d+)|tool)>|external_future\()")
+#: The line and the exception's type of each task that ended with one.
+CRASHED_TASKS = "_wf_crashes()"
+STRAY_COROUTINE = re.compile(r"<coroutine (?:object _wf_(?:(?:line_)?(\d+)\w*|tool)>|external_future\()")
 
 _PRELUDE = """
 import json as _wf_json
@@ -44,6 +46,13 @@ def _wf_fan_out(calls):
         name, line, args, kwargs = calls[index]
         calls[index] = {ask}(name, line, args, kwargs)
     return calls
+_wf_tasks = []
+def _wf_task(line, task):
+    _wf_tasks.append((line, task))
+    return task
+def _wf_crashes():
+    ended = [(line, task.exception()) for line, task in _wf_tasks if task.done()]
+    return [(line, _wf_type(error).__name__) for line, error in ended if error is not None]
 def _wf_result(value):
     _wf_results[0] = value
     return value
@@ -84,8 +93,9 @@ class Program(NamedTuple):
 
 def instrument(script: Script, tools: Collection[str]) -> Program:
     tree = script.tree
-    awaited = _awaited(tree)
-    unshadowed = Analysis(tree).free_names.keys() & tools
+    analysis = Analysis(tree)
+    awaited = analysis.awaited()
+    unshadowed = analysis.free_names.keys() & tools
     direct = {
         node.func
         for node in awaited
@@ -99,7 +109,12 @@ def instrument(script: Script, tools: Collection[str]) -> Program:
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and node.attr == "__name__" and isinstance(node.value, ast.Call)
     ]
-    fan_outs = {name: branches for name, branches in _fan_outs(tree) if name in direct}
+    wraps += [(call, f"_wf_task({call.lineno}, ", ")") for call in analysis.calls_of("create_task")]
+    fan_outs = {
+        name: branches
+        for name, branches in _fan_outs(tree, awaited.intersection(analysis.calls_of("gather")))
+        if name in direct
+    }
     wraps += [(branches, "_wf_fan_out(", ")") for branches in fan_outs.values()]
     wraps += [(name, f"_wf_{'each_' * (name in fan_outs)}{name.lineno}_", "") for name in direct]
     lines = sorted({call.lineno for call in calls})
@@ -124,24 +139,12 @@ def _results(tree: ast.Module) -> Iterator[ast.expr]:
             pending.extend(ast.iter_child_nodes(node))
 
 
-def _awaited(tree: ast.Module) -> set[ast.expr]:
-    awaited = {node.value for node in ast.walk(tree) if isinstance(node, ast.Await)}
-    # A branch of an awaited gather counts as awaited, though it never starts if an earlier one raises at once.
-    for node in [node for node in awaited if isinstance(node, ast.Call) and _is_gather(node.func)]:
-        for branch in node.args:
-            inner = branch.value if isinstance(branch, ast.Starred) else None
-            awaited.add(inner.elt if isinstance(inner, ast.ListComp | ast.GeneratorExp) else branch)
-    return awaited
-
-
-def _fan_outs(tree: ast.Module) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """Yield the function and the comprehension of each ``await gather(*[function(...) for ...])``."""
-    in_strings = _in_strings(tree)
-    for node in ast.walk(tree):
+def _fan_outs(tree: ast.Module, gathers: set[ast.expr]) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Yield the function and the comprehension of each ``gather(*[function(...) for ...])``."""
+    for node in gathers - _in_strings(tree):
         match node:
-            case ast.Await(ast.Call(gather, [ast.Starred(ast.ListComp(ast.Call(function)) as branches)], [])):
-                if _is_gather(gather) and node not in in_strings:
-                    yield function, branches
+            case ast.Call(_, [ast.Starred(ast.ListComp(ast.Call(function)) as branches)], []):
+                yield function, branches
 
 
 def _in_strings(tree: ast.Module) -> set[ast.AST]:
@@ -164,10 +167,6 @@ def _coroutine_calls(tree: ast.Module, tools: Collection[str], awaited: set[ast.
                 pass
             case ast.Call():
                 yield node
-
-
-def _is_gather(function: ast.expr) -> bool:
-    return getattr(function, "attr", getattr(function, "id", None)) == "gather"
 
 
 def _wrap(script: Script, wraps: list[tuple[ast.expr, str, str]]) -> str:

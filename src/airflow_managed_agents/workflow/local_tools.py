@@ -17,7 +17,7 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter
 from pydantic_ai.models import Model
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_ai.usage import RunUsage, UsageLimits
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.toolsets.answers import check_size
@@ -61,8 +61,8 @@ class AgentOptions:
 
 def _storable(value: Any, call: AgentCall) -> Any:
     try:
-        data = to_jsonable_python(value, inf_nan_mode="constants", fallback=str)
-    except ValueError as error:
+        data = to_jsonable_python(value, inf_nan_mode="constants")
+    except (ValueError, PydanticSerializationError) as error:
         raise TerminalAgentError(f"The tool's result cannot be JSON: {error}", reached=Reached.YES) from error
     check_size(data if isinstance(data, str) else json.dumps(data, ensure_ascii=False))
     return call.masked(data, mask_secrets(data))
@@ -134,10 +134,17 @@ class AgentTool(PromptTool):
 
 
 def _fingerprint(agent: AbstractAgent[Any, Any]) -> str:
-    """An agent with other fixed instructions is another agent. pydantic-ai has no public way to read them."""
+    """Other fixed instructions, or another output type, make another agent. The former have no public getter."""
     parts = [*getattr(agent, "_instructions", ()), *getattr(agent, "_system_prompts", ())]
     texts = [getattr(part, "instruction", part) for part in parts]
-    return digest([text for text in texts if isinstance(text, str)])[:8]
+    shape = [] if agent.output_type is str else [agent.output_json_schema()]
+    return digest([text for text in texts if isinstance(text, str)], *shape)[:8]
+
+
+def agents_inside(toolset: AbstractToolset[Any]) -> list[CommonAgentToolset]:
+    leaves: list[AbstractToolset[Any]] = []
+    toolset.apply(leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, CommonAgentToolset)]
 
 
 class FunctionTool(Tool):
@@ -150,6 +157,8 @@ class FunctionTool(Tool):
         platform, agent = "toolset", f"{toolset.id or type(toolset).__name__}.{definition.name}"
         if isinstance(toolset, CommonAgentToolset):
             platform, agent = toolset.agent_ref.platform, toolset.agent_ref.name
+        elif refs := [ref.name for inner in agents_inside(toolset) if (ref := inner._resolve_agent_ref())]:
+            agent += f" ({', '.join(refs)})"
         super().__init__(
             entry,
             name=definition.name,

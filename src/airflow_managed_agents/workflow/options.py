@@ -71,6 +71,8 @@ class WorkflowTool:
             raise ValueError("A tool cannot be both replayable and at_most_once. Keep one of the two.")
         if self.replayable and self.mode == "at_most_once":
             raise ValueError("This toolset is at_most_once. To make it replayable, add at_most_once=False.")
+        if self.mode != "at_most_once" and any(other.at_most_once for other in getattr(self.tool, "fallback", ())):
+            raise ValueError("This toolset has an at_most_once fallback, so it must stay at_most_once.")
         if self.max_calls is not None:
             _check_number("max_calls", self.max_calls, 0)
         if self.known_name is not None:

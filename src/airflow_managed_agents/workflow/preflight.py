@@ -1,5 +1,6 @@
 """Everything that is checked before the first call, so that nothing is spent on a script that cannot work."""
 
+import builtins
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,7 +16,10 @@ from airflow_managed_agents.workflow.script import Script
 
 _MOST_SHOWN = 10
 # The checker's complaints about things that the sandbox does run.
-_KNOWN_GAPS = re.compile(r"outside of (a|an asynchronous) function|__future__|Module `asyncio` has no member|_wf_stop")
+_KNOWN_GAPS = re.compile(
+    r"outside of (a|an asynchronous) function|__future__|Module `asyncio` has no member|_wf_stop"
+    rf"|Name `({'|'.join(dir(builtins))})` used when not defined"
+)
 # The checker's rules that find no fault, though it reports them as errors.
 _STYLE = ("redundant-", "unused-", "deprecated")
 # A type that is certainly no string. Unions are left out: the checker cannot tell which member it will be.

@@ -106,6 +106,8 @@ class Run:
     def emit(self, event: ev.Event) -> None:
         if self._guard:
             self._guard(event)
+        if isinstance(event, ev.Notice):
+            event.text = mask_secrets(event.text)
         self.history.apply(event)
         if self._recorder and not isinstance(event, ev.CallQueued | ev.Printed):
             self._recorder.add(event)
