@@ -121,4 +121,6 @@ class BlockingRunner(Generic[T]):
                 for straggler in stragglers:
                     straggler.cancel()
                 loop.run_until_complete(asyncio.wait(stragglers, timeout=0.2))
+            # An SDK's streams are async generators, and those left open must be closed while the loop still runs.
+            loop.run_until_complete(asyncio.wait([loop.create_task(loop.shutdown_asyncgens())], timeout=0.2))
             loop.close()

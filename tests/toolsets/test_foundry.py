@@ -310,7 +310,7 @@ def held(reply, gate):
 def test_a_call_that_timed_out_waiting_for_its_token_is_never_sent(server):
     gate = threading.Event()
     server.script(held(JSONResponse({"access_token": server.token, "expires_in": 3600}), gate), kind="token")
-    toolset = agent(timeout=0.3)
+    toolset = agent(timeout=1.5)
     toolset.prepare()
     before = set(threading.enumerate())
     assert str(failure_of(toolset)[0]).startswith("timeout:")

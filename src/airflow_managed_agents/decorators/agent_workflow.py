@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial, update_wrapper
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow.sdk import Context
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
@@ -17,7 +17,6 @@ __all__ = ["agent_workflow_task"]
 class _AgentWorkflowDecoratedOperator(DecoratedOperator, BaseWorkflowOperator):
     custom_operator_name = "@task.agent_workflow"
     template_fields: Sequence[str] = DecoratedOperator.template_fields
-    template_fields_renderers: ClassVar[dict[str, str]] = DecoratedOperator.template_fields_renderers
     shallow_copy_attrs = (*DecoratedOperator.shallow_copy_attrs, *BaseWorkflowOperator.shallow_copy_attrs)
 
     def __init__(

@@ -35,7 +35,6 @@ from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 #: How long polls may fail in a row before the outage is Airflow's to retry.
-_PASSES_TO_CLOSE_A_STREAM = 30
 _OUTAGE_SECONDS = 60.0
 
 
@@ -168,11 +167,6 @@ async def _send(client: Client, request: SendMessageRequest, turn: Turn) -> None
             raise AgentFailed(f"crashed: task {turn.task.id} failed: {excerpt(error)}") from error
         if not (turn.task.id and _outage(error)):  # A task outlives its stream.
             raise
-    finally:
-        # The SDK leaves its inner generators to the event loop, which closes one in every other pass. A loop that
-        # ended right after this call would otherwise warn of each, from Python 3.13 on.
-        for _ in range(_PASSES_TO_CLOSE_A_STREAM):
-            await asyncio.sleep(0)
     if not turn.task.id:
         raise TransientAgentError("The agent's stream ended with no answer and no task.")
 
