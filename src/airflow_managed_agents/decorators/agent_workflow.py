@@ -17,7 +17,7 @@ __all__ = ["agent_workflow_task"]
 class _AgentWorkflowDecoratedOperator(DecoratedOperator, BaseWorkflowOperator):
     custom_operator_name = "@task.agent_workflow"
     template_fields: Sequence[str] = DecoratedOperator.template_fields
-    shallow_copy_attrs = (*DecoratedOperator.shallow_copy_attrs, *BaseWorkflowOperator.shallow_copy_attrs)
+    shallow_copy_attrs = (*DecoratedOperator.shallow_copy_attrs, *BaseWorkflowOperator.shallow_copy_attrs)  # type: ignore[misc]
 
     def __init__(
         self,
