@@ -74,5 +74,5 @@ constraints: .venv/ready
 	@touch $@
 
 .venv-bench/ready: pyproject.toml
-	$(call environment,.venv-bench,$(PYTHON),-e ".[demo]" --group bench)
+	$(call environment,.venv-bench,$(PYTHON),--overrides benchmarks/overrides.txt -e ".[demo]" --group bench)
 	@touch $@
