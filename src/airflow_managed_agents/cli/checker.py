@@ -18,7 +18,7 @@ from airflow_managed_agents.text import one_line
 from airflow_managed_agents.threads import BlockingRunner, in_thread
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.vendor import VendorToolset
-from airflow_managed_agents.workflow.analysis import MODULES, Analysis
+from airflow_managed_agents.workflow.analysis import MODULES, analyse
 from airflow_managed_agents.workflow.catalog import Catalog
 from airflow_managed_agents.workflow.errors import ScriptError, WorkflowError
 from airflow_managed_agents.workflow.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries
@@ -93,7 +93,7 @@ class _AnyAgent(FakeAgent):
 
 
 def _undefined_names(script: Script) -> set[str]:
-    return Analysis(script.tree).free_names.keys() - {*dir(builtins), *MODULES, *EXCEPTION_NAMES}
+    return analyse(script.tree).free_names.keys() - {*dir(builtins), *MODULES, *EXCEPTION_NAMES}
 
 
 async def _check_script(script: Script, catalog: Catalog, inputs: Collection[str]) -> AsyncIterator[Problem]:

@@ -12,7 +12,7 @@ from typing import Any
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
 import airflow_managed_agents.exceptions
-from airflow_managed_agents.workflow.analysis import MODULES, Analysis
+from airflow_managed_agents.workflow.analysis import MODULES, analyse
 from airflow_managed_agents.workflow.errors import ScriptError
 from airflow_managed_agents.workflow.options import EXCEPTION_NAMES
 from airflow_managed_agents.workflow.script import Script
@@ -43,7 +43,7 @@ class FunctionScript:
         self._imports: list[str] = []
         script = self.script(self.signature.parameters)
         outside = {*_globals_read(function.__code__), *function.__code__.co_freevars}
-        for name, uses in Analysis(script.tree).uses.items():
+        for name, uses in analyse(script.tree).uses.items():
             if name not in outside:
                 continue
             value = _global(function, name)

@@ -5,6 +5,7 @@ import builtins
 import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -218,6 +219,12 @@ class Analysis:
                 return True
             node = parent
         return False
+
+
+@lru_cache(maxsize=16)
+def analyse(tree: ast.Module) -> Analysis:
+    """The tree's analysis, which the checks and the rewrite of one script share."""
+    return Analysis(tree)
 
 
 def _evaluated(tree: ast.AST) -> Iterator[ast.AST]:

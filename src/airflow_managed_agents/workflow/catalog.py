@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
+from functools import cached_property
 from typing import Any, Self
 
 from pydantic_ai import RunContext
@@ -49,8 +50,13 @@ class Catalog:
         self._durable = durable
         self._context = context
         self._agents = agents or AgentOptions()
-        # A toolset wants a run's context, though there is no model here to run.
-        self._ctx = ctx or RunContext(deps=None, model=TestModel(), usage=RunUsage())
+        self._outer_ctx = ctx
+
+    @cached_property
+    def _ctx(self) -> RunContext[Any]:
+        # A toolset wants a run's context, though there is no model here to run. A model loads a large price list,
+        # which a workflow of managed agents alone can do without.
+        return self._outer_ctx or RunContext(deps=None, model=TestModel(), usage=RunUsage())
 
     async def add(self, entries: Iterable[WorkflowTool]) -> None:
         try:

@@ -126,10 +126,10 @@ class Driver:
 
     def _take(self, step: Step) -> None:
         """Accept all of a step's requests or none, so that a wrong one costs nothing."""
-        requests = [(ask.future, ask.line, *self._bind(ask)) for ask in _consumed(step.asks)]
+        requests = [(ask.ticket, ask.line, *self._bind(ask)) for ask in _consumed(step.asks)]
         self._run.budget.check(Counter(tool for _, _, tool, _ in requests))
         for sleep in step.sleeps:
-            self._inbox.sleep(self._identities.sleep(sleep.seconds), sleep.future, sleep.seconds)
+            self._inbox.sleep(self._identities.sleep(sleep.seconds), sleep.ticket, sleep.seconds)
         self._broker.accept([self._wish(*request) for request in _consumed(requests)])
 
     def _bind(self, ask: Ask) -> tuple[Tool, Request]:
@@ -143,7 +143,7 @@ class Driver:
         except (TypeError, ValueError) as error:
             raise self._script.error(f"TypeError: {tool.name}: {one_line(str(error))}.", ask.line) from None
 
-    def _wish(self, future: int, line: int | None, tool: Tool, request: Request) -> Wish:
+    def _wish(self, ticket: int, line: int | None, tool: Tool, request: Request) -> Wish:
         parent = None
         if request.key is not None:
             name, call = self._identities.keyed(tool.name, request.key)
@@ -151,7 +151,7 @@ class Driver:
             name, parent = self._identities.call(tool.name, tool.agent, request.arguments, request.conversation)
             call = name
         wish = Wish(name, call, self._run.next_number(), tool, request, line, self._inbox.deliveries, parent)
-        self._inbox.expect(name, future)
+        self._inbox.expect(name, ticket)
         self._run.budget.calls[tool.name] += 1
         self.spent[tool.name] += 1
         self._run.emit(ev.CallQueued(call=call, number=wish.number, tool=tool.name))

@@ -11,7 +11,7 @@ from airflow_managed_agents.workflow.replay import DeliveryOrder, is_sleep
 
 class Delivery(NamedTuple):
     names: list[str]
-    #: By the sandbox's future.
+    #: By ticket.
     results: dict[int, Any]
     #: Whether the journal may lack one of the results.
     unstored: bool
@@ -28,7 +28,7 @@ class Inbox:
         self._order, self._slept, self._emit = order, slept, emit
         self.clock = clock
         self.deliveries = 0
-        self._futures: dict[str, int] = {}  # All that the script still waits for.
+        self._tickets: dict[str, int] = {}  # All that the script still waits for.
         self._results: dict[str, Any] = {}  # Those of them that are ready,
         self._unstored: set[str] = set()  # and of these, the ones that may not be in the journal yet.
         self._due: dict[str, float] = {}  # When each undelivered sleep ends, by the script's clock.
@@ -36,8 +36,8 @@ class Inbox:
         self._time_stands_still = False
         self._changed = asyncio.Event()
 
-    def expect(self, name: str, future: int) -> None:
-        self._futures[name] = future
+    def expect(self, name: str, ticket: int) -> None:
+        self._tickets[name] = ticket
 
     def put(self, name: str, result: Any, *, stored: bool) -> None:
         self._results[name] = result
@@ -49,7 +49,7 @@ class Inbox:
     def take(self, coming: Container[str], busy: bool) -> Delivery | None:
         """Return the next delivery, if there is one yet, and move the clock to its time."""
         while chosen := self._order.take(coming, busy):
-            if names := [name for name in chosen[0] if name in self._futures]:
+            if names := [name for name in chosen[0] if name in self._tickets]:
                 break
         else:
             return None
@@ -58,11 +58,11 @@ class Inbox:
         self.deliveries += 1
         if unstored := not self._unstored.isdisjoint(names):
             self._unstored.clear()  # The write for this delivery takes all of them.
-        return Delivery(names, {self._futures.pop(name): self._results.pop(name) for name in names}, unstored)
+        return Delivery(names, {self._tickets.pop(name): self._results.pop(name) for name in names}, unstored)
 
     @property
     def unanswered_calls(self) -> int:
-        return sum(not is_sleep(name) and name not in self._results for name in self._futures)
+        return sum(not is_sleep(name) and name not in self._results for name in self._tickets)
 
     def wake(self) -> None:
         self._changed.set()
@@ -76,8 +76,8 @@ class Inbox:
     def sleeping(self) -> bool:
         return bool(self._timers)
 
-    def sleep(self, name: str, future: int, seconds: float) -> None:
-        self.expect(name, future)
+    def sleep(self, name: str, ticket: int, seconds: float) -> None:
+        self.expect(name, ticket)
         self._due[name] = self.clock + seconds
         if name in self._slept:
             self.put(name, None, stored=True)
@@ -86,9 +86,9 @@ class Inbox:
 
     def drop_sleeps_except(self, pending: Callable[[], Collection[int]]) -> None:
         """Forget what the sandbox no longer waits for and would refuse: the timeout of a finished ``asyncio.wait``."""
-        futures = set(pending()) if self._due else ()
-        for name in [name for name in self._due if self._futures[name] not in futures]:
-            del self._due[name], self._futures[name]
+        tickets = set(pending()) if self._due else ()
+        for name in [name for name in self._due if self._tickets[name] not in tickets]:
+            del self._due[name], self._tickets[name]
             self._results.pop(name, None)
             if timer := self._timers.pop(name, None):
                 timer.cancel()

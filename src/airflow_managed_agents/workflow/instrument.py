@@ -12,12 +12,14 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from airflow_managed_agents.workflow.analysis import Analysis
+from airflow_managed_agents.workflow.analysis import analyse
+from airflow_managed_agents.workflow.batches import BATCH_SIZE
 from airflow_managed_agents.workflow.script import Script
 
 #: A script cannot define exception classes, so ours are two built-in ones that a sandbox has no other use for.
 STAND_INS: dict[str, type[OSError]] = {"AgentRejected": IsADirectoryError, "AgentFailed": NotADirectoryError}
 ASK = "_wf_ask"
+ASK_BATCH = "_wf_ask_batch"
 #: Line 0 stands for a tool that was called from a place that is not wrapped, as by ``map``.
 UNAWAITED_LINES = "[_wf_line for _wf_line in _wf_open if _wf_open[_wf_line]]"
 #: Monty turns what it cannot hand over into its repr, so the result is tested while it is still inside.
@@ -42,10 +44,10 @@ def _wf_track(line, start, value):
     _wf_open[line] += 1
     return start(value)
 def _wf_fan_out(calls):
-    for index in _wf_range(_wf_len(calls)):
-        name, line, args, kwargs = calls[index]
-        calls[index] = {ask}(name, line, args, kwargs)
-    return calls
+    return [{ask_batch}(calls[start : start + {size}]) for start in _wf_range(0, _wf_len(calls), {size})]
+async def _wf_joined(gathered):
+    batches = await gathered
+    return [answer for batch in batches for answer in batch]
 _wf_tasks = []
 def _wf_task(line, task):
     _wf_tasks.append((line, task))
@@ -76,8 +78,8 @@ _AWAITED_TOOL = """
 async def _wf_{line}_{name}(*args, **kwargs):
     return await {ask}({name!r}, {line}, args, kwargs)
 """
-#: For ``await gather(*[tool(...) for ...])``. A task for each call would take four times the memory, so the calls
-#: are only described until the whole list exists, and are then handed to the host as they are.
+#: For ``await gather(*[tool(...) for ...])``. A task for each call would take many times the memory, so the calls
+#: are only described until the whole list exists, and are then handed to the host in batches.
 _FANNED_OUT_TOOL = """
 def _wf_each_{line}_{name}(*args, **kwargs):
     return ({name!r}, {line}, args, kwargs)
@@ -92,8 +94,7 @@ class Program(NamedTuple):
 
 
 def instrument(script: Script, tools: Collection[str]) -> Program:
-    tree = script.tree
-    analysis = Analysis(tree)
+    tree, analysis = script.tree, analyse(script.tree)
     awaited = analysis.awaited()
     unshadowed = analysis.free_names.keys() & tools
     direct = {
@@ -110,16 +111,16 @@ def instrument(script: Script, tools: Collection[str]) -> Program:
         if isinstance(node, ast.Attribute) and node.attr == "__name__" and isinstance(node.value, ast.Call)
     ]
     wraps += [(call, f"_wf_task({call.lineno}, ", ")") for call in analysis.calls_of("create_task")]
-    fan_outs = {
-        name: branches
-        for name, branches in _fan_outs(tree, awaited.intersection(analysis.calls_of("gather")))
-        if name in direct
-    }
-    wraps += [(branches, "_wf_fan_out(", ")") for branches in fan_outs.values()]
-    wraps += [(name, f"_wf_{'each_' * (name in fan_outs)}{name.lineno}_", "") for name in direct]
+    fanned_out = set()
+    for gather, branches, name in _fan_outs(tree, awaited.intersection(analysis.calls_of("gather"))):
+        if name in direct:
+            fanned_out.add(name)
+            wraps += [(gather, "_wf_joined(", ")"), (branches, "_wf_fan_out(", ")")]
+    wraps += [(name, f"_wf_{'each_' * (name in fanned_out)}{name.lineno}_", "") for name in direct]
     lines = sorted({call.lineno for call in calls})
     names = {stand_in.__name__: name for name, stand_in in STAND_INS.items()}
-    prelude = _PRELUDE.format(ask=ASK, names=names, counts=dict.fromkeys([0, *lines], 0))
+    counts = dict.fromkeys([0, *lines], 0)
+    prelude = _PRELUDE.format(ask=ASK, ask_batch=ASK_BATCH, size=BATCH_SIZE, names=names, counts=counts)
     prelude += "".join(_LINE.format(line=line) for line in lines)
     prelude += "".join(_TOOL.format(name=name) for name in tools)
     for line, name in sorted({(name.lineno, name.id) for name in direct}):
@@ -139,12 +140,12 @@ def _results(tree: ast.Module) -> Iterator[ast.expr]:
             pending.extend(ast.iter_child_nodes(node))
 
 
-def _fan_outs(tree: ast.Module, gathers: set[ast.expr]) -> Iterator[tuple[ast.expr, ast.expr]]:
-    """Yield the function and the comprehension of each ``gather(*[function(...) for ...])``."""
+def _fan_outs(tree: ast.Module, gathers: set[ast.expr]) -> Iterator[tuple[ast.expr, ast.expr, ast.expr]]:
+    """Yield each ``gather(*[function(...) for ...])`` with its comprehension and its function."""
     for node in gathers - _in_strings(tree):
         match node:
             case ast.Call(_, [ast.Starred(ast.ListComp(ast.Call(function)) as branches)], []):
-                yield function, branches
+                yield node, branches, function
 
 
 def _in_strings(tree: ast.Module) -> set[ast.AST]:

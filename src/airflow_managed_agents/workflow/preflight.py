@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from airflow_managed_agents.text import one_line
-from airflow_managed_agents.workflow.analysis import Analysis, Finding
+from airflow_managed_agents.workflow.analysis import Finding, analyse
 from airflow_managed_agents.workflow.catalog import Catalog
 from airflow_managed_agents.workflow.errors import ScriptError, WorkflowError
 from airflow_managed_agents.workflow.options import EXCEPTION_NAMES, check_name
@@ -51,7 +51,7 @@ async def find_problems(
 
     :param stubs: The tools' declarations, if the caller has more exact ones than each tool's own.
     """
-    analysis = Analysis(script.tree)
+    analysis = analyse(script.tree)
     known = {*catalog.names, *inputs}
     findings = analysis.findings(catalog.tools, known)
     probes = list(analysis.probes(known))

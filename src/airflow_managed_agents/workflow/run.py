@@ -17,7 +17,7 @@ from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow import preflight, replay
-from airflow_managed_agents.workflow.analysis import Analysis, Finding
+from airflow_managed_agents.workflow.analysis import Finding, analyse
 from airflow_managed_agents.workflow.budgets import Budget
 from airflow_managed_agents.workflow.catalog import Catalog
 from airflow_managed_agents.workflow.dispatch import Dispatcher
@@ -183,7 +183,7 @@ class Run:
             self.emit(ev.Notice(text=f"{script.where(finding.line)}: {finding.message}", warning=True))
 
     async def _prepare_tools(self, script: Script) -> None:
-        named = Analysis(script.tree).free_names
+        named = analyse(script.tree).free_names
         for name, tool in self.catalog.tools.items():
             if name in named:
                 await in_thread(tool.prepare)

@@ -20,7 +20,8 @@ import pydantic_monty as monty
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
 from airflow_managed_agents.threads import SerialThread
-from airflow_managed_agents.workflow.instrument import ASK, STAND_INS, Program
+from airflow_managed_agents.workflow.batches import BATCH_SIZE, Batches, ticket
+from airflow_managed_agents.workflow.instrument import ASK, ASK_BATCH, STAND_INS, Program
 
 MAX_PRINTED_BYTES = 2**20
 _SHORTEST_ROUND_TRIP = 100e-6
@@ -30,9 +31,9 @@ _SHORTEST_SLEEP = 0.02
 
 
 class Ask(NamedTuple):
-    """A tool call that the script awaits. ``future`` is the sandbox's name for it."""
+    """A tool call that the script awaits. Its result is given by ``ticket``."""
 
-    future: int
+    ticket: int
     tool: str
     line: int | None
     args: tuple[Any, ...]
@@ -40,7 +41,7 @@ class Ask(NamedTuple):
 
 
 class Sleep(NamedTuple):
-    future: int
+    ticket: int
     seconds: float
 
 
@@ -86,6 +87,7 @@ class Sandbox:
         self._busy = False
         self._sessions = ExitStack()
         self._state: Any = None
+        self._batches = Batches()
         self._seconds = self._slept = 0.0
         self._printed: list[str] = []
         self._room = MAX_PRINTED_BYTES
@@ -123,22 +125,25 @@ class Sandbox:
             session.feed_run(program.prelude, inputs=dict(STAND_INS))
             return session.feed_start(program.source, inputs=inputs, print_callback=self._print)
 
-        self._seconds = self._slept = 0.0
+        self._batches, self._seconds, self._slept = Batches(), 0.0, 0.0
         return await self._on_thread(self._advance, feed, now, room)  # type: ignore[no-any-return]
 
     async def deliver(self, results: Mapping[int, Any], now: float, room: int) -> Step:
-        """Give the script values and exceptions, by future. After ``time.sleep`` there are none to give."""
+        """Give the script values and exceptions, by ticket. After ``time.sleep`` there are none to give."""
+        ended = self._batches.settle(results)
+        if results and not ended:
+            return Step()
 
         def resume() -> Any:
             if isinstance(self._state, monty.FunctionSnapshot):
                 return self._state.resume({"return_value": None})
-            return self._state.resume({future: _settled(result) for future, result in results.items()})
+            return self._state.resume({future: _settled(result) for future, result in ended.items()})
 
         return await self._on_thread(self._advance, resume, now, room)  # type: ignore[no-any-return]
 
     def pending(self) -> list[int]:
-        """The futures that the waiting script can still be given."""
-        return list(self._state.pending_call_ids)
+        """The tickets of the sleeps that the waiting script can still be given, among others."""
+        return list(map(ticket, self._state.pending_call_ids))
 
     async def evaluate(self, code: str) -> Any:
         """Run a snippet among the finished script's variables."""
@@ -239,15 +244,18 @@ class Sandbox:
             return state.resume()
         name, args = state.function_name, state.args
         if not state.is_os_function:
-            if name != ASK or tuple(map(type, args)) != (str, int, tuple, dict):
+            if name == ASK and _is_call(args):
+                step.asks.append(_ask(ticket(state.call_id), args))
+            elif name == ASK_BATCH and _is_batch(args):
+                step.asks += map(_ask, self._batches.open(state.call_id, len(args[0])), args[0])
+            else:
                 return state.resume({"exc_type": "NameError", "message": f"name {name!r} is not defined"})
-            step.asks.append(Ask(state.call_id, args[0], max(args[1], 0) or None, args[2], args[3]))
             return state.resume({"future": ...})
         if name in ("asyncio.sleep", "time.sleep"):
             self._slept += max(_SHORTEST_SLEEP, args[0])
         match name:
             case "asyncio.sleep":
-                step.sleeps.append(Sleep(state.call_id, args[0]))
+                step.sleeps.append(Sleep(ticket(state.call_id), args[0]))
                 return state.resume({"future": ...})
             case "time.sleep":
                 step.blocked_for = args[0]
@@ -294,6 +302,20 @@ class Sandbox:
         for name, stand_in in STAND_INS.items():
             kind, message = (text.replace(stand_in.__name__, name) for text in (kind, message))
         return Raised(kind, message, lines)
+
+
+def _is_call(call: object) -> bool:
+    """A script can call the host's functions itself, with anything."""
+    return isinstance(call, tuple) and tuple(map(type, call)) == (str, int, tuple, dict)
+
+
+def _is_batch(args: tuple[Any, ...]) -> bool:
+    return tuple(map(type, args)) == (list,) and 0 < len(args[0]) <= BATCH_SIZE and all(map(_is_call, args[0]))
+
+
+def _ask(ticket: int, call: tuple[Any, ...]) -> Ask:
+    tool, line, args, kwargs = call
+    return Ask(ticket, tool, max(line, 0) or None, args, kwargs)
 
 
 def _settled(result: Any) -> Any:
