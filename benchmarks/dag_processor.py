@@ -1,14 +1,13 @@
 """
-Times the parse of one Dag file with the Dag processor's own functions: ``python -m benchmarks.dag_processor FILE``.
+Times the parse of Dag files with the Dag processor's own functions: ``python -m benchmarks.dag_processor FILE...``.
 
-Like the processor, it forks for each parse. So a file pays for its imports every time, but for those that start
-with ``airflow.``, which the processor does once beforehand.
+Like the processor, it forks for each parse. So a file pays for its imports every time, but for those that the
+processor does once beforehand: its plugins', and the file's own that start with ``airflow.``.
 """
 
 import gc
 import json
 import multiprocessing
-import runpy
 import statistics
 import sys
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 import airflow.dag_processing.manager  # noqa: F401  What the real parent has loaded.
 import structlog
 from airflow.dag_processing.processor import DagFileParseRequest, _parse_file, _pre_import_airflow_modules
+from airflow.listeners.listener import get_listener_manager
 
 
 def _parse(file: Path) -> float:
@@ -36,22 +36,21 @@ def _forked_parse(file: Path) -> float:
         return child.submit(_parse, file).result() * 1000
 
 
-def _typical(file: Path) -> float:
-    """The median of up to five parses: a short one is easily disturbed."""
-    times = [_forked_parse(file)]
-    while len(times) < 5 and sum(times) < 500:
-        times.append(_forked_parse(file))
-    return statistics.median(times)
+def _typical(files: list[Path], rounds: int) -> list[float]:
+    """The median for each file. They take turns, since a short parse is easily disturbed."""
+    times = [[_forked_parse(file) for file in files] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def main(file: Path) -> None:
-    sample = {"parse_cold": _typical(file)}
-    _pre_import_airflow_modules(str(file), structlog.get_logger())
-    sample["parse"] = _typical(file)
-    runpy.run_path(str(file))
-    sample["parse_warm"] = _typical(file)
-    file.with_suffix(".json").write_text(json.dumps(sample))
+def main(files: list[Path]) -> None:
+    cold = _typical(files, 1)
+    sys.argv[1:] = ["dag-processor"]
+    get_listener_manager()  # The processor's job asks for it as it starts, and that loads the plugins.
+    for file in files:
+        _pre_import_airflow_modules(str(file), structlog.get_logger())
+    for file, without, default in zip(files, cold, _typical(files, 25), strict=True):
+        file.with_suffix(".json").write_text(json.dumps({"parse": default, "parse_cold": without}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(list(map(Path, sys.argv[1:])))

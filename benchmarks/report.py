@@ -24,7 +24,6 @@ FIGURES = {
     "after_kill": ("Paid again after a kill", ",.0f"),
     "parse": ("Default settings, ms", ",.0f"),
     "parse_cold": ("No pre-import, ms", ",.0f"),
-    "parse_warm": ("All imports done, ms", ",.0f"),
 }
 _PACKAGES = (
     "airflow-provider-managed-agents",

@@ -3,10 +3,8 @@
 import json
 import subprocess
 import sys
-from functools import partial
 
-from benchmarks.meter import Sample
-from benchmarks.results import Table, Target, Unfinished, collect, ratio
+from benchmarks.results import Row, Table, Target, ratio
 from benchmarks.rig import Rig
 
 _FILE = '''
@@ -35,7 +33,6 @@ _OURS = {
     "imports": "from airflow_managed_agents import AgentWorkflowOperator",
     "task": 'AgentWorkflowOperator(task_id=region, toolsets=[agent], script=SCRIPT.replace("REGION", region))',
 }
-_PRE_IMPORTED = {**_OURS, "imports": f"import airflow.providers.common.ai.toolsets.managed_agent\n{_OURS['imports']}"}
 _THEIRS = {
     "imports": "from airflow.providers.common.ai.operators.agent import AgentOperator",
     "task": 'AgentOperator(task_id=region, toolsets=[agent], prompt=SCRIPT.replace("REGION", region), llm_conn_id="m")',
@@ -44,21 +41,17 @@ _THEIRS = {
 
 def parse(rig: Rig) -> list[Table]:
     """A Dag file with 50 tasks, parsed as Airflow's Dag processor does it."""
-
-    def trial(parts: dict[str, str]) -> Sample:
-        file = rig.folder() / "claims.py"
+    ours, theirs = rows = [Row("This provider"), Row("AgentOperator")]
+    files = [rig.folder() / "claims.py" for _ in rows]
+    for file, parts in zip(files, (_OURS, _THEIRS), strict=True):
         file.write_text(_FILE.format(**parts))
-        command = [sys.executable, "-m", "benchmarks.dag_processor", str(file)]
+    for _ in range(rig.repeats):
+        command = [sys.executable, "-m", "benchmarks.dag_processor", *files]
         done = subprocess.run(command, capture_output=True, text=True, timeout=180, check=False)
-        if done.returncode:
-            raise Unfinished(done.stderr[-200:])
-        return json.loads(file.with_suffix(".json").read_text())
-
-    files = {"This provider": _OURS, "This provider, common.ai imported": _PRE_IMPORTED, "AgentOperator": _THEIRS}
-    *ours, theirs = rows = collect({label: partial(trial, parts) for label, parts in files.items()}, rig.repeats)
-    texts = ("Parse time, against AgentOperator's", "The same, where a Dag file imports common.ai")
-    targets = [
-        Target(text, ratio(row.median("parse"), theirs.median("parse")), 1.1)
-        for text, row in zip(texts, ours, strict=True)
-    ]
-    return [Table("Parsing a Dag file with 50 tasks", ["parse", "parse_cold", "parse_warm"], rows, targets)]
+        for row, file in zip(rows, files, strict=True):
+            if done.returncode:
+                row.unfinished = " ".join(done.stderr.split())[-200:]
+            else:
+                row.samples.append(json.loads(file.with_suffix(".json").read_text()))
+    targets = [Target("Parse time, against AgentOperator's", ratio(ours.median("parse"), theirs.median("parse")), 1.1)]
+    return [Table("Parsing a Dag file with 50 tasks", ["parse", "parse_cold"], rows, targets)]
