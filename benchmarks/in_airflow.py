@@ -22,7 +22,9 @@ Fault = Literal["503", "kill"] | None
 #: Tasks at once. Only task mapping uses more than one, and it is out of CPU well before this.
 SLOTS = 8
 _TRIAL_SECONDS = 600
+# Asking the API server takes from the cores that the trial runs on, so it is asked often only once there is a reading.
 _POLL_SECONDS = 0.5
+_POLL_SECONDS_WHILE_MEASURING = 15
 # Every task is forked from a process that has imported every contender, so none pays for imports.
 _PRELOAD = ("benchmarks.contenders.operators", "airflow.providers.snowflake.hooks.snowflake")
 
@@ -60,7 +62,7 @@ class AirflowTrials:
 
     def _watch(self, run: DagRun, folder: Path, kill_after: int | None) -> float:
         """Wait for the run to succeed, and return the peak memory of its sandboxes."""
-        deadline, next_poll, sandbox = time.monotonic() + _TRIAL_SECONDS, 0.0, 0.0
+        deadline, polled, sandbox = time.monotonic() + _TRIAL_SECONDS, 0.0, 0.0
         while (now := time.monotonic()) < deadline:
             pids = [int(file.stem) for file in folder.glob("*.pid")]
             if kill_after and pids and self._agents.tally().paid > kill_after:
@@ -68,14 +70,15 @@ class AirflowTrials:
                 kill_after = None
             if pids and run.dag_id != "mapping":
                 sandbox = max(sandbox, sandbox_memory(max(pids)))
-            if now > next_poll:
+            measuring = pids and not any(folder.glob("[0-9]*.json"))
+            if now > polled + (_POLL_SECONDS_WHILE_MEASURING if measuring else _POLL_SECONDS):
                 self._airflow.check()
-                state, next_poll = run.api.call("GET", run.path)["state"], now + _POLL_SECONDS
+                state, polled = run.api.call("GET", run.path)["state"], now
                 if state == "failed":
                     raise Unfinished(self._last_words(run))
                 if state == "success":
                     return sandbox
-            time.sleep(0.02 if kill_after else 0.1)
+            time.sleep(0.02 if kill_after else 0.25)
         run.api.call("PATCH", run.path, json={"state": "failed"})
         raise Unfinished(f"no result within {_TRIAL_SECONDS} s")
 
