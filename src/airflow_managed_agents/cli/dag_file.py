@@ -12,7 +12,7 @@ from typing import Any
 from airflow.sdk import DAG
 from airflow.sdk.definitions._internal.contextmanager import DagContext
 
-from airflow_managed_agents.operators.base import BaseWorkflowOperator, _opened
+from airflow_managed_agents.operators.base import BaseWorkflowOperator, unwrapped
 
 
 @dataclass
@@ -58,7 +58,7 @@ def _describe(task: Any, lines: list[str]) -> Task:
     line = next((number for number, text in enumerate(lines, 1) if mention.search(text)), 1)
     if not task.is_mapped:
         return Task(task.task_id, line, isinstance(task, BaseWorkflowOperator), vars(task), {})
-    options = {name: _opened(value) for name, value in task.partial_kwargs.items()}
+    options = {name: unwrapped(value) for name, value in task.partial_kwargs.items()}
     expand_input = task.expand_input
     if hasattr(task, "python_callable"):
         options["python_callable"], expand_input = task.python_callable, task.op_kwargs_expand_input

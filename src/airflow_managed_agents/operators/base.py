@@ -53,10 +53,11 @@ class _Live:
 
 def mappable(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return an operator's arguments in a form that a mapped task can hold."""
-    return {name: _Live(_opened(value)) if name in _LIVE_ARGUMENTS else value for name, value in arguments.items()}
+    return {name: _Live(unwrapped(value)) if name in _LIVE_ARGUMENTS else value for name, value in arguments.items()}
 
 
-def _opened(argument: Any) -> Any:
+def unwrapped(argument: Any) -> Any:
+    """Undo :func:`mappable` for one argument."""
     return argument.value if isinstance(argument, _Live) else argument
 
 
@@ -86,7 +87,7 @@ class BaseWorkflowOperator(BaseOperator):
             raise ValueError(f'on_clear must be "auto", "resume" or "restart", not {on_clear!r}.')
         if not isinstance(durable, bool):
             raise ValueError(f"durable must be True or False, not {durable!r}.")
-        self.toolsets: Toolsets = _opened(toolsets)
+        self.toolsets: Toolsets = unwrapped(toolsets)
         self.durable = durable
         self.on_clear = on_clear
         self.max_calls = max_calls
@@ -94,7 +95,7 @@ class BaseWorkflowOperator(BaseOperator):
         self.max_tokens = max_tokens
         self.throttle_wait = throttle_wait
         self.max_failures = max_failures
-        self.on_event: Observer | None = _opened(on_event)
+        self.on_event: Observer | None = unwrapped(on_event)
         self.resource_limits = resource_limits
         self._runner: BlockingRunner[Any] | None = None
         self._killed = False
