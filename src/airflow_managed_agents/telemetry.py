@@ -8,12 +8,6 @@ from opentelemetry import trace
 from airflow_managed_agents.workflow import events as ev
 
 
-def _outcome(event: ev.CallAnswered | ev.CallFailed) -> str:
-    if isinstance(event, ev.CallFailed):
-        return event.outcome
-    return "rejected" if event.misfit else "answered"
-
-
 class Metrics:
     """An observer that feeds Airflow's ``Stats``."""
 
@@ -26,7 +20,7 @@ class Metrics:
         elif isinstance(event, ev.CallReplayed):
             stats.incr("managed_agents.calls", tags=self._tags_of(event, outcome="replayed"))
         elif isinstance(event, ev.CallAnswered | ev.CallFailed):
-            tags = self._tags_of(event, outcome=_outcome(event))
+            tags = self._tags_of(event, outcome=event.outcome)
             stats.incr("managed_agents.calls", tags=tags)
             stats.timing("managed_agents.call_duration", timedelta(seconds=event.seconds), tags=tags)
             for kind, count in (("input", event.input_tokens), ("output", event.output_tokens)):
@@ -67,11 +61,11 @@ class Spans:
                 "managed_agents.fallback": event.agent,
             }
             span.set_attributes({name: value for name, value in reported.items() if value})
-            _end(span, event, _outcome(event), failed=_outcome(event) != "answered")
+            _end(span, event, event.outcome, failed=event.outcome != "answered")
         elif isinstance(event, ev.RunEnded):
             for unfinished in self._calls.values():
                 _end(unfinished, event, "abandoned", failed=True)
-            _end(self._run, event, event.outcome, failed=event.outcome != "succeeded")
+            _end(self._run, event, event.outcome, failed=event.outcome in ("failed", "stopped"))
 
     def _begin(self, event: ev.RunStarted) -> None:
         self._tools = event.tools

@@ -31,7 +31,7 @@ def note(text):
 
 def read(store, up_to=9):
     """The texts of the notices, and what is damaged."""
-    events = streams.read(store.get, up_to).for_replay()
+    events = list(streams.read(store.get, up_to).for_replay())
     return [e.text for e in events if e.kind == "notice"], [e.problem for e in events if e.kind == "damaged"]
 
 
@@ -107,7 +107,7 @@ def test_expiry_is_noticed_for_as_long_as_any_key_is_left():
         del store.values[key]
         assert read(store)[1], key
     store.values.clear()
-    assert streams.read(store.get, 2).for_replay() == []
+    assert list(streams.read(store.get, 2).for_replay()) == []
 
 
 @pytest.mark.parametrize("next_try", [1, 2])
@@ -162,3 +162,27 @@ def test_the_record_of_a_try_that_was_not_durable_is_not_replayed_and_may_expire
     assert read(store) == (["b"], [])
     del store.values["managed-agents/try-1/0"]
     assert read(store) == (["b"], [])
+
+
+def test_very_many_events_go_in_several_writes_and_come_back_in_order():
+    store, texts = MemoryStore(), [str(number) for number in range(2 * format.EVENTS_A_WRITE + 1)]
+    begin(store, 1).append(list(map(note, texts)))
+    assert read(store) == (texts, [])
+    assert len(streams.read_stream(store.get, "try-1").content) == 1 + 3
+
+
+def test_a_whole_write_that_cannot_be_decoded_is_damage():
+    store = two_tries()
+    store.values[streams.part_key("try-2", 1)] = format.seal({"index": 0, "count": 1, "data": "AAAA"})
+    texts, (problem,) = read(store)
+    assert texts == ["a", BIG, "b"]
+    assert problem.startswith("managed-agents/try-2/1 holds what this release cannot read")
+
+
+def test_a_first_try_looks_for_no_settlement():
+    store, asked = MemoryStore(), []
+    streams.read(lambda key: asked.append(key) or store.get(key), 1)
+    assert [key for key in asked if "try-1" not in key] == []
+    begin(store, 1)
+    settle(store, 0, after_try=1)
+    assert streams.read(store.get, 1).settlements.parts == 1

@@ -49,7 +49,7 @@ def test_it_resumes_with_no_call_sent(task, saved):
 
 
 def test_every_kind_of_event_in_it_is_read(task, saved):
-    events = task.stored().for_replay()
+    events = list(task.stored().for_replay())
     assert {event.kind for event in events} == {
         *("run_started", "run_ended", "script_started", "edition_named", "script_ended", "notice", "remembered"),
         *("call_started", "remote_run_started", "call_answered", "call_failed", "call_replayed"),

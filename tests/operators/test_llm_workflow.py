@@ -301,7 +301,7 @@ class TestApproval:
         ti.model.turns[1:] = [[write('await ask("x")'), write('await ask("y")')], 'await ask("x")', 'await ask("z")']
         ti.pause()
         assert ('```python\nawait ask("x")\n```' in ti.request.body, ask.prompts) == (True, [])
-        assert ti.record(1).outcome != "succeeded"
+        assert ti.record(1).outcome == "paused"
 
         assert ti.answer() == "done"
 

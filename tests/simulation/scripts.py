@@ -37,6 +37,14 @@ READING = {
         return brief(await asyncio.gather(*[call(ask, f"{w} {i} {x}") for i in range(n)]))""",
     "uncaught": """
         return brief(await asyncio.gather(*[call(ask, f"{w} {i} {x}", catch=False) for i in range(n)]))""",
+    "batches": """
+        entries = [{"prompt": f"{w} {i} {x}", "needed": True, "answer": None} for i in range(n + 2)]
+        log.extend(entries)
+        answers = await asyncio.gather(*[ask(entry["prompt"]) for entry in entries])
+        for entry, answer in zip(entries, answers):
+            entry["answer"] = answer
+        shared.extend(answers)
+        return brief(answers)""",
     "chains": """
         async def chain(i):
             return await call(search, w + await call(ask, f"{w} {i} {x}"))

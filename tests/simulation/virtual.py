@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pydantic_monty as monty
 
 from airflow_managed_agents.journal import format
-from airflow_managed_agents.workflow import dispatch, driver, recorder, run, sandbox
+from airflow_managed_agents.workflow import dispatch, driver, instrument, recorder, run, sandbox
 
 EPOCH = 1_800_000_000.0
 #: The try on whose behalf the running code acts.
@@ -76,12 +76,14 @@ class _SharedPool(nullcontext):
 @contextmanager
 def quick_tries():
     """Cut what a try spends before its script starts, none of which has a part in replay."""
-    instrument = functools.lru_cache(driver.instrument)
+    cached = functools.lru_cache(driver.instrument)
     with (
         monty.Monty(min_processes=0, max_processes=16) as pool,
         patch.object(monty, "Monty", lambda **options: _SharedPool(pool)),
         patch.object(run.Run, "_check", _no_checks),
-        patch.object(driver, "instrument", lambda script, tools: instrument(script, tuple(tools))),
+        patch.object(driver, "instrument", lambda script, tools: cached(script, tuple(tools))),
+        # So that a few calls make several batches.
+        patch.object(instrument, "BATCH_SIZE", 2),
         # With inline threads a worker is never busy when its sandbox closes.
         patch.object(sandbox, "os", types.SimpleNamespace(kill=lambda pid, signal: None)),
     ):
@@ -107,6 +109,9 @@ def virtual(seed):
         patch.object(sandbox.Sandbox, "deliver", watched_deliver),
         # With small parts most writes have several, and can be torn.
         patch.object(format, "PART_SIZE", rng.choice([200, format.PART_SIZE, format.PART_SIZE])),
+        # What otherwise only a very large fan-out meets.
+        patch.object(format, "EVENTS_A_WRITE", rng.choice([2, format.EVENTS_A_WRITE, format.EVENTS_A_WRITE])),
+        patch.object(dispatch, "MOST_UNSTORED", rng.choice([3, dispatch.MOST_UNSTORED, dispatch.MOST_UNSTORED])),
     ]
     with ExitStack() as stack:
         for replacement in replacements:

@@ -339,6 +339,13 @@ class TestAtMostOnce:
         assert task.run({"p": "new words"}) == "new words#2"
         assert task.run({"p": "old words"}) == "old words#1"
 
+    def test_a_call_from_before_its_agent_was_marked_holds_and_is_quoted_too(self):
+        task = Task("await ticket(p)", [agent("ticket")])
+        task.run({"p": "old words"})
+        task.toolsets = [ticket := desk()]
+        fails(task, ReplayError, {"p": "new words"}, match=r"(?s)new words.*old words")
+        assert ticket.prompts == []
+
     @pytest.mark.parametrize(
         "watch",
         ["while not t.done(): await asyncio.sleep(0.01)", "await asyncio.wait([t], timeout=0.01)", "await ask('a')"],

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_managed_agents.authoring.helpers import Helper
+from airflow_managed_agents.workflow.errors import Paused
 
 NO_OTHER = "Only one script may run in this task, and a person has been shown another. Conclude with what you have."
 
@@ -24,9 +25,7 @@ class Proposal:
     turns: list[Any] = field(default_factory=list)
 
 
-class ApprovalNeeded(BaseException):
-    """Ends a run that has neither succeeded nor failed."""
-
+class ApprovalNeeded(Paused):
     def __init__(self, proposal: Proposal) -> None:
         super().__init__()
         self.proposal = proposal

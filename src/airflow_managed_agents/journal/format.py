@@ -7,9 +7,8 @@ Every later release must read what this module writes. ``tests/journal/fixtures`
 import base64
 import dataclasses
 import json
-import sys
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from airflow_managed_agents.workflow import events as ev
@@ -17,7 +16,8 @@ from airflow_managed_agents.workflow import events as ev
 VERSION = 1
 #: With its envelope, a part stays under the 65,535 bytes at which the state store warns.
 PART_SIZE = 60_000
-_ROWS_AT_A_TIME = 1000
+#: A write is decoded whole, and the start of a replay can put 100,000 events into one batch.
+EVENTS_A_WRITE = 5000
 
 _CLASSES = [cls for cls in vars(ev).values() if isinstance(cls, type) and isinstance(getattr(cls, "kind", 0), str)]
 _BY_KIND: dict[str, type[ev.Event]] = {cls.kind: cls for cls in _CLASSES}  # type: ignore[attr-defined]
@@ -31,23 +31,36 @@ class Unreadable(ValueError):
     """A stored value that cannot be trusted. The text completes "Part N of try M ..."."""
 
 
+class TooNew(Unreadable):
+    """A later release wrote the value."""
+
+
 def encode(events: Iterable[ev.Event], *, durable: bool) -> list[dict[str, Any]]:
-    """Return one write's parts."""
+    """Return the parts of one write, or of several if there are very many events."""
     kept = [event for event in events if durable or not isinstance(event, _REPLAY_EVENTS)]
-    if not kept:
-        return []
-    packer = zlib.compressobj(1)
-    packed = [packer.compress(piece.encode()) for piece in _json_array(kept, durable)]
-    text = base64.b64encode(b"".join([*packed, packer.flush()])).decode()
+    starts = range(0, len(kept), EVENTS_A_WRITE)
+    return [part for start in starts for part in _parts(kept[start : start + EVENTS_A_WRITE], durable)]
+
+
+def _parts(events: Sequence[ev.Event], durable: bool) -> list[dict[str, Any]]:
+    # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
+    rows = json.dumps([_row(event, durable) for event in events], separators=(",", ":"))
+    text = base64.b64encode(zlib.compress(rows.encode(), 1)).decode()
     pieces = [text[start : start + PART_SIZE] for start in range(0, len(text), PART_SIZE)]
     return [seal({"index": index, "count": len(pieces), "data": piece}) for index, piece in enumerate(pieces)]
 
 
-def decode(parts: Sequence[dict[str, Any]]) -> list[ev.Event]:
-    """Return the events of one whole write, given its unsealed parts."""
+def decode(parts: Sequence[dict[str, Any]], names: dict[str, str] | None = None) -> list[ev.Event]:
+    """
+    Return the events of one whole write, given its unsealed parts.
+
+    :param names: Shared between writes, so that a call's name is in memory once. ``sys.intern`` would keep it for
+        good on Python 3.12, in the API server too.
+    """
+    names = {} if names is None else names
     try:
         rows = json.loads(zlib.decompress(base64.b64decode("".join(part["data"] for part in parts))))
-        return [_event(row) for row in rows]
+        return [_event(row, names) for row in rows]
     except (ValueError, KeyError, TypeError, zlib.error) as error:
         raise Unreadable(f"holds what this release cannot read ({error!r})") from error
 
@@ -60,7 +73,7 @@ def unseal(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict) or not isinstance(value.get("version"), int) or value["version"] < 1:
         raise Unreadable("is damaged, or is kept in a custom state store backend")
     if value["version"] > VERSION:
-        raise Unreadable(f"has format {value['version']}, and this release reads up to {VERSION}; upgrade the provider")
+        raise TooNew(f"has format {value['version']}, and this release reads up to {VERSION}; upgrade the provider")
     content = {name: item for name, item in value.items() if name not in ("version", "checksum")}
     if value.get("checksum") != _checksum(content):
         raise Unreadable("is damaged")
@@ -71,20 +84,12 @@ def _checksum(content: dict[str, Any]) -> str:
     return f"{zlib.crc32(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):08x}"
 
 
-def _json_array(events: Sequence[ev.Event], durable: bool) -> Iterator[str]:
-    """Yield one JSON array in pieces: a replay can put 100,000 events into a single write."""
-    for start in range(0, len(events), _ROWS_AT_A_TIME):
-        rows = [_row(event, durable) for event in events[start : start + _ROWS_AT_A_TIME]]
-        # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
-        yield ("," if start else "[") + json.dumps(rows, separators=(",", ":"))[1:-1]
-    yield "]"
-
-
-def _event(row: dict[str, Any]) -> ev.Event:
-    # A call's name stands in three events and more, and need be in memory only once.
-    for name in ("call", "tool"):
-        if isinstance(row.get(name), str):
-            row[name] = sys.intern(row[name])
+def _event(row: dict[str, Any], names: dict[str, str]) -> ev.Event:
+    for field in ("call", "tool"):
+        if isinstance(name := row.get(field), str):
+            row[field] = names.setdefault(name, name)
+    if isinstance(calls := row.get("calls"), list):
+        row["calls"] = [names.setdefault(name, name) if isinstance(name, str) else name for name in calls]
     return _BY_KIND[row.pop("kind")](**row)
 
 

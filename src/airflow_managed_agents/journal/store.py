@@ -2,7 +2,7 @@
 
 import shlex
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -51,7 +51,7 @@ class StoredJournal:
         self._keep = False
         self._writes_to_head = 0
 
-    def load(self) -> list[ev.Event]:
+    def load(self) -> Iterable[ev.Event]:
         # This try's own stream too: a task that waited for a person goes on under the same number.
         stored = streams.read(self._store.get, self._try_number)
         self._sizes = stored.sizes()

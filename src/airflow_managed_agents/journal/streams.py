@@ -6,9 +6,9 @@ A stream's ``head`` says how many parts it has at least, and how many the try fo
 that is gone is noticed, though heads are written far less often than parts.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.workflow import events as ev
@@ -39,12 +39,39 @@ def last_try(keys: Iterable[str]) -> int:
     return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
 
+class _Write(NamedTuple):
+    last_key: str
+    parts: list[dict[str, Any]]
+
+
 @dataclass
 class Stream:
-    events: list[ev.Event] = field(default_factory=list)
+    """Iterating decodes one write at a time, so that a replay never has all events of all tries in memory."""
+
+    content: list[ev.Event | _Write] = field(default_factory=list)
     #: The index of the next part to write.
     parts: int = 0
     durable: bool = True
+
+    def __iter__(self) -> Iterator[ev.Event]:
+        return self.decoded({})
+
+    def decoded(self, names: dict[str, str]) -> Iterator[ev.Event]:
+        for item in self.content:
+            if isinstance(item, ev.Event):
+                yield item
+                continue
+            try:
+                yield from format.decode(item.parts, names)
+            except format.Unreadable as error:
+                yield _damaged(item.last_key, error)
+
+    @property
+    def events(self) -> list[ev.Event]:
+        """All of them, which then stay decoded."""
+        events = list(self)
+        self.content = list(events)
+        return events
 
 
 @dataclass
@@ -54,17 +81,17 @@ class Stored:
     tries: dict[int, Stream]
     settlements: Stream
 
-    def for_replay(self) -> list[ev.Event]:
+    def for_replay(self) -> Iterator[ev.Event]:
         """The events of the durable tries, each try followed by what was settled after it."""
-        events: list[ev.Event] = []
+        names: dict[str, str] = {}
         settled = [event for event in self.settlements.events if isinstance(event, ev.Settled)]
         for number, stream in self.tries.items():
             if stream.durable:
-                events += stream.events
-            elif any(isinstance(e, ev.RunEnded) and e.outcome == "succeeded" for e in stream.events):
-                events.append(ev.RunEnded(outcome="succeeded"))
-            events += [event for event in settled if event.after_try == number]
-        return events + [event for event in self.settlements.events if isinstance(event, ev.Damaged)]
+                yield from stream.decoded(names)
+            elif any(isinstance(event, ev.RunEnded) and event.outcome == "succeeded" for event in stream):
+                yield ev.RunEnded(outcome="succeeded")
+            yield from (event for event in settled if event.after_try == number)
+        yield from (event for event in self.settlements if isinstance(event, ev.Damaged))
 
     def sizes(self) -> dict[str, int]:
         streams = {try_stream(number): stream for number, stream in self.tries.items() if stream.durable}
@@ -86,8 +113,10 @@ def read(get: Get, up_to_try: int) -> Stored:
         name = try_stream(number)
         stream = tries[number] = read_stream(get, name, expected.get(name, 0))
         stream.durable = heads[number].get("durable", stream.durable)
-        if problem := heads[number].get("problem"):
-            stream.events.append(ev.Damaged(problem=problem))
+        if damage := heads[number].get("damage"):
+            stream.content.append(damage)
+    if up_to_try == 1 and not tries[1].parts:  # Nothing can have been settled yet, and each read delays the first call.
+        return Stored(tries, Stream())
     return Stored(tries, read_stream(get, SETTLEMENTS, expected.get(SETTLEMENTS, 0)))
 
 
@@ -102,21 +131,25 @@ def read_stream(get: Get, name: str, expected: int = 0) -> Stream:
         else:
             stream.parts = max(stream.parts, index + 1)
             if missing:
-                stream.events.append(_lost(name, missing[0]))
+                stream.content.append(_lost(name, missing[0]))
                 missing, write = [], []
             try:
                 part = format.unseal(value)
                 # A write whose last parts are absent was torn, and never happened.
                 write = [*write, part] if part["index"] else [part]
                 if len(write) == part["count"]:
-                    stream.events += format.decode(write)
+                    stream.content.append(_Write(part_key(name, index), write))
             except (format.Unreadable, KeyError) as error:
-                stream.events.append(ev.Damaged(problem=f"{part_key(name, index)} {error}"))
+                stream.content.append(_damaged(part_key(name, index), error))
         index += 1
     if missing[0] < expected:
-        stream.events.append(_lost(name, missing[0]))
-    stream.durable = next((e.durable for e in stream.events if isinstance(e, ev.RunStarted)), True)
+        stream.content.append(_lost(name, missing[0]))
+    stream.durable = next((e.durable for e in stream if isinstance(e, ev.RunStarted)), True)
     return stream
+
+
+def _damaged(key: str, error: Exception) -> ev.Damaged:
+    return ev.Damaged(problem=f"{key} {error}", too_new=isinstance(error, format.TooNew))
 
 
 def _lost(name: str, index: int) -> ev.Damaged:
@@ -127,4 +160,4 @@ def _read_head(get: Get, name: str) -> dict[str, Any]:
     try:
         return {} if (value := get(head_key(name))) is None else format.unseal(value)
     except format.Unreadable as error:
-        return {"problem": f"{head_key(name)} {error}"}
+        return {"damage": _damaged(head_key(name), error)}

@@ -95,7 +95,7 @@ class Try:
     number: int
     durable: bool
     resumed: bool = False
-    outcome: Literal["running", "succeeded", "failed", "stopped", "interrupted"] = "interrupted"
+    outcome: Literal["running", "succeeded", "failed", "stopped", "paused", "interrupted"] = "interrupted"
     started_at: float = 0.0
     #: The time of its last event.
     ended_at: float = 0.0
@@ -183,7 +183,7 @@ def _update(row: CallRow, event: ev.CallEvent) -> None:
             row.scope, row.line, row.why, row.reattached = event.scope, event.line, event.why, event.reattached
             row.arguments, row.key, row.conversation = event.arguments, event.key, event.conversation
         case ev.CallAnswered():
-            row.state, row.outcome = ("rejected", "rejected") if event.misfit else ("sent", "answered")
+            row.state, row.outcome = "rejected" if event.misfit else "sent", event.outcome
             row.answer, row.error = event.answer, event.misfit
         case ev.CallFailed():
             row.state, row.outcome = _STATE_AFTER.get(event.outcome, "failed"), event.outcome

@@ -70,11 +70,11 @@ def read(values: Mapping[str, Any], task: TaskState) -> View:
     if any(isinstance(value, dict) and _REFERENCE in value for value in own):
         return View(task, custom_backend=True)
     stored = streams.read(values.get, task.try_number)
-    view = View(task, history=History(stored.for_replay()), next_settlement=stored.settlements.parts)
+    view = View(task, next_settlement=stored.settlements.parts)
     settled = [event for event in stored.settlements.events if isinstance(event, ev.Settled)]
     latest: dict[str, CallRow] = {}
     for number, stream in stored.tries.items():
-        if not all(isinstance(event, ev.Damaged) for event in stream.events):
+        if not all(isinstance(event, ev.Damaged) for event in stream):
             running = task.state == "running" and number == task.try_number
             view.tries.append(fold(number, stream.events, durable=stream.durable, running=running))
             _link(view.tries[-1], latest)
@@ -83,7 +83,8 @@ def read(values: Mapping[str, Any], task: TaskState) -> View:
                 row = latest[event.call]
                 row.settled = row.settled if row.settled and event.action == "release" else event
     for stream in (*stored.tries.values(), stored.settlements):
-        view.damage += [event.problem for event in stream.events if isinstance(event, ev.Damaged)]
+        view.damage += [event.problem for event in stream if isinstance(event, ev.Damaged)]
+    view.history = History(stored.for_replay())
 
     if view.tries and not view.tries[-1].durable:
         view.next_try = NOT_DURABLE

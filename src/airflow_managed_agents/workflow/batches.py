@@ -2,7 +2,7 @@
 Lets one future of the sandbox stand for many calls of a fan-out. Nothing here does I/O.
 
 Each future costs a round trip to the sandbox, and each delivery costs time for every future that is pending. The
-rest of the engine sees no batch: it gives each call its result, by a *ticket* that names the future and the place in it.
+rest of the engine sees no batch: it gives each call its result by a *ticket*, which names a future and a place in it.
 """
 
 from collections.abc import Iterable, Mapping

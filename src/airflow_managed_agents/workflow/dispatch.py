@@ -34,6 +34,9 @@ _LONGEST_BACKOFF = 20.0
 # A frozen worker may wake to find its task given to another. Airflow then refuses its writes, so no call leaves
 # unless a write that began this recently was accepted. The monotonic clock would miss a paused machine.
 _TRUSTED_SECONDS = 10.0
+# No call leaves while more events than this, about two for each call, wait for a write. Tools that answer at once
+# would otherwise keep the journal's thread from ever running, and a kill would lose all of their answers.
+MOST_UNSTORED = 2000
 
 
 @dataclass(slots=True, eq=False)
@@ -85,12 +88,13 @@ class Dispatcher:
         budget: Budget,
         emit: Callable[[ev.Event], None],
         commit: Callable[[], Awaitable[None]],
+        unstored: Callable[[], int],
         journal_id: str,
         *,
         durable: bool,
     ) -> None:
         self._options, self._budget = options, budget
-        self._emit, self._commit = emit, commit
+        self._emit, self._commit, self._unstored = emit, commit, unstored
         self._journal_id, self._durable = journal_id, durable
         self._lanes: dict[Tool, _Lane] = {}
         self._flights: dict[Call, tuple[asyncio.Task[None], AgentCall]] = {}
@@ -198,7 +202,7 @@ class Dispatcher:
         self._emit(start)
         began = clock()
         try:
-            if self._durable and (start.at_most_once or start.conversation is not None or now > self._trusted_until):
+            if self._durable and self._needs_a_write(start):
                 await self._commit()
                 self._trusted_until = now + _TRUSTED_SECONDS
             began, call.left = clock(), True
@@ -220,6 +224,10 @@ class Dispatcher:
             call.result = call.tool.result_of(ev.CallAnswered(call="", number=0, tool="", answer=answer))
             misfit = str(call.result) if isinstance(call.result, Exception) else None
             self._end(call, remote, ev.CallAnswered, clock() - began, answer=answer, misfit=misfit)
+
+    def _needs_a_write(self, start: ev.CallStarted) -> bool:
+        marked = start.at_most_once or start.conversation is not None
+        return marked or start.at > self._trusted_until or self._unstored() > MOST_UNSTORED
 
     def _fail(self, call: Call, remote: AgentCall, error: Exception, seconds: float) -> None:
         failure = _classify(call.tool, error, remote)

@@ -47,3 +47,7 @@ class ReplayError(WorkflowError):
 
 class JournalUnavailable(RuntimeError):
     """The journal could not be read or written. Airflow retries the task."""
+
+
+class Paused(BaseException):
+    """Ends a run that has neither succeeded nor failed, and goes on when a person has answered."""

@@ -137,6 +137,11 @@ class CallAnswered(CallEnded):
     answer: Any = None
     misfit: str | None = None
 
+    @property
+    def outcome(self) -> Literal["answered", "rejected"]:
+        """What the script sees."""
+        return "rejected" if self.misfit else "answered"
+
 
 @_event
 class CallFailed(CallEnded):
@@ -241,7 +246,7 @@ class ScriptEnded(Event):
 @_event
 class RunEnded(Event):
     kind = "run_ended"
-    outcome: Literal["succeeded", "failed", "stopped"]
+    outcome: Literal["succeeded", "failed", "stopped", "paused"]
     error: str | None = None
     #: Whether another try could help.
     retryable: bool = False
@@ -253,6 +258,8 @@ class Damaged(Event):
 
     kind = "damaged"
     problem: str
+    #: A later release wrote the part, and could read it.
+    too_new: bool = False
 
 
 Observer = Callable[[Event], object]

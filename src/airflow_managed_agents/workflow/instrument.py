@@ -43,8 +43,9 @@ def _wf_track(line, start, value):
         return value
     _wf_open[line] += 1
     return start(value)
-def _wf_fan_out(calls):
-    return [{ask_batch}(calls[start : start + {size}]) for start in _wf_range(0, _wf_len(calls), {size})]
+def _wf_fan_out(name, line, keywords, rows):
+    starts = _wf_range(0, _wf_len(rows), {size})
+    return [{ask_batch}(name, line, keywords, rows[start : start + {size}]) for start in starts]
 async def _wf_joined(gathered):
     batches = await gathered
     return [answer for batch in batches for answer in batch]
@@ -82,7 +83,7 @@ async def _wf_{line}_{name}(*args, **kwargs):
 #: are only described until the whole list exists, and are then handed to the host in batches.
 _FANNED_OUT_TOOL = """
 def _wf_each_{line}_{name}(*args, **kwargs):
-    return ({name!r}, {line}, args, kwargs)
+    return (*args, *kwargs.values())
 """
 
 
@@ -91,6 +92,13 @@ class Program(NamedTuple):
 
     prelude: str
     source: str
+
+
+class _FanOut(NamedTuple):
+    gather: ast.expr
+    branches: ast.ListComp
+    function: ast.Name
+    keywords: tuple[str, ...]
 
 
 def instrument(script: Script, tools: Collection[str]) -> Program:
@@ -112,10 +120,11 @@ def instrument(script: Script, tools: Collection[str]) -> Program:
     ]
     wraps += [(call, f"_wf_task({call.lineno}, ", ")") for call in analysis.calls_of("create_task")]
     fanned_out = set()
-    for gather, branches, name in _fan_outs(tree, awaited.intersection(analysis.calls_of("gather"))):
-        if name in direct:
-            fanned_out.add(name)
-            wraps += [(gather, "_wf_joined(", ")"), (branches, "_wf_fan_out(", ")")]
+    for gather, branches, tool, keywords in _fan_outs(tree, awaited.intersection(analysis.calls_of("gather"))):
+        if tool in direct:
+            fanned_out.add(tool)
+            fan_out = f"_wf_fan_out({tool.id!r}, {tool.lineno}, {keywords!r}, "
+            wraps += [(gather, "_wf_joined(", ")"), (branches, fan_out, ")")]
     wraps += [(name, f"_wf_{'each_' * (name in fanned_out)}{name.lineno}_", "") for name in direct]
     lines = sorted({call.lineno for call in calls})
     names = {stand_in.__name__: name for name, stand_in in STAND_INS.items()}
@@ -140,12 +149,13 @@ def _results(tree: ast.Module) -> Iterator[ast.expr]:
             pending.extend(ast.iter_child_nodes(node))
 
 
-def _fan_outs(tree: ast.Module, gathers: set[ast.expr]) -> Iterator[tuple[ast.expr, ast.expr, ast.expr]]:
-    """Yield each ``gather(*[function(...) for ...])`` with its comprehension and its function."""
+def _fan_outs(tree: ast.Module, gathers: set[ast.expr]) -> Iterator[_FanOut]:
+    """Yield each ``gather(*[function(...) for ...])`` whose keywords are written out."""
     for node in gathers - _in_strings(tree):
         match node:
-            case ast.Call(_, [ast.Starred(ast.ListComp(ast.Call(function)) as branches)], []):
-                yield node, branches, function
+            case ast.Call(_, [ast.Starred(ast.ListComp(ast.Call(ast.Name() as name, _, given)) as branches)], []):
+                if len(keywords := tuple(keyword.arg for keyword in given if keyword.arg)) == len(given):
+                    yield _FanOut(node, branches, name, keywords)
 
 
 def _in_strings(tree: ast.Module) -> set[ast.AST]:

@@ -1,12 +1,13 @@
 """Gets a run's events into its journal: in order, in few writes, and off the event loop."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from airflow_managed_agents.threads import SerialThread
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.errors import JournalUnavailable
+from airflow_managed_agents.workflow.replay import History
 
 # How long an event may wait for a write that something else asks for.
 _PAID_WORK_SECONDS = 0.1
@@ -16,7 +17,7 @@ _OTHER_SECONDS = 2.0
 class Journal(Protocol):
     """Where events are kept. ``load`` and ``append`` block, and are called from one thread."""
 
-    def load(self) -> list[ev.Event]:
+    def load(self) -> Iterable[ev.Event]:
         """Return the events of earlier durable tries, in order, with ``Damaged`` where some are lost."""
 
     def append(self, events: Sequence[ev.Event]) -> None:
@@ -39,9 +40,9 @@ class Recorder:
         self._write: asyncio.Task[JournalUnavailable | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    async def load(self) -> list[ev.Event]:
+    async def load(self) -> History:
         try:
-            return await self._thread.run(self._journal.load)
+            return await self._thread.run(lambda: History(self._journal.load()))
         except Exception as error:
             raise JournalUnavailable(f"The journal could not be read: {error!r}") from error
 
@@ -50,6 +51,10 @@ class Recorder:
         self._added += 1
         urgent = self._durable and isinstance(event, ev.CallEnded | ev.RemoteRunStarted)
         self._write_within(_PAID_WORK_SECONDS if urgent else _OTHER_SECONDS)
+
+    @property
+    def unstored(self) -> int:
+        return self._added - self._stored
 
     async def commit(self) -> None:
         """Return once every event so far is stored."""

@@ -153,6 +153,7 @@ class History:
     def _forget(self) -> None:
         self.first_try: ev.RunStarted | None = None
         self.damage: list[str] = []
+        self.too_new = False
         self.records: dict[str, Record] = {}
         self.slept: set[str] = set()
         self.remembered: dict[str, Any] = {}
@@ -201,6 +202,7 @@ class History:
                 self.succeeded = event.outcome == "succeeded"
             case ev.Damaged():
                 self.damage.append(event.problem)
+                self.too_new |= event.too_new
 
     def _begin_try(self, event: ev.RunStarted) -> None:
         if not event.resumed:
@@ -287,6 +289,12 @@ class History:
     def _drop_turns(self, conversation: Conversation) -> None:
         for call in self._turns.pop(conversation, ()):
             self.records.pop(call, None)
+
+    def drop_arguments(self, *, but: Container[str]) -> None:
+        """Free the recorded prompts. Replay needs none, and errors quote only those of at-most-once tools."""
+        for record in self.records.values():
+            if not record.start.at_most_once and record.start.tool not in but:
+                record.start.arguments = None
 
     def order(self, scope: str) -> list[ev.Delivered]:
         return self._orders.get(scope, [])

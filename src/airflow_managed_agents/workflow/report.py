@@ -99,10 +99,7 @@ class Report:
 
     def _call_ended(self, event: ev.CallAnswered | ev.CallFailed) -> None:
         start = self._in_flight.pop(event.call, None)
-        if isinstance(event, ev.CallFailed):
-            outcome, error = event.outcome, event.error
-        else:
-            outcome, error = ("rejected", event.misfit) if event.misfit else ("answered", "")  # type: ignore[assignment]
+        outcome, error = event.outcome, event.error if isinstance(event, ev.CallFailed) else event.misfit or ""
         if start is None or outcome == "unsent":
             return
         tokens = event.input_tokens + event.output_tokens
@@ -149,7 +146,7 @@ class Report:
 
     def _run_ended(self, event: ev.RunEnded) -> None:
         self._ended = True
-        verdict = {"succeeded": "succeeded", "failed": "failed", "stopped": "was stopped"}[event.outcome]
+        verdict = {"stopped": "was stopped", "paused": "paused for a person"}.get(event.outcome, event.outcome)
         advice = "" if event.outcome != "failed" else f" A retry {'can' if event.retryable else 'cannot'} help."
         self._say(f"Workflow {verdict} after {event.at - self._began:.1f} s.{advice}")
         if self._rows:

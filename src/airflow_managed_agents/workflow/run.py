@@ -22,7 +22,7 @@ from airflow_managed_agents.workflow.budgets import Budget
 from airflow_managed_agents.workflow.catalog import Catalog
 from airflow_managed_agents.workflow.dispatch import Dispatcher
 from airflow_managed_agents.workflow.driver import Driver, StartOver
-from airflow_managed_agents.workflow.errors import JournalUnavailable, ReplayError
+from airflow_managed_agents.workflow.errors import JournalUnavailable, Paused, ReplayError
 from airflow_managed_agents.workflow.options import Options, WorkflowTool
 from airflow_managed_agents.workflow.recorder import Journal, Recorder
 from airflow_managed_agents.workflow.report import Logger, Report
@@ -30,6 +30,7 @@ from airflow_managed_agents.workflow.sandbox import Raised, Sandbox
 from airflow_managed_agents.workflow.script import Script
 
 _LAST_WRITE_WHEN_STOPPED = 0.5
+_UNRECORDED = (ev.CallQueued, ev.Printed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +110,7 @@ class Run:
         if isinstance(event, ev.Notice):
             event.text = mask_secrets(event.text)
         self.history.apply(event)
-        if self._recorder and not isinstance(event, ev.CallQueued | ev.Printed):
+        if self._recorder and not isinstance(event, _UNRECORDED):
             self._recorder.add(event)
         for position, observer in enumerate(self._observers):
             try:
@@ -123,6 +124,9 @@ class Run:
         """In a durable run, return once every event so far is stored."""
         if self._recorder and self._host.durable:
             await self._recorder.commit()
+
+    def _unstored(self) -> int:
+        return self._recorder.unstored if self._recorder else 0
 
     def command(self, verb: str, *options: str) -> str:
         return self._host.journal.command(verb, *options) if self._host.journal else f"managed-agents {verb}"
@@ -139,6 +143,8 @@ class Run:
 
         :param checked: The script has passed :meth:`check_strictly`.
         """
+        if not scope:  # A model's scripts have one, and the model is shown their recorded calls.
+            self.history.drop_arguments(but=self.catalog.at_most_once)
         source = mask_secrets(script.source)
         started = partial(ev.ScriptStarted, scope=scope, filename=script.filename, first_line=script.first_line)
         self.emit(started(source=source))
@@ -196,9 +202,9 @@ class Run:
         if recorder:
             resources.callback(recorder.close)
         if recorder and host.durable:
-            self.history = replay.History(await recorder.load())
+            self.history = await recorder.load()
             opening = replay.open_try(self.history, host.try_number, host.max_tries, host.on_clear, guarded)
-            if opening.action == "refuse" and "upgrade the provider" in opening.reason:
+            if opening.action == "refuse" and self.history.too_new:
                 raise ReplayError(f"{opening.reason} Nothing is sent. Clear the task once this worker is upgraded.")
             if opening.action == "refuse":
                 raise ReplayError(
@@ -223,7 +229,9 @@ class Run:
                 tools=self.catalog.describe(),
             )
         )
-        self.dispatcher = Dispatcher(self.options, self.budget, self.emit, self.commit, self.seed, durable=host.durable)
+        self.dispatcher = Dispatcher(
+            self.options, self.budget, self.emit, self.commit, self._unstored, self.seed, durable=host.durable
+        )
         if opening:
             price = ", which repeats its at-most-once calls" if self.history.holds_at_most_once else ""
             advice = f" To start afresh{price}, run: {self.command('reset')}" if resumed else ""
@@ -249,13 +257,13 @@ class Run:
             retryable = classify_by_type(error).bucket is Bucket.TRANSIENT
             self.emit(ev.RunEnded(outcome="failed", error=text[:8000], retryable=retryable))
         else:
-            self.emit(ev.RunEnded(outcome="stopped", retryable=True))
+            self.emit(ev.RunEnded(outcome="paused" if isinstance(error, Paused) else "stopped", retryable=True))
         if self._recorder is None:
             return
         if error is None and self._host.durable:
             await self._recorder.commit()
             return
-        patience = None if isinstance(error, Exception | None) else _LAST_WRITE_WHEN_STOPPED
+        patience = None if isinstance(error, Exception | Paused | None) else _LAST_WRITE_WHEN_STOPPED
         with suppress(JournalUnavailable, TimeoutError):
             await asyncio.wait_for(self._recorder.commit(), patience)
 

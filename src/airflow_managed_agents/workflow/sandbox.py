@@ -10,7 +10,7 @@ import json
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -244,10 +244,11 @@ class Sandbox:
             return state.resume()
         name, args = state.function_name, state.args
         if not state.is_os_function:
-            if name == ASK and _is_call(args):
-                step.asks.append(_ask(ticket(state.call_id), args))
-            elif name == ASK_BATCH and _is_batch(args):
-                step.asks += map(_ask, self._batches.open(state.call_id, len(args[0])), args[0])
+            # A script can call these functions itself, with anything.
+            if name == ASK and tuple(map(type, args)) == (str, int, tuple, dict):
+                step.asks.append(Ask(ticket(state.call_id), args[0], max(args[1], 0) or None, args[2], args[3]))
+            elif name == ASK_BATCH and tuple(map(type, args)) == (str, int, tuple, list) and _fit(args[2], args[3]):
+                step.asks += self._batch(state.call_id, *args)
             else:
                 return state.resume({"exc_type": "NameError", "message": f"name {name!r} is not defined"})
             return state.resume({"future": ...})
@@ -268,6 +269,11 @@ class Sandbox:
                 moment, zone = datetime.fromtimestamp(now, UTC), args[0] if args else None
                 return state.resume({"return_value": moment.astimezone(zone) if zone else moment.replace(tzinfo=None)})
         return state.resume_not_handled()
+
+    def _batch(self, future: int, tool: str, line: int, keywords: tuple[str, ...], rows: list[Any]) -> Iterator[Ask]:
+        for number, row in zip(self._batches.open(future, len(rows)), rows, strict=True):
+            split = len(row) - len(keywords)
+            yield Ask(number, tool, max(line, 0) or None, row[:split], dict(zip(keywords, row[split:], strict=True)))
 
     def _print(self, stream: str, text: str) -> None:
         if self._room < 0:
@@ -304,18 +310,13 @@ class Sandbox:
         return Raised(kind, message, lines)
 
 
-def _is_call(call: object) -> bool:
-    """A script can call the host's functions itself, with anything."""
-    return isinstance(call, tuple) and tuple(map(type, call)) == (str, int, tuple, dict)
-
-
-def _is_batch(args: tuple[Any, ...]) -> bool:
-    return tuple(map(type, args)) == (list,) and 0 < len(args[0]) <= BATCH_SIZE and all(map(_is_call, args[0]))
-
-
-def _ask(ticket: int, call: tuple[Any, ...]) -> Ask:
-    tool, line, args, kwargs = call
-    return Ask(ticket, tool, max(line, 0) or None, args, kwargs)
+def _fit(keywords: tuple[Any, ...], rows: list[Any]) -> bool:
+    """Whether these make a batch. A row has one call's positional arguments, then a value for each keyword."""
+    return (
+        0 < len(rows) <= BATCH_SIZE
+        and all(isinstance(keyword, str) for keyword in keywords)
+        and all(isinstance(row, tuple) and len(row) >= len(keywords) for row in rows)
+    )
 
 
 def _settled(result: Any) -> Any:

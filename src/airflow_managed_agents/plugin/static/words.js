@@ -14,6 +14,7 @@ export const OUTCOMES = {
   succeeded: "succeeded",
   failed: "failed",
   stopped: "was stopped",
+  paused: "paused for a person",
   interrupted: "ended abruptly",
 };
 
