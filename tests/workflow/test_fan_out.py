@@ -81,13 +81,19 @@ except AgentRejected as refusal:
     assert run(script, ask) == ["content_filter: ask refused the prompt.", "re 7"]
 
 
-def test_an_uncaught_failure_names_the_line():
+def test_calls_and_an_uncaught_failure_name_the_line():
+    events = []
     with pytest.raises(AgentRejected, match=r"line 2: await asyncio\.gather"):
-        run(FAN_OUT, last_first({BATCH_SIZE: Fail.REJECTED}))
+        run(FAN_OUT, last_first({BATCH_SIZE: Fail.REJECTED}), on_event=events.append)
+    assert {event.line for event in events if event.kind == "call_started"} == {2}
 
 
 def test_a_fan_out_can_be_a_branch_beside_a_sleep():
-    script = "await asyncio.gather(asyncio.gather(*[ask(str(n)) for n in range(count)]), asyncio.sleep(0.01), ask('1'))"
+    script = f"""async def branch():
+    return {FAN_OUT}
+async def nap():
+    await asyncio.sleep(0.01)
+await asyncio.gather(branch(), nap(), ask('1'))"""
     assert run(script, last_first()) == [[f"re {n}" for n in range(SEVERAL)], None, "re 1"]
 
 

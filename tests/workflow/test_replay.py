@@ -433,7 +433,9 @@ class TestStore:
             guarded = Task("await ticket('a')", [ticket := desk()])
             guarded.run()
             guarded.store.values[f"managed-agents/try-1/{index}"] = harm
-            fails(guarded, ReplayError, match="upgrade" if harm == {"version": 2} else "managed-agents reset")
+            fails(
+                guarded, ReplayError, match="worker is upgraded" if harm == {"version": 2} else "managed-agents reset"
+            )
             assert ticket.prompts == ["a"]
         plain = Task("await ask('a')", [agent()])
         plain.run()
