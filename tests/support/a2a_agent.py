@@ -9,7 +9,7 @@ An A2A agent on loopback: a2a-sdk's own server, behind a gateway that checks a t
 import asyncio
 import json
 import uuid
-from collections import defaultdict, deque
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from a2a.helpers import new_task_from_user_message
@@ -22,6 +22,8 @@ from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill, 
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse
+
+from tests.support.scripted import ScriptedServer, echo
 
 _KINDS = {"GetTask": "poll", "tasks/get": "poll", "CancelTask": "cancel", "tasks/cancel": "cancel"}
 # A handler that is collected while a task waits for input runs that task's clean-up inside the garbage
@@ -71,10 +73,6 @@ def stream_reply(*chunks, cut=False, ping=False):
     return app
 
 
-async def echo(prompt):
-    return f"echo: {prompt}"
-
-
 class _Executor(AgentExecutor):
     def __init__(self, server):
         self.server = server
@@ -104,7 +102,7 @@ class _Executor(AgentExecutor):
         await TaskUpdater(event_queue, context.task_id, context.context_id).cancel()
 
 
-class A2AServer:
+class A2AServer(ScriptedServer):
     """
     One agent. It serves every version and binding, and its card offers the one that is asked for.
 
@@ -121,14 +119,12 @@ class A2AServer:
         self.reset()
 
     def reset(self):
-        #: The prompt of each run that started; in step with it, the run's task and the turns before it.
-        self.prompts, self.tasks, self.histories = [], [], []
+        super().reset()
+        #: In step with ``prompts``: the run's task and the turns before it.
+        self.tasks, self.histories = [], []
         self.contexts = defaultdict(list)
         #: The ids of the tasks that were stopped.
         self.cancelled = []
-        self.requests = []
-        self.in_flight = self.max_in_flight = 0
-        self._scripted = defaultdict(deque)
         self.forget_tasks()
 
     def forget_tasks(self):
@@ -137,32 +133,9 @@ class A2AServer:
         routes = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
         self._agent = Starlette(routes=routes + create_rest_routes(handler, enable_v0_3_compat=True))
 
-    def script(self, *replies, kind="run"):
-        """Answer the next requests of one kind with these ASGI apps, such as ``error_reply``."""
-        self._scripted[kind].extend(replies)
-
-    def count(self, kind="run"):
-        return sum(seen.kind == kind for seen in self.requests)
-
     def connection(self, port):
         """The Airflow connection's fields."""
         return {"conn_type": "http", "host": "127.0.0.1", "port": port, "password": self.token}
-
-    async def work(self, prompt):
-        self.in_flight += 1
-        self.max_in_flight = max(self.max_in_flight, self.in_flight)
-        try:
-            return await self.respond(prompt)
-        finally:
-            self.in_flight -= 1
-
-    @property
-    def app(self):
-        async def app(scope, receive, send):
-            if scope["type"] == "http":
-                await self._gateway(scope, receive, send)
-
-        return app
 
     async def _gateway(self, scope, receive, send):
         request, path = Request(scope, receive), scope["path"]

@@ -10,7 +10,6 @@ import json
 import re
 import tempfile
 import uuid
-from collections import defaultdict, deque
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +25,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from airflow_managed_agents.demo.loopback import serve
+from tests.support.scripted import ScriptedServer, echo
 
 AGENT_NAME = "analyst"
 CLIENT_SECRET = "dummy-client-secret"
@@ -56,11 +56,7 @@ def error_reply(status, code="error", message="It went wrong.", headers=None):
     return JSONResponse({"error": {"code": code, "message": message}}, status, headers)
 
 
-async def echo(prompt):
-    return f"echo: {prompt}"
-
-
-class FoundryServer:
+class FoundryServer(ScriptedServer):
     """
     One agent that serves both protocols.
 
@@ -79,20 +75,12 @@ class FoundryServer:
         self.reset()
 
     def reset(self):
-        #: The prompt of each run that started; in step with it, the run's session and the turns before it.
-        self.prompts, self.sessions, self.histories = [], [], []
+        super().reset()
+        #: In step with ``prompts``: the run's session and the turns before it.
+        self.sessions, self.histories = [], []
         #: The prompts of the Responses runs that were stopped.
         self.cancelled = []
-        self.requests, self.token_requests = [], 0
-        self.in_flight = self.max_in_flight = 0
-        self._scripted = defaultdict(deque)
-
-    def script(self, *replies, kind="run"):
-        """Answer the next requests of one kind (``token`` too) with ASGI apps, such as ``error_reply``."""
-        self._scripted[kind].extend(replies)
-
-    def count(self, kind="run"):
-        return sum(seen.kind == kind for seen in self.requests)
+        self.token_requests = 0
 
     def connection(self, port):
         """The Airflow connection's fields. It has no credentials, so use it only with ``environment``."""
@@ -116,14 +104,6 @@ class FoundryServer:
         with tempfile.TemporaryDirectory() as tmp, serve(self.app, authority=authority) as port:
             authority.cert_pem.write_to_path(ca_file := Path(tmp, "ca.pem"))
             yield self.connection(port), self.environment(port, ca_file)
-
-    @property
-    def app(self):
-        async def app(scope, receive, send):
-            if scope["type"] == "http":
-                await self._gateway(scope, receive, send)
-
-        return app
 
     async def _gateway(self, scope, receive, send):
         request = Request(scope, receive)
@@ -171,12 +151,7 @@ class FoundryServer:
         self.prompts.append(prompt)
         self.sessions.append(session)
         self.histories.append(history)
-        self.in_flight += 1
-        self.max_in_flight = max(self.max_in_flight, self.in_flight)
-        try:
-            return await self.respond(prompt)
-        finally:
-            self.in_flight = max(self.in_flight - 1, 0)  # A run may outlast a reset.
+        return await self.work(prompt)
 
     async def _run_response(self, request, context, cancellation_signal):
         prompt = await context.get_input_text()

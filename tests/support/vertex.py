@@ -11,7 +11,6 @@ import asyncio
 import functools
 import json
 import uuid
-from collections import defaultdict, deque
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -23,6 +22,8 @@ from google.adk.runners import InMemoryRunner
 from google.genai import types
 from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
+
+from tests.support.scripted import ScriptedServer, echo
 
 ENGINE = "projects/my-project/locations/us-central1/reasoningEngines/42"
 USAGE = types.GenerateContentResponseUsageMetadata(
@@ -73,10 +74,6 @@ def says(*parts, **fields):
     return LlmResponse(content=types.Content(role="model", parts=parts), **fields)
 
 
-async def echo(prompt):
-    return f"echo: {prompt}"
-
-
 @functools.cache
 def _private_key():
     key = rsa.generate_private_key(public_exponent=65537, key_size=2048)
@@ -94,7 +91,7 @@ class _Model(BaseLlm):
         yield answer if isinstance(answer, LlmResponse) else says(answer)
 
 
-class VertexServer:
+class VertexServer(ScriptedServer):
     """
     One engine, with a custom agent's ``query`` method and an ADK agent's methods.
 
@@ -108,22 +105,13 @@ class VertexServer:
         self.reset()
 
     def reset(self):
-        #: The prompt of each run that started, and the texts that came before the last in each model request.
-        self.prompts, self.histories = [], []
-        self.requests = []
-        self.in_flight = self.max_in_flight = 0
-        self._scripted = defaultdict(deque)
+        super().reset()
+        #: The texts that came before the last in each model request.
+        self.histories = []
         self.deploy(LlmAgent(name="analyst", model=self.model))
 
     def deploy(self, agent):
         self._runner = InMemoryRunner(agent, app_name="engine")
-
-    def script(self, *replies, kind="run"):
-        """Answer the next requests of one kind with these ASGI apps, such as ``error_reply``."""
-        self._scripted[kind].extend(replies)
-
-    def count(self, kind="run"):
-        return sum(seen.kind == kind for seen in self.requests)
 
     def connection(self, port):
         """The Airflow connection's fields: a service account whose tokens come from this server."""
@@ -145,25 +133,12 @@ class VertexServer:
             "api_endpoint": f"http://127.0.0.1:{port}",
         }
 
-    async def work(self, prompt):
-        self.in_flight += 1
-        self.max_in_flight = max(self.max_in_flight, self.in_flight)
-        try:
-            return await self.respond(prompt)
-        finally:
-            self.in_flight -= 1
+    async def _gateway(self, scope, receive, send):
+        reply = await self._reply_to(Request(scope, receive))
+        with suppress(_Broken):
+            await reply(scope, receive, send)
 
-    @property
-    def app(self):
-        async def app(scope, receive, send):
-            if scope["type"] == "http":
-                reply = await self._gateway(Request(scope, receive))
-                with suppress(_Broken):
-                    await reply(scope, receive, send)
-
-        return app
-
-    async def _gateway(self, request):
+    async def _reply_to(self, request):
         path = request.url.path
         body = await request.body() if path == "/token" else await request.json()
         kind = "token" if path == "/token" else "session" if "session" in body["class_method"] else "run"

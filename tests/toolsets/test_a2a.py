@@ -18,12 +18,13 @@ from starlette.responses import HTMLResponse, JSONResponse
 
 from airflow_managed_agents import Workflow
 from airflow_managed_agents.demo.loopback import serve
-from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, RunLost, TerminalAgentError
+from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.a2a import A2AAgentToolset, _client
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.failures import Bucket
 from tests.support.a2a_agent import A2AServer, error_reply, event, rpc_error, stream_reply
+from tests.support.scripted import replies
+from tests.support.verdicts import verdict
 
 NO, MAYBE, YES = Reached.NO, Reached.MAYBE, Reached.YES
 WORKING = event(task={"id": "t1", "contextId": "c1", "status": {"state": "TASK_STATE_WORKING"}})
@@ -81,25 +82,7 @@ def reattach(toolset, call):
 
 
 def outcome(toolset, call=None):
-    """Return a failed call's error, what it means in one word, and whether it reached the agent."""
-    with pytest.raises(Exception) as raised:  # noqa: PT011
-        reattach(toolset, call) if call and call.run_id else ask(toolset, call=call)
-    error, failure = raised.value, toolset.classify(raised.value)
-    if isinstance(error, AgentRejected | AgentFailed):
-        return error, str(error).partition(":")[0], failure.reached
-    assert isinstance(error, TerminalAgentError) == (failure.bucket is Bucket.TERMINAL)
-    return error, "throttle" if failure.throttled else failure.bucket.value, failure.reached
-
-
-def replies(*answers):
-    remaining = list(answers)
-
-    async def respond(prompt):
-        if isinstance(answer := remaining.pop(0), Exception):
-            raise answer
-        return answer
-
-    return respond
+    return verdict(toolset, lambda: reattach(toolset, call) if call and call.run_id else ask(toolset, call=call))
 
 
 def ends(how, words):

@@ -21,12 +21,13 @@ from starlette.responses import JSONResponse
 
 from airflow_managed_agents import Workflow
 from airflow_managed_agents.demo.loopback import serve
-from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
+from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.failures import Bucket
 from airflow_managed_agents.toolsets.vertex import AgentEngineToolset
 from airflow_managed_agents.toolsets.vertex._client import engine_url
+from tests.support.scripted import replies
+from tests.support.verdicts import verdict
 from tests.support.vertex import (
     ENGINE,
     VertexServer,
@@ -79,25 +80,7 @@ def ask(toolset, prompt="hi", call=None):
 
 
 def outcome(toolset, call=None, prompt="hi"):
-    """Return a failed call's error, what it means in one word, and whether it reached the agent."""
-    with pytest.raises(Exception) as raised:  # noqa: PT011
-        ask(toolset, prompt, call)
-    error, failure = raised.value, toolset.classify(raised.value)
-    if isinstance(error, AgentRejected | AgentFailed):
-        return error, str(error).partition(":")[0], failure.reached
-    assert isinstance(error, TerminalAgentError) == (failure.bucket is Bucket.TERMINAL)
-    return error, "throttle" if failure.throttled else failure.bucket.value, failure.reached
-
-
-def replies(*answers):
-    remaining = list(answers)
-
-    async def respond(prompt):
-        if isinstance(answer := remaining.pop(0), Exception):
-            raise answer
-        return answer
-
-    return respond
+    return verdict(toolset, lambda: ask(toolset, prompt, call))
 
 
 def lines(*events, cut=False):
