@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from airflow_managed_agents.plugin import registration
+
 DAG_FILE = """
 import json, sys
 before = set(sys.modules)
@@ -54,3 +56,13 @@ def test_airflows_own_setting_turns_it_off(home):
 
 def test_other_commands_do_not_pay_for_it(home):
     assert "pydantic_ai" in imports(home, "dags", "reserialize", AIRFLOW__CORE__LAZY_LOAD_PLUGINS="False")["now"]
+
+
+def test_a_module_that_cannot_be_imported_is_warned_of(monkeypatch, caplog):
+    monkeypatch.setattr(sys, "argv", ["airflow", "dag-processor"])
+    monkeypatch.setattr(registration, "_FOR_DAG_FILES", ("missing", "text", "absent"))
+    registration.ManagedAgentsPlugin.on_load()
+    assert [record.args[0] for record in caplog.records if record.name == registration.__name__] == [
+        "missing",
+        "absent",
+    ]

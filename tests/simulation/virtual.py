@@ -82,8 +82,8 @@ def quick_tries():
         patch.object(monty, "Monty", lambda **options: _SharedPool(pool)),
         patch.object(run.Run, "_check", _no_checks),
         patch.object(driver, "instrument", lambda script, tools: cached(script, tuple(tools))),
-        # So that a few calls make several batches.
-        patch.object(instrument, "BATCH_SIZE", 2),
+        # So that even a few calls share batches.
+        patch.object(instrument, "FEWEST_BATCHES", 2),
         # With inline threads a worker is never busy when its sandbox closes.
         patch.object(sandbox, "os", types.SimpleNamespace(kill=lambda pid, signal: None)),
     ):

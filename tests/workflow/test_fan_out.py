@@ -9,14 +9,15 @@ from pydantic_ai import FunctionToolset
 from airflow_managed_agents import AgentRejected, Workflow
 from airflow_managed_agents.journal.memory import MemoryStore
 from airflow_managed_agents.testing import Fail, FakeAgent
-from airflow_managed_agents.workflow.batches import BATCH_SIZE, Batches, ticket
+from airflow_managed_agents.workflow.batches import BATCH_SIZE, FEWEST_BATCHES, Batches, ticket
 from airflow_managed_agents.workflow.dispatch import MOST_UNSTORED
 from airflow_managed_agents.workflow.errors import BudgetExceeded
 from airflow_managed_agents.workflow.sandbox import Sandbox
 from tests.support.tries import Killed, Task
 
 FAN_OUT = "await asyncio.gather(*[ask(str(n)) for n in range(count)])"
-SEVERAL = 2 * BATCH_SIZE + 5
+#: Batches of four calls, and a last one of one.
+SEVERAL = 4 * FEWEST_BATCHES + 1
 
 
 def run(script, *toolsets, count=SEVERAL, **options):
@@ -34,16 +35,16 @@ def last_first(failures=None):
     return FakeAgent("ask", answer)
 
 
-@pytest.mark.parametrize("count", [0, 1, BATCH_SIZE - 1, BATCH_SIZE, BATCH_SIZE + 1, SEVERAL])
+@pytest.mark.parametrize("count", [0, 1, FEWEST_BATCHES, SEVERAL, (BATCH_SIZE + 1) * FEWEST_BATCHES + 1])
 def test_answers_come_in_the_order_asked(count):
-    assert run(FAN_OUT, last_first(), count=count) == [f"re {n}" for n in range(count)]
+    assert run(FAN_OUT, last_first(), count=count, max_calls=count) == [f"re {n}" for n in range(count)]
 
 
 def test_the_sandbox_waits_for_one_future_a_batch(monkeypatch):
     pending, deliver = [], Sandbox.deliver
     monkeypatch.setattr(Sandbox, "deliver", lambda *args: pending.append(args[0].pending()) or deliver(*args))
     run(FAN_OUT, last_first())
-    assert len(pending[0]) == 3
+    assert len(pending[0]) == FEWEST_BATCHES + 1
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,15 @@ def test_arguments_arrive_as_written(call):
     assert run(script, FunctionToolset([place])) == ["0xy", "1xy", "2xy"]
 
 
+@pytest.mark.parametrize(("prompt", "answer"), [(200_000, 1), (1, 300_000)])
+def test_large_texts_need_little_more_memory_than_their_own(prompt, answer):
+    script = f"len(await asyncio.gather(*[ask('x' * {prompt} + str(n)) for n in range(64)]))"
+    ask = FakeAgent("ask", lambda prompt: asyncio.sleep(0.01, "y" * answer))
+    limits = {"max_memory": 32 * 2**20}
+    workflow = Workflow(f"import asyncio\n{script}", toolsets=[ask], max_concurrency=1, resource_limits=limits)
+    assert workflow.run_sync() == 64
+
+
 def test_calls_with_one_key_share_an_answer_across_batches():
     ask = FakeAgent("ask", lambda prompt: prompt)
     answers = run("await asyncio.gather(*[ask(str(n), key=n % 2) for n in range(count)])", ask)
@@ -72,7 +82,7 @@ def test_calls_with_one_key_share_an_answer_across_batches():
 
 
 def test_the_script_gets_the_first_failure_and_goes_on_while_the_rest_end():
-    ask = last_first({3: Fail.CRASHED, BATCH_SIZE + 1: Fail.CRASHED, BATCH_SIZE + 50: Fail.REJECTED})
+    ask = last_first({3: Fail.CRASHED, 100: Fail.CRASHED, 103: Fail.REJECTED})
     script = f"""try:
     {FAN_OUT}
 except AgentRejected as refusal:
@@ -84,7 +94,7 @@ except AgentRejected as refusal:
 def test_calls_and_an_uncaught_failure_name_the_line():
     events = []
     with pytest.raises(AgentRejected, match=r"line 2: await asyncio\.gather"):
-        run(FAN_OUT, last_first({BATCH_SIZE: Fail.REJECTED}), on_event=events.append)
+        run(FAN_OUT, last_first({65: Fail.REJECTED}), on_event=events.append)
     assert {event.line for event in events if event.kind == "call_started"} == {2}
 
 
@@ -129,7 +139,7 @@ def test_a_batch_ends_once_and_in_the_order_of_its_last_result():
 
 
 def test_a_retry_pays_only_for_the_calls_that_a_batch_lacked():
-    slow = {"1", str(BATCH_SIZE + 1)}
+    slow = {"1", "66"}
 
     async def answer(prompt):
         if prompt in slow:
@@ -142,7 +152,7 @@ def test_a_retry_pays_only_for_the_calls_that_a_batch_lacked():
         task.run({"count": SEVERAL}, kill_when=lambda: len(ask.calls) == SEVERAL)
     slow.clear()
     assert task.run({"count": SEVERAL}) == [f"re {n}" for n in range(SEVERAL)]
-    assert [call.prompt for call in ask.calls[SEVERAL:]] == ["1", str(BATCH_SIZE + 1)]
+    assert [call.prompt for call in ask.calls[SEVERAL:]] == ["1", "66"]
 
 
 def test_calls_wait_for_a_store_that_has_fallen_behind():

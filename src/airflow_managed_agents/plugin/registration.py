@@ -1,11 +1,14 @@
 """What Airflow loads. Every one of its processes does, so the web app is built only when the API server asks."""
 
+import logging
 import sys
 from importlib import import_module
 from typing import Any
 
 from airflow.sdk.configuration import conf
 from airflow.sdk.plugins_manager import AirflowPlugin
+
+log = logging.getLogger(__name__)
 
 _ROUTE = "managed-agents"
 #: What Dag files import. None of it loads a vendor's SDK or Monty, which must not be used before a fork.
@@ -48,4 +51,7 @@ class ManagedAgentsPlugin(AirflowPlugin):
         """
         if sys.argv[1:2] == ["dag-processor"] and conf.getboolean("dag_processor", "parsing_pre_import_modules"):
             for module in _FOR_DAG_FILES:
-                import_module(f"airflow_managed_agents.{module}")
+                try:
+                    import_module(f"airflow_managed_agents.{module}")
+                except Exception as error:  # A Dag file that needs the module gets the error where its author looks.
+                    log.warning("Could not pre-import %s: %r", module, error)

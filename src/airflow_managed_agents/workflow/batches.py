@@ -9,8 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-#: Small enough that answers too large for the sandbox's memory stop a script early.
+#: The most calls in a batch.
 BATCH_SIZE = 64
+#: What crosses at once is in the sandbox's memory three times over, so a batch is only a small share of a fan-out.
+FEWEST_BATCHES = 32
 
 
 def ticket(future: int, place: int = 0) -> int:

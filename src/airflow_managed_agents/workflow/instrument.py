@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from airflow_managed_agents.workflow.analysis import analyse
-from airflow_managed_agents.workflow.batches import BATCH_SIZE
+from airflow_managed_agents.workflow.batches import BATCH_SIZE, FEWEST_BATCHES
 from airflow_managed_agents.workflow.script import Script
 
 #: A script cannot define exception classes, so ours are two built-in ones that a sandbox has no other use for.
@@ -32,7 +32,7 @@ _PRELUDE = """
 import json as _wf_json
 _wf_here = [0]
 _wf_results = [None]
-_wf_type, _wf_range, _wf_len = type, range, len
+_wf_type, _wf_range, _wf_len, _wf_min = type, range, len, min
 _wf_names = {names!r}
 async def _wf_tool(name, args, kwargs):
     _wf_open[0] -= 1
@@ -44,8 +44,9 @@ def _wf_track(line, start, value):
     _wf_open[line] += 1
     return start(value)
 def _wf_fan_out(name, line, keywords, rows):
-    starts = _wf_range(0, _wf_len(rows), {size})
-    return [{ask_batch}(name, line, keywords, rows[start : start + {size}]) for start in starts]
+    size = _wf_min(_wf_len(rows) // {fewest}, {most}) or 1
+    starts = _wf_range(0, _wf_len(rows), size)
+    return [{ask_batch}(name, line, keywords, rows[start : start + size]) for start in starts]
 async def _wf_joined(gathered):
     batches = await gathered
     return [answer for batch in batches for answer in batch]
@@ -74,8 +75,13 @@ def {name}(*args, **kwargs):
     _wf_open[0] += 1
     return _wf_tool({name!r}, args, kwargs)
 """
-#: For a call that is awaited where it is made, which needs no counting.
+#: For ``await tool(...)``, which needs no counting, and no coroutine to keep it from being sent too early.
 _AWAITED_TOOL = """
+def _wf_now_{line}_{name}(*args, **kwargs):
+    return {ask}({name!r}, {line}, args, kwargs)
+"""
+#: For a branch of an awaited gather, which needs no counting.
+_GATHERED_TOOL = """
 async def _wf_{line}_{name}(*args, **kwargs):
     return await {ask}({name!r}, {line}, args, kwargs)
 """
@@ -119,21 +125,27 @@ def instrument(script: Script, tools: Collection[str]) -> Program:
         if isinstance(node, ast.Attribute) and node.attr == "__name__" and isinstance(node.value, ast.Call)
     ]
     wraps += [(call, f"_wf_task({call.lineno}, ", ")") for call in analysis.calls_of("create_task")]
-    fanned_out = set()
+    forms = {
+        node.value.func: "now_"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Await) and isinstance(node.value, ast.Call)
+    }
     for gather, branches, tool, keywords in _fan_outs(tree, awaited.intersection(analysis.calls_of("gather"))):
         if tool in direct:
-            fanned_out.add(tool)
+            forms[tool] = "each_"
             fan_out = f"_wf_fan_out({tool.id!r}, {tool.lineno}, {keywords!r}, "
             wraps += [(gather, "_wf_joined(", ")"), (branches, fan_out, ")")]
-    wraps += [(name, f"_wf_{'each_' * (name in fanned_out)}{name.lineno}_", "") for name in direct]
+    wraps += [(name, f"_wf_{forms.get(name, '')}{name.lineno}_", "") for name in direct]
     lines = sorted({call.lineno for call in calls})
     names = {stand_in.__name__: name for name, stand_in in STAND_INS.items()}
     counts = dict.fromkeys([0, *lines], 0)
-    prelude = _PRELUDE.format(ask=ASK, ask_batch=ASK_BATCH, size=BATCH_SIZE, names=names, counts=counts)
+    prelude = _PRELUDE.format(
+        ask=ASK, ask_batch=ASK_BATCH, fewest=FEWEST_BATCHES, most=BATCH_SIZE, names=names, counts=counts
+    )
     prelude += "".join(_LINE.format(line=line) for line in lines)
     prelude += "".join(_TOOL.format(name=name) for name in tools)
     for line, name in sorted({(name.lineno, name.id) for name in direct}):
-        prelude += (_AWAITED_TOOL + _FANNED_OUT_TOOL).format(ask=ASK, line=line, name=name)
+        prelude += (_AWAITED_TOOL + _GATHERED_TOOL + _FANNED_OUT_TOOL).format(ask=ASK, line=line, name=name)
     return Program(prelude, _wrap(script, wraps))
 
 
