@@ -20,12 +20,14 @@ class Work:
     :param seconds: How long the agent takes over a call.
     :param concurrency: The most calls in flight. With 1, each call is made after the last was answered.
     :param agent: ``agentcore`` or ``cortex`` on loopback, or ``instant`` in the contender's own process.
+    :param own_function: The script gathers over an ``async def`` of its own, which makes the call.
     """
 
     calls: int
     seconds: float = 0
     concurrency: int = 100
     agent: str = "agentcore"
+    own_function: bool = False
 
     @property
     def ideal(self) -> float:
@@ -37,8 +39,11 @@ class Work:
 
     def script(self, start: int = 0, stop: int | None = None, *, argument: str = "prompt") -> str:
         """The job, or a slice of it, as a script for a sandbox."""
-        calls = f'ask({argument}=f"Is claim {{number}} unusual?") for number in range({start}, {stop or self.calls})'
-        return f"[await {calls}]" if self.concurrency == 1 else f"import asyncio\nawait asyncio.gather(*[{calls}])"
+        head, call = "import asyncio\n", f'ask({argument}=f"Is claim {{number}} unusual?")'
+        if self.own_function:
+            head, call = f"{head}async def review(number):\n    return await {call}\n", "review(number)"
+        calls = f"{call} for number in range({start}, {stop or self.calls})"
+        return head + (f"[await {calls}]" if self.concurrency == 1 else f"await asyncio.gather(*[{calls}])")
 
     async def run(self, ask: Ask) -> list[str]:
         """The job in ordinary Python."""

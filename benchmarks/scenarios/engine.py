@@ -36,26 +36,27 @@ def cpu(rig: Rig) -> list[Table]:
 def scale(rig: Rig) -> list[Table]:
     """1,000 to 100,000 durable calls, and their replay."""
     sizes = [rig.calls(calls) for calls in (1_000, 10_000, 100_000)]
-    journals: dict[int, Path] = {}
+    works = {f"{calls:,}": Work(calls, agent="instant") for calls in sizes}
+    works[f"{sizes[-1]:,} through a function"] = Work(sizes[-1], agent="instant", own_function=True)
+    journals: dict[Work, Path] = {}
 
-    def trial(calls: int, kind: str) -> Sample:
+    def trial(work: Work, kind: str) -> Sample:
         if kind == "first try":
-            journals[calls] = rig.folder()
-        sample = in_process.run("durable", Work(calls, agent="instant"), journals[calls])
-        if sample["sent"] != (calls if kind == "first try" else 0):
+            journals[work] = rig.folder()
+        sample = in_process.run("durable", work, journals[work])
+        if sample["sent"] != (work.calls if kind == "first try" else 0):
             raise Unfinished(f"it sent {sample['sent']:,} calls")
         return sample
 
     kinds = ("first try", "replay")
-    trials = {f"{calls:,}, {kind}": partial(trial, calls, kind) for kind in kinds for calls in sizes}
+    trials = {f"{name}, {kind}": partial(trial, work, kind) for kind in kinds for name, work in works.items()}
     rows = {row.label: row for row in collect(trials, rig.repeats)}
     targets = []
     for kind in kinds:
         for fewer, more in pairwise(sizes):
             growth = ratio(*(rows[f"{calls:,}, {kind}"].median("cpu_a_call") for calls in (more, fewer)))
             targets.append(Target(f"CPU a call at {more:,} against {fewer:,}, {kind}", growth, 1.3))
-        targets.append(
-            Target(f"Peak MB at {sizes[-1]:,}, {kind}", rows[f"{sizes[-1]:,}, {kind}"].median("memory"), 500)
-        )
+        for name in (name for name, work in works.items() if work.calls == sizes[-1]):
+            targets.append(Target(f"Peak MB at {name}, {kind}", rows[f"{name}, {kind}"].median("memory"), 500))
     figures = ["cpu_a_call", "wall", "memory", "journal"]
     return [Table("This provider, durable, by number of instant calls", figures, list(rows.values()), targets)]

@@ -62,7 +62,5 @@ def test_a_module_that_cannot_be_imported_is_warned_of(monkeypatch, caplog):
     monkeypatch.setattr(sys, "argv", ["airflow", "dag-processor"])
     monkeypatch.setattr(registration, "_FOR_DAG_FILES", ("missing", "text", "absent"))
     registration.ManagedAgentsPlugin.on_load()
-    assert [record.args[0] for record in caplog.records if record.name == registration.__name__] == [
-        "missing",
-        "absent",
-    ]
+    warned_of = [record.args[0] for record in caplog.records if record.name == registration.__name__]
+    assert warned_of == ["missing", "absent"]

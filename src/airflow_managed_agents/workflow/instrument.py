@@ -43,13 +43,6 @@ def _wf_track(line, start, value):
         return value
     _wf_open[line] += 1
     return start(value)
-def _wf_fan_out(name, line, keywords, rows):
-    size = _wf_min(_wf_len(rows) // {fewest}, {most}) or 1
-    starts = _wf_range(0, _wf_len(rows), size)
-    return [{ask_batch}(name, line, keywords, rows[start : start + size]) for start in starts]
-async def _wf_joined(gathered):
-    batches = await gathered
-    return [answer for batch in batches for answer in batch]
 _wf_tasks = []
 def _wf_task(line, task):
     _wf_tasks.append((line, task))
@@ -63,6 +56,15 @@ def _wf_result(value):
 def _wf_name(name):
     return _wf_names.get(name, name)
 _wf_open = {counts!r}
+"""
+_FAN_OUT = """
+def _wf_fan_out(name, line, keywords, rows):
+    size = _wf_min(_wf_len(rows) // {fewest}, {most}) or 1
+    starts = _wf_range(0, _wf_len(rows), size)
+    return [{ask_batch}(name, line, keywords, rows[start : start + size]) for start in starts]
+async def _wf_joined(gathered):
+    batches = await gathered
+    return [answer for batch in batches for answer in batch]
 """
 _LINE = """
 async def _wf_line_{line}(call):
@@ -139,9 +141,8 @@ def instrument(script: Script, tools: Collection[str]) -> Program:
     lines = sorted({call.lineno for call in calls})
     names = {stand_in.__name__: name for name, stand_in in STAND_INS.items()}
     counts = dict.fromkeys([0, *lines], 0)
-    prelude = _PRELUDE.format(
-        ask=ASK, ask_batch=ASK_BATCH, fewest=FEWEST_BATCHES, most=BATCH_SIZE, names=names, counts=counts
-    )
+    prelude = _PRELUDE.format(ask=ASK, names=names, counts=counts)
+    prelude += _FAN_OUT.format(ask_batch=ASK_BATCH, fewest=FEWEST_BATCHES, most=BATCH_SIZE)
     prelude += "".join(_LINE.format(line=line) for line in lines)
     prelude += "".join(_TOOL.format(name=name) for name in tools)
     for line, name in sorted({(name.lineno, name.id) for name in direct}):
