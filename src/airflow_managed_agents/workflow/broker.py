@@ -1,9 +1,9 @@
 """Gets each call of a script its result: from the journal, from an agent, or in a later try."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow_managed_agents.exceptions import AgentRejected
 from airflow_managed_agents.toolsets.common_ai import mask_secrets
@@ -18,6 +18,16 @@ from airflow_managed_agents.workflow.tools import Request, Tool
 
 if TYPE_CHECKING:
     from airflow_managed_agents.workflow.run import Run
+
+
+T = TypeVar("T")
+
+
+def consumed(items: list[T]) -> Iterator[T]:
+    """Empty a list while iterating over it. A large fan-out's memory peaks while its requests are taken."""
+    items.reverse()
+    while items:
+        yield items.pop()
 
 
 class StartOver(Exception):
@@ -81,7 +91,7 @@ class Broker:
         if not self.unmatched:
             held, self.held = self.held, []
             self._consider_all(held)
-        for wish in wishes:
+        for wish in consumed(wishes):
             conversation = wish.request.conversation
             before = conversation and self._last_turns.get((wish.tool.name, conversation))
             if conversation:

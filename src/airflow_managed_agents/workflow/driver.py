@@ -2,16 +2,15 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
 from airflow_managed_agents.text import counted, one_line
 from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow import explain, replay
-from airflow_managed_agents.workflow.broker import Broker, StartOver, Wish
+from airflow_managed_agents.workflow.broker import Broker, StartOver, Wish, consumed
 from airflow_managed_agents.workflow.budgets import too_many_failures
 from airflow_managed_agents.workflow.errors import JournalUnavailable, UnknownOutcome
 from airflow_managed_agents.workflow.inbox import Inbox
@@ -25,18 +24,9 @@ if TYPE_CHECKING:
 
 __all__ = ["Driver", "StartOver"]
 
-T = TypeVar("T")
-
 # How long a stopped task waits for an at-most-once call to be stored, and for the others to be cancelled.
 _AT_MOST_ONCE_GRACE = 30.0
 _CANCEL_GRACE = 1.0
-
-
-def _consumed(items: list[T]) -> Iterator[T]:
-    """Empty a list while iterating over it. A large fan-out's memory peaks while its requests are taken."""
-    items.reverse()
-    while items:
-        yield items.pop()
 
 
 class Driver:
@@ -126,11 +116,11 @@ class Driver:
 
     def _take(self, step: Step) -> None:
         """Accept all of a step's requests or none, so that a wrong one costs nothing."""
-        requests = [(ask.ticket, ask.line, *self._bind(ask)) for ask in _consumed(step.asks)]
+        requests = [(ask.ticket, ask.line, *self._bind(ask)) for ask in consumed(step.asks)]
         self._run.budget.check(Counter(tool for _, _, tool, _ in requests))
         for sleep in step.sleeps:
             self._inbox.sleep(self._identities.sleep(sleep.seconds), sleep.ticket, sleep.seconds)
-        self._broker.accept([self._wish(*request) for request in _consumed(requests)])
+        self._broker.accept([self._wish(*request) for request in consumed(requests)])
 
     def _bind(self, ask: Ask) -> tuple[Tool, Request]:
         if error := explain.stray_coroutine(self._script, (ask.args, ask.kwargs), ask.line):

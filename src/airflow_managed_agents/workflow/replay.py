@@ -75,9 +75,10 @@ class Identities:
         return self._next(f"sleep-{self._scope}-{seconds!r}")
 
     def _next(self, content: str) -> str:
-        occurrence = self._counts.get(content, 0)
-        self._counts[content] = occurrence + 1
-        return f"{content}.{occurrence}"
+        first = f"{content}.0"  # As the key, it costs most calls no second string.
+        occurrence = self._counts.get(first, 0)
+        self._counts[first] = occurrence + 1
+        return f"{content}.{occurrence}" if occurrence else first
 
 
 def call_id(journal_id: str, call: str) -> str:

@@ -133,9 +133,8 @@ class Run:
 
     async def check_strictly(self, script: Script, stubs: str) -> None:
         """Refuse a script with no inputs for any finding at all. ``stubs`` declares the tools to the type checker."""
-        async with Sandbox(self.options.limits) as sandbox:
-            if findings := await self._findings(script, {}, sandbox, stubs):
-                raise preflight.refusal(script, findings)
+        if findings := await self._findings(script, {}, stubs):
+            raise preflight.refusal(script, findings)
 
     async def script(self, script: Script, inputs: Mapping[str, Any], *, scope: str = "", checked: bool = False) -> Any:
         """
@@ -149,10 +148,10 @@ class Run:
         started = partial(ev.ScriptStarted, scope=scope, filename=script.filename, first_line=script.first_line)
         self.emit(started(source=source))
         plain_inputs = preflight.check_inputs(inputs, self.catalog.names)
+        if not checked:
+            await self._check(script, plain_inputs)
+        await self._prepare_tools(script)
         async with Sandbox(self.options.limits, self._max_sleep) as sandbox:
-            if not checked:
-                await self._check(script, plain_inputs, sandbox)
-            await self._prepare_tools(script)
             for _, tool, name in self.history.broken_conversations(scope):
                 why = "a turn was in flight when the last try ended, and cannot be re-attached"
                 self.emit(ev.ConversationRestarted(scope=scope, tool=tool, conversation=name, why=why))
@@ -171,18 +170,18 @@ class Run:
                     self.budget.calls -= driver.spent
                     self.emit(started(source=source))
 
-    async def _findings(
-        self, script: Script, inputs: Mapping[str, Any], sandbox: Sandbox, stubs: str | None = None
-    ) -> list[Finding]:
+    async def _findings(self, script: Script, inputs: Mapping[str, Any], stubs: str | None = None) -> list[Finding]:
         try:
-            return await preflight.find_problems(script, self.catalog, inputs, sandbox, stubs)
+            # Not the script's own sandbox, which would keep the type checker's memory for the whole run.
+            async with Sandbox(self.options.limits) as sandbox:
+                return await preflight.find_problems(script, self.catalog, inputs, sandbox, stubs)
         except Raised as crash:
             raise script.error(str(crash), None) from None
         except RecursionError:
             raise script.error("SyntaxError: it is nested too deeply.", None) from None
 
-    async def _check(self, script: Script, inputs: Mapping[str, Any], sandbox: Sandbox) -> None:
-        findings = await self._findings(script, inputs, sandbox)
+    async def _check(self, script: Script, inputs: Mapping[str, Any]) -> None:
+        findings = await self._findings(script, inputs)
         if certain := [finding for finding in findings if finding.certain]:
             raise preflight.refusal(script, certain)
         for finding in findings:
