@@ -64,6 +64,7 @@ def test_the_command_loses_a_worker_finishes_and_stays_until_ctrl_c(tmp_path):
     assert "sent, rejected" in first
     assert "with 4 calls in flight" in first
     assert "Replay saved 10 calls" in second
+    assert "Re-attached to 4 calls" in second
     assert re.findall(r"(C-\d+) +FRAUD-\d", result) == ["C-103", "C-106", "C-111"]
     assert "$2,950 is 6.7 times the median for windscreen" in result
     assert re.search(r"\(Cortex\) +12 +8 +4 +0 +0\n.*\(AgentCore\) +2 +2 +0 +1 +0\n", counts)

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_managed_agents import AgentRejected, Workflow
+from airflow_managed_agents.exceptions import RunLost
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.workflow import report
-from tests.support.tries import Task
+from tests.support.tries import Killed, Task
 
 
 @pytest.fixture
@@ -67,6 +68,27 @@ def test_a_retrys_log(log):
         "an agent that only reads replayable=True, and one that changes things at_most_once=True.",
         "The script caught 1 rejected or failed call.",
     ]
+
+
+def test_the_summary_counts_the_calls_that_were_collected(log):
+    class Remote(FakeAgent):
+        async def reattach(self, run_id):
+            if run_id == "gone":
+                raise RunLost(run_id)
+            return run_id
+
+    async def answer(prompt):
+        ask.current_call.started(prompt)
+        if task.try_number == 1:
+            await asyncio.Event().wait()
+        return prompt
+
+    source = "import asyncio\nawait asyncio.gather(ask('a'), ask('b'), ask('gone'))"
+    task = Task(source, [ask := Remote("ask", answer, replayable=True)])
+    with pytest.raises(Killed):
+        task.run(kill_when=lambda: len(ask.prompts) == 3)
+    assert task.run() == ["a", "b", "gone"]
+    assert log[-2:] == ["Re-attached to 2 calls that had been sent before.", "Sent again: 1 in flight."]
 
 
 def test_the_advice_to_reset_names_its_price(log):

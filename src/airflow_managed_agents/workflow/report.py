@@ -42,7 +42,7 @@ class Report:
         self._agents: dict[str, str] = {}
         self._rows: defaultdict[str, _Row] = defaultdict(_Row)
         self._in_flight: dict[str, ev.CallStarted] = {}
-        self._queued = self._finished = self._lines = self._caught = self._failures = 0
+        self._queued = self._finished = self._lines = self._caught = self._failures = self._reattached = 0
         self._saved, self._repaid = _Row(), _Row()
         self._sent_again: Counter[str] = Counter()
         self._folded = self._ended = False
@@ -112,6 +112,7 @@ class Report:
         how = "re-attached" if start.reattached else "sent"
         if outcome not in ("throttled", "lost"):
             self._finished += 1
+            self._reattached += start.reattached
             if start.why not in (None, "new", "not sent before") and not start.reattached:
                 how = f"sent again ({start.why})"
                 self._sent_again[str(start.why)] += 1
@@ -156,6 +157,8 @@ class Report:
                 self._say(line)
         if self._saved.replayed:
             self._say(f"Replay saved {counted(self._saved.replayed, 'call')}: {_cost(self._saved)}.")
+        if self._reattached:
+            self._say(f"Re-attached to {counted(self._reattached, 'call')} that had been sent before.")
         if self._sent_again:
             self._say(f"Sent again: {', '.join(f'{n:,} {why}' for why, n in self._sent_again.items())}.")
         if repaid := self._sent_again["not replayable"]:
