@@ -74,9 +74,10 @@ def read(values: Mapping[str, Any], task: TaskState) -> View:
     settled = [event for event in stored.settlements.events if isinstance(event, ev.Settled)]
     latest: dict[str, CallRow] = {}
     for number, stream in stored.tries.items():
-        if not all(isinstance(event, ev.Damaged) for event in stream):
+        events = stream.events  # Decoded once here, for the damage and the history below too.
+        if not all(isinstance(event, ev.Damaged) for event in events):
             running = task.state == "running" and number == task.try_number
-            view.tries.append(fold(number, stream.events, durable=stream.durable, running=running))
+            view.tries.append(fold(number, events, durable=stream.durable, running=running))
             _link(view.tries[-1], latest)
         for event in settled:
             if event.after_try == number and event.call in latest:

@@ -246,7 +246,7 @@ class Sandbox:
         if not state.is_os_function:
             # A script can call these functions itself, with anything.
             if name == ASK and tuple(map(type, args)) == (str, int, tuple, dict):
-                step.asks.append(Ask(ticket(state.call_id), args[0], max(args[1], 0) or None, args[2], args[3]))
+                step.asks.append(Ask(ticket(state.call_id), args[0], _line(args[1]), args[2], args[3]))
             elif name == ASK_BATCH and tuple(map(type, args)) == (str, int, tuple, list) and _fit(args[2], args[3]):
                 step.asks += self._batch(state.call_id, *args)
             else:
@@ -273,7 +273,7 @@ class Sandbox:
     def _batch(self, future: int, tool: str, line: int, keywords: tuple[str, ...], rows: list[Any]) -> Iterator[Ask]:
         for number, row in zip(self._batches.open(future, len(rows)), rows, strict=True):
             split = len(row) - len(keywords)
-            yield Ask(number, tool, max(line, 0) or None, row[:split], dict(zip(keywords, row[split:], strict=True)))
+            yield Ask(number, tool, _line(line), row[:split], dict(zip(keywords, row[split:], strict=True)))
 
     def _print(self, stream: str, text: str) -> None:
         if self._room < 0:
@@ -308,6 +308,11 @@ class Sandbox:
         for name, stand_in in STAND_INS.items():
             kind, message = (text.replace(stand_in.__name__, name) for text in (kind, message))
         return Raised(kind, message, lines)
+
+
+def _line(number: int) -> int | None:
+    """The prelude gives 0 for a call whose line it does not know."""
+    return number if number > 0 else None
 
 
 def _fit(keywords: tuple[Any, ...], rows: list[Any]) -> bool:
