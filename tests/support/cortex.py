@@ -12,6 +12,7 @@ from starlette.responses import Response
 from airflow_managed_agents.demo.cortex_server import CortexServer
 from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
 
 AUTHORITY = trustme.CA()
@@ -44,7 +45,7 @@ def stream(*chunks, broken=False):
 
 
 def consult(toolset, prompt="hi", call=None):
-    return asyncio.run(toolset._consult(prompt, call or AgentCall()))
+    return asyncio.run(Caller(toolset).send(prompt, call or AgentCall()))
 
 
 def reattach(toolset, call):

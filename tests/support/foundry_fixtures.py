@@ -6,6 +6,7 @@ import time
 import pytest
 
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.foundry import FoundryAgentToolset
 from tests.support.foundry import AGENT_NAME, FoundryServer, echo
 
@@ -46,7 +47,7 @@ def answering(answer):
 
 
 def ask(toolset, prompt="hi", call=None):
-    return asyncio.run(toolset._consult(prompt, call or AgentCall()))
+    return asyncio.run(Caller(toolset).send(prompt, call or AgentCall()))
 
 
 def failure_of(toolset, call=None):

@@ -22,6 +22,7 @@ from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentErr
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.a2a import A2AAgentToolset, _client
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from tests.support.a2a_agent import A2AServer, error_reply, event, rpc_error, stream_reply
 from tests.support.scripted import replies
 from tests.support.verdicts import verdict
@@ -74,7 +75,7 @@ def make(server, port, add_connection):
 
 
 def ask(toolset, prompt="hi", call=None):
-    return asyncio.run(toolset._consult(prompt, call or AgentCall()))
+    return asyncio.run(Caller(toolset).send(prompt, call or AgentCall()))
 
 
 def reattach(toolset, call):
@@ -108,7 +109,7 @@ def gate(server):
 
 def stop_once_started(toolset, call, prompt="hi"):
     async def run():
-        consulting = asyncio.create_task(toolset._consult(prompt, call))
+        consulting = asyncio.create_task(Caller(toolset).send(prompt, call))
         call.on_started = lambda: asyncio.get_running_loop().call_soon(consulting.cancel)
         with pytest.raises(asyncio.CancelledError):
             await consulting
@@ -380,7 +381,7 @@ def test_100_calls_are_in_flight(server, make, background):
 
     async def fan_out(toolset):
         async with toolset:
-            return await asyncio.gather(*[toolset._consult(str(n), AgentCall()) for n in range(100)])
+            return await asyncio.gather(*[Caller(toolset).send(str(n), AgentCall()) for n in range(100)])
 
     server.respond = respond
     assert asyncio.run(fan_out(make(background=background, timeout=60))) == [str(n) for n in range(100)]

@@ -21,6 +21,7 @@ from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reache
 from airflow_managed_agents.testing import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from tests.support.agentcore import EVENTS, JSON, container, raw, served, sse, strands_agent, toolset
 
 
@@ -31,7 +32,7 @@ def server(add_connection):
 
 
 def ask(agent, prompt="hi", call=None):
-    return asyncio.run(agent._consult(prompt, call or AgentCall()))
+    return asyncio.run(Caller(agent).send(prompt, call or AgentCall()))
 
 
 def record_requests(server):
@@ -110,7 +111,7 @@ def test_output_type_gets_the_data_in_any_envelope(server, returned):
 
     server.container = container(lambda payload: returned)
     agent = toolset(output_type=Verdict)
-    assert agent._read(ask(agent)) == {"answer": "7"}
+    assert Caller(agent).read(ask(agent)) == {"answer": "7"}
 
 
 def test_a_value_that_the_server_library_cannot_serialise_is_an_error(server):
@@ -253,7 +254,7 @@ def test_100_calls_are_in_flight_at_once_and_reuse_their_connections(server):
         return prompt
 
     async def fan_out():
-        return await asyncio.gather(*[agent._consult(prompt, AgentCall()) for prompt in prompts])
+        return await asyncio.gather(*[Caller(agent).send(prompt, AgentCall()) for prompt in prompts])
 
     barrier, prompts, agent = asyncio.Barrier(100), [str(n) for n in range(100)], toolset(timeout=60)
     server.respond, requests = respond, record_requests(server)

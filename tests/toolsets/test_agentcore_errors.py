@@ -15,6 +15,7 @@ from airflow_managed_agents.demo.agentcore_server import ARN, AgentCoreServer, G
 from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from tests.support.agentcore import JSON, echo, raw, served, toolset
 
 NO, MAYBE, YES = Reached.NO, Reached.MAYBE, Reached.YES
@@ -22,7 +23,7 @@ NO, MAYBE, YES = Reached.NO, Reached.MAYBE, Reached.YES
 
 def fail(agent, error_type, match=None, call=None):
     with pytest.raises(error_type, match=match) as caught:
-        asyncio.run(agent._consult("hi", call or AgentCall()))
+        asyncio.run(Caller(agent).send("hi", call or AgentCall()))
     return caught.value, agent.classify(caught.value)
 
 

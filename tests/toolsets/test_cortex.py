@@ -21,6 +21,7 @@ from airflow_managed_agents.exceptions import (
 )
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.failures import Bucket
 from tests.support.cortex import Cortex, consult, event, response, served, stream, text
 
@@ -222,7 +223,7 @@ def test_100_in_flight_on_connections_that_are_kept(cortex, durable):
         return prompt
 
     async def wave():
-        return await asyncio.gather(*(toolset._consult(str(n), AgentCall(durable=durable)) for n in range(100)))
+        return await asyncio.gather(*(Caller(toolset).send(str(n), AgentCall(durable=durable)) for n in range(100)))
 
     cortex.respond, toolset = respond, cortex.toolset(timeout=60)
     for _ in range(2):

@@ -17,6 +17,7 @@ from airflow_managed_agents.exceptions import (
     TransientAgentError,
 )
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.cortex import _runs
 from tests.support.cortex import consult, event, reattach, response, served, stream, text
 
@@ -37,7 +38,7 @@ def interrupted(cortex, call, **options):
     """Start a run, and stop waiting for it once it has an id. The agent works on until the gate opens."""
 
     async def main():
-        task = asyncio.create_task(cortex.toolset(**options)._consult("hi", call))
+        task = asyncio.create_task(Caller(cortex.toolset(**options)).send("hi", call))
         while not call.run_id and not task.done():
             await asyncio.sleep(0.005)
         task.cancel()

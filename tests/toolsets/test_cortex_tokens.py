@@ -17,6 +17,7 @@ from starlette.responses import JSONResponse
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.cortex import _account
 from tests.support.cortex import Cortex, consult, served
 
@@ -130,7 +131,7 @@ def test_token_endpoint_that_is_down_is_transient_and_not_asked_by_each_call(cor
         await JSONResponse({}, 503)(scope, receive, send)
 
     async def fan_out():
-        calls = (oauth._consult("hi", AgentCall()) for _ in range(20))
+        calls = (Caller(oauth).send("hi", AgentCall()) for _ in range(20))
         return await asyncio.gather(*calls, return_exceptions=True)
 
     cortex.script["token"] += [slowly_down] * 60

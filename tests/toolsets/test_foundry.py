@@ -18,6 +18,7 @@ from starlette.responses import HTMLResponse, JSONResponse
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 from airflow_managed_agents.toolsets.foundry import _responses
 from tests.support.foundry import CLIENT_SECRET, TENANT, error_reply
@@ -327,7 +328,7 @@ def test_calls_that_wait_for_one_token_share_its_refusal(server):
     toolset.prepare()
 
     async def main():
-        calls = asyncio.gather(*[toolset._consult("hi", AgentCall()) for _ in range(8)], return_exceptions=True)
+        calls = asyncio.gather(*[Caller(toolset).send("hi", AgentCall()) for _ in range(8)], return_exceptions=True)
         await until(lambda: server.token_requests)
         await asyncio.sleep(0.2)
         gate.set()
@@ -350,7 +351,7 @@ def test_100_calls_are_in_flight_at_once(server, options, caplog, monkeypatch):
     toolset, prompts = agent(timeout=120, **options), [f"claim {n}" for n in range(100)]
 
     async def main():
-        return await asyncio.gather(*[toolset._consult(prompt, AgentCall()) for prompt in prompts])
+        return await asyncio.gather(*[Caller(toolset).send(prompt, AgentCall()) for prompt in prompts])
 
     assert asyncio.run(main()) == prompts
     assert (server.max_in_flight, server.count(), server.token_requests) == (100, 100, 1)

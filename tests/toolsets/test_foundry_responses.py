@@ -16,6 +16,7 @@ from airflow_managed_agents.exceptions import (
     TransientAgentError,
 )
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.foundry import _responses
 from tests.support.foundry import USAGE, error_reply
 from tests.support.foundry_fixtures import *  # noqa: F403
@@ -55,7 +56,7 @@ def partial_text_then(ending, **fields):
 def stop_midway(server, toolset, call, prompt="hi"):
     async def main():
         runs = len(server.prompts)
-        task = asyncio.create_task(toolset._consult(prompt, call))
+        task = asyncio.create_task(Caller(toolset).send(prompt, call))
         await until(lambda: call.run_id and len(server.prompts) > runs)
         task.cancel()
         await asyncio.wait([task])
@@ -99,7 +100,7 @@ def test_citations_follow_the_text_and_do_not_disturb_an_output_type(server):
     toolset = agent(output_type=dict[str, int])
     answer = ask(toolset)
     assert answer == '{"total": 7}\n\nSources:\n- Rules (https://a.test/x)\n- claims.pdf (f1)'
-    assert toolset._read(answer) == {"total": 7}
+    assert Caller(toolset).read(answer) == {"total": 7}
 
 
 def test_a_structured_output_after_a_tool_that_the_agent_ran_is_the_answer(server):
@@ -282,7 +283,7 @@ def test_a_run_that_someone_else_cancels_is_transient(server, gate):
     toolset, call = agent(), AgentCall(durable=True)
 
     async def main():
-        task = asyncio.create_task(toolset._consult("hi", call))
+        task = asyncio.create_task(Caller(toolset).send("hi", call))
         await until(lambda: call.run_id)
         await toolset.cancel(call.run_id)
         await task

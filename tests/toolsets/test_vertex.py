@@ -24,6 +24,7 @@ from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.vertex import AgentEngineToolset
 from airflow_managed_agents.toolsets.vertex._client import engine_url
 from tests.support.scripted import replies
@@ -76,7 +77,7 @@ def make(served, server, add_connection):
 
 
 def ask(toolset, prompt="hi", call=None):
-    return asyncio.run(toolset._consult(prompt, call or AgentCall()))
+    return asyncio.run(Caller(toolset).send(prompt, call or AgentCall()))
 
 
 def outcome(toolset, call=None, prompt="hi"):
@@ -326,7 +327,7 @@ def test_100_calls_are_in_flight_on_one_token(server, make, adk):
         return prompt
 
     async def fan_out(toolset):
-        return await asyncio.gather(*[toolset._consult(str(n), AgentCall()) for n in range(100)])
+        return await asyncio.gather(*[Caller(toolset).send(str(n), AgentCall()) for n in range(100)])
 
     server.respond = respond
     assert asyncio.run(fan_out(make(adk=adk, timeout=60))) == [str(n) for n in range(100)]

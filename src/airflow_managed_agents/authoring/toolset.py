@@ -1,6 +1,5 @@
 """The toolset that a user configures. It holds no state of any run."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from pydantic_ai.usage import UsageLimits
 
 from airflow_managed_agents.authoring.settings import MAX_CALLS, Settings
 from airflow_managed_agents.toolsets.common_ai import AirflowToolset
+from airflow_managed_agents.toolsets.leaves import leaves, template_fields, with_templates
 from airflow_managed_agents.workflow.errors import WorkflowError
 from airflow_managed_agents.workflow.events import Observer
 from airflow_managed_agents.workflow.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries
@@ -128,48 +128,27 @@ class WorkflowToolset(AirflowToolset):
     @property
     def _inner_fields(self) -> list[dict[str, Any]]:
         """The inner toolsets' templated fields, as a value that an operator can render and assign back."""
-        leaves = (leaf for entry in self._entries for leaf in _leaves(entry))
-        return [{name: getattr(leaf, name) for name in _fields(leaf)} for leaf in leaves if _fields(leaf)]
+        inner = (leaf for entry in self._entries for leaf in leaves(entry.tool, object) if template_fields(leaf))
+        return [{name: getattr(leaf, name) for name in template_fields(leaf)} for leaf in inner]
 
     @_inner_fields.setter
     def _inner_fields(self, rendered: list[dict[str, Any]]) -> None:
         values = iter(rendered)
 
-        def assign(leaf: AbstractToolset[Any]) -> AbstractToolset[Any]:
-            if _fields(leaf):
-                leaf = copy.copy(leaf)  # Other tasks and map indexes share the original.
-                for name, value in next(values).items():
-                    setattr(leaf, name, value)
-            return leaf
+        def assign(leaf: object) -> None:
+            for name, value in next(values).items():
+                setattr(leaf, name, value)
 
-        self._entries = [
-            replace(entry, tool=entry.tool.visit_and_replace(assign))
-            if isinstance(entry.tool, AbstractToolset) and any(map(_fields, _leaves(entry)))
-            else entry
-            for entry in self._entries
-        ]
+        self._entries = [replace(entry, tool=with_templates(entry.tool, assign)) for entry in self._entries]
 
 
 def refuse_nesting(entries: list[WorkflowTool]) -> list[WorkflowTool]:
     """Refuse a ``WorkflowToolset`` among the entries, or among their agents' own toolsets."""
-    leaves: list[AbstractToolset[Any]] = []
     for entry in entries:
-        for toolset in entry.tool.toolsets if isinstance(entry.tool, AbstractAgent) else [entry.tool]:
-            toolset.apply(leaves.append)
-    if any(isinstance(leaf, WorkflowToolset) for leaf in leaves):
-        raise ValueError(NO_NESTING)
+        toolsets = entry.tool.toolsets if isinstance(entry.tool, AbstractAgent) else [entry.tool]
+        if any(leaves(toolset, WorkflowToolset) for toolset in toolsets):
+            raise ValueError(NO_NESTING)
     return entries
-
-
-def _leaves(entry: WorkflowTool) -> list[AbstractToolset[Any]]:
-    leaves: list[AbstractToolset[Any]] = []
-    if isinstance(entry.tool, AbstractToolset):
-        entry.tool.apply(leaves.append)
-    return leaves
-
-
-def _fields(toolset: AbstractToolset[Any]) -> Sequence[str]:
-    return getattr(toolset, "agent_template_fields", None) or ()
 
 
 def _outside_a_run() -> WorkflowError:

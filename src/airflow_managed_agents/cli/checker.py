@@ -17,6 +17,7 @@ from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.threads import BlockingRunner, in_thread
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.toolsets.leaves import leaves
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 from airflow_managed_agents.workflow.analysis import MODULES, analyse
 from airflow_managed_agents.workflow.catalog import Catalog
@@ -179,14 +180,9 @@ def _script_of(path: Path, task: Task, catalog: Catalog) -> tuple[Script, Collec
 
 
 def _managed_agents(toolsets: Any) -> Iterator[BaseManagedAgentToolset]:
-    leaves: list[Any] = []
     for entry in toolsets if isinstance(toolsets, list | tuple) else ():
-        toolset = entry.tool if isinstance(entry, WorkflowTool) else entry
-        if hasattr(toolset, "apply"):
-            toolset.apply(leaves.append)
-    for leaf in leaves:
-        if isinstance(leaf, BaseManagedAgentToolset):
-            yield from (leaf, *leaf.fallback)
+        for agent in leaves(entry.tool if isinstance(entry, WorkflowTool) else entry, BaseManagedAgentToolset):
+            yield from (agent, *agent.fallback)
 
 
 def _missing_extra(agent: BaseManagedAgentToolset) -> str | None:

@@ -1,6 +1,5 @@
 """What the operators share: options, templated toolsets, the journal, stopping, and which errors skip retries."""
 
-import copy
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
@@ -10,9 +9,9 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.bases import operator
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException
-from pydantic_ai.toolsets import AbstractToolset
 
 from airflow_managed_agents.threads import BlockingRunner
+from airflow_managed_agents.toolsets import leaves
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 from airflow_managed_agents.workflow.errors import WorkflowError
 from airflow_managed_agents.workflow.events import Observer
@@ -171,25 +170,11 @@ class BaseWorkflowOperator(BaseOperator):
         # since its repr would change the Dag's hash at every parse.
         super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
 
-        def render(toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-            if fields := getattr(toolset, "agent_template_fields", None):
-                toolset = copy.copy(toolset)  # Other tasks and map indexes share the original.
-                self._do_render_template_fields(toolset, fields, context, jinja_env, seen_oids)
-            return toolset
-
-        def render_entry(entry: WorkflowTool) -> WorkflowTool:
-            if not isinstance(entry.tool, AbstractToolset) or not _has_templates(entry.tool):
-                return entry
-            return replace(entry, tool=entry.tool.visit_and_replace(render))
+        def render(toolset: object) -> None:
+            self._do_render_template_fields(toolset, leaves.template_fields(toolset), context, jinja_env, seen_oids)
 
         if parent is self:
-            self.toolsets = [render_entry(entry) for entry in self._entries()]
-
-
-def _has_templates(toolset: AbstractToolset[Any]) -> bool:
-    leaves: list[AbstractToolset[Any]] = []
-    toolset.apply(leaves.append)
-    return any(getattr(leaf, "agent_template_fields", None) for leaf in leaves)
+            self.toolsets = [replace(e, tool=leaves.with_templates(e.tool, render)) for e in self._entries()]
 
 
 def _check_deployment(catalog: "Catalog") -> list[str]:

@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic_ai.agent import AbstractAgent
-from pydantic_ai.toolsets import AbstractToolset
 
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
-from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
+from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset, set_timeout, tool_name_of
+from airflow_managed_agents.toolsets.leaves import with_leaves
 from airflow_managed_agents.workflow.options import WorkflowTool
 
-_KEPT = ("output_type", "_output", "shared", "max_concurrency", "holds_conversations", "_timeout")
+_KEPT = ("output_type", "_output", "shared", "max_concurrency", "holds_conversations")
 
 
 def swapped(entries: Sequence[WorkflowTool], fakes: Sequence[FakeAgent]) -> list[WorkflowTool]:
@@ -28,7 +28,7 @@ def swapped(entries: Sequence[WorkflowTool], fakes: Sequence[FakeAgent]) -> list
     def stand_in(real: Any, name: str | None) -> Any:
         if not isinstance(real, CommonAgentToolset | AbstractAgent):
             return real
-        names.append(name := name or getattr(real, "_tool_name", "?"))
+        names.append(name := name or (tool_name_of(real) if isinstance(real, CommonAgentToolset) else "?"))
         if name in by_name:
             return _dressed_as(real, by_name[name])
         if isinstance(real, FakeAgent) and all(isinstance(other, FakeAgent) for other in real.fallback):
@@ -51,9 +51,7 @@ def with_each_fake(entries: Sequence[WorkflowTool], change: Callable[[FakeAgent]
 
 
 def _visited(entry: WorkflowTool, visit: Callable[[Any], Any]) -> WorkflowTool:
-    if not isinstance(entry.tool, AbstractToolset):
-        return entry
-    return replace(entry, tool=entry.tool.visit_and_replace(visit))
+    return replace(entry, tool=with_leaves(entry.tool, visit))
 
 
 def _dressed_as(real: Any, fake: FakeAgent) -> FakeAgent:
@@ -62,6 +60,7 @@ def _dressed_as(real: Any, fake: FakeAgent) -> FakeAgent:
     fake.at_most_once = getattr(real, "at_most_once", False)
     fake.send_schema = False  # So that a test sees the prompts as the script wrote them.
     if isinstance(real, BaseManagedAgentToolset):
+        set_timeout(fake, real.timeout)
         for name in _KEPT:
             setattr(fake, name, getattr(real, name))
     else:

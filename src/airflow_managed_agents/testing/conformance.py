@@ -21,6 +21,7 @@ from airflow_managed_agents.threads import BlockingRunner, in_thread
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 
 __all__ = ["Play", "Scenario", "ToolsetConformance"]
@@ -195,7 +196,7 @@ class ToolsetConformance:
     async def _call(self, toolset: BaseManagedAgentToolset, call: AgentCall) -> _Outcome:
         async def consult() -> _Outcome:
             try:
-                return _Outcome(await toolset._consult("Is claim 17 unusual?", call))
+                return _Outcome(await Caller(toolset).send("Is claim 17 unusual?", call))
             except Exception as error:
                 return _Outcome(None, error, toolset.classify(error))
 

@@ -1,6 +1,5 @@
 """The contract that every managed agent meets."""
 
-import asyncio
 import copy
 import logging
 from abc import abstractmethod
@@ -11,26 +10,20 @@ from typing import Any, ClassVar
 from pydantic_ai import RunContext
 from pydantic_ai.toolsets import ToolsetTool
 
-from airflow_managed_agents.exceptions import AgentFailed, Reached, RunLost, TerminalAgentError
+from airflow_managed_agents.exceptions import RunLost, TerminalAgentError
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets.answers import OutputType, check_size
+from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.call import AgentCall, current_call
-from airflow_managed_agents.toolsets.common_ai import (
-    CommonAgentToolset,
-    ManagedAgentRef,
-    mask_secrets,
-    serialize_for_llm,
-)
-from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
+from airflow_managed_agents.toolsets.calling import Caller
+from airflow_managed_agents.toolsets.common_ai import AgentToolset, ref_of
+from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
 
 __all__ = ["BaseManagedAgentToolset"]
 
 log = logging.getLogger(__name__)
 
-_CANCEL_SECONDS = 5.0
 
-
-class BaseManagedAgentToolset(CommonAgentToolset):
+class BaseManagedAgentToolset(AgentToolset):
     """
     One vendor-hosted agent as one tool, for a workflow, ``AgentOperator`` or any pydantic-ai ``Agent``.
 
@@ -80,7 +73,7 @@ class BaseManagedAgentToolset(CommonAgentToolset):
         max_retries: int = 1,
     ) -> None:
         cls = type(self)
-        if cls.invoke is BaseManagedAgentToolset.invoke and cls.invoke_sync is CommonAgentToolset.invoke_sync:
+        if cls.invoke is BaseManagedAgentToolset.invoke and cls.invoke_sync is AgentToolset.invoke_sync:
             raise TypeError(f"{cls.__name__} must implement async invoke() or a blocking invoke_sync().")
         super().__init__(
             tool_name=tool_name,
@@ -153,33 +146,12 @@ class BaseManagedAgentToolset(CommonAgentToolset):
     async def cancel(self, run_id: str) -> None:
         """Stop the run that ``current_call.started`` announced."""
 
-    # What a subclass and the workflow may use.
-
-    @property
-    def tool_name(self) -> str:
-        return self._tool_name
-
-    @property
-    def description(self) -> str:
-        return self._description
+    # What a subclass may use.
 
     @property
     def current_call(self) -> AgentCall:
         """The call being served, inside ``invoke``, ``invoke_sync`` and ``reattach``."""
         return current_call.get() or AgentCall()
-
-    def _resolve_agent_ref(self) -> ManagedAgentRef:
-        ref = self.agent_ref
-        if isinstance(ref, ManagedAgentRef):
-            return ref
-        return ManagedAgentRef(ref["platform"], ref["name"], ref.get("version"))
-
-    def _member(self, call: AgentCall) -> "BaseManagedAgentToolset":
-        """The toolset that has, or last had, this call."""
-        return self.fallback[call.served_by - 1] if call.served_by else self
-
-    def _read(self, answer: str) -> Any:
-        return answer if self._output is None else self._output.read(answer)
 
     @property
     def _fallback_fields(self) -> list[dict[str, Any]]:
@@ -192,80 +164,6 @@ class BaseManagedAgentToolset(CommonAgentToolset):
         for toolset, fields in zip(self.fallback, rendered, strict=True):
             for name, value in fields.items():
                 setattr(toolset, name, value)
-
-    # One call, from the first agent to the last fallback.
-
-    async def _consult(self, prompt: str, call: AgentCall, *, at_most_once: bool = False) -> str:
-        """Return the answer as masked text. After a failure, ``_member(call)`` is the one to classify it."""
-        call.prompt = self._with_schema(prompt)
-        if not self.fallback or call.in_conversation:
-            return await self._attempt(call)
-        failures: list[tuple[int, Exception, Failure]] = []
-        for call.served_by, member in enumerate((self, *self.fallback)):
-            call.run_id = None
-            try:
-                return await member._attempt(call)
-            except Exception as error:
-                failure = member.classify(error)
-                broken_standby = call.served_by > 0 and failure.bucket is Bucket.TERMINAL
-                may_have_acted = at_most_once and (call.run_id or failure.reached is not Reached.NO)
-                if may_have_acted or not (failure.is_outage or broken_standby):
-                    raise
-                failures.append((call.served_by, error, failure))
-                name = member._resolve_agent_ref().name
-                call.warnings.append(f"{name} did not answer ({type(error).__name__}: {error})")
-        # A throttle is waited out and sent again, so it must not stand for an agent that was reached.
-        reached = (f for f in failures if f[2].is_outage and f[2].reached is not Reached.NO)
-        call.served_by, first, _ = next(reached, failures[0])
-        raise first
-
-    async def _collect_run(self, prompt: str, call: AgentCall) -> str:
-        """Like :meth:`_consult`, for a call that an earlier try started as ``call.run_id``."""
-        call.prompt = self._with_schema(prompt)
-        if call.served_by > len(self.fallback):
-            call.served_by = 0
-            raise RunLost("The fallback that had the call has been removed.")
-        return await self._member(call)._attempt(call, reattach=True)
-
-    def _with_schema(self, prompt: str) -> str:
-        return self._output.add_schema(prompt) if self._output and self.send_schema else prompt
-
-    async def _attempt(self, call: AgentCall, *, reattach: bool = False) -> str:
-        token = current_call.set(call)
-        try:
-            async with asyncio.timeout(self.timeout) as deadline:
-                if reattach and call.run_id:
-                    answer = await self.reattach(call.run_id)
-                else:
-                    answer = await self.invoke(call.prompt)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            call.abandoned = True
-            fate = "Its run was cancelled" if await self._cancel(call) else "The agent may still be running"
-            raise AgentFailed(
-                f"timeout: {self.tool_name} gave no answer within {self.timeout:g} s. {fate}.",
-                reached=Reached.MAYBE,
-            ) from None
-        except asyncio.CancelledError:
-            call.abandoned = True
-            if not call.durable:  # To a durable run, a stop looks like an eviction, and it will be back.
-                await self._cancel(call)
-            raise
-        finally:
-            current_call.reset(token)
-        masked = call.masked(answer, mask_secrets(answer))
-        return check_size(masked if isinstance(masked, str) else serialize_for_llm(masked))
-
-    async def _cancel(self, call: AgentCall) -> bool:
-        if call.run_id is None:
-            return False
-        try:
-            await asyncio.wait_for(self.cancel(call.run_id), _CANCEL_SECONDS)
-        except Exception as error:
-            log.warning("Could not cancel run %r of %s: %r", call.run_id, self.tool_name, error)
-            return False
-        return True
 
     # As a pydantic-ai toolset.
 
@@ -281,11 +179,11 @@ class BaseManagedAgentToolset(CommonAgentToolset):
         self, name: str, tool_args: dict[str, Any], *, ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         self._refuse_at_most_once()
-        call = AgentCall()
+        caller, call = Caller(self), AgentCall()
         try:
-            return self._read(await self._consult(tool_args["prompt"], call))
+            return caller.read(await caller.send(tool_args["prompt"], call))
         finally:
-            ref = self._member(call)._resolve_agent_ref()
+            ref = ref_of(caller.member(call))
             log.info("Consulted managed agent %s on %s", ref.name, ref.platform)
             for warning in call.warnings:
                 log.warning("%s: %r", self.tool_name, warning)

@@ -1,4 +1,6 @@
-"""Every name that this provider takes from the parts of common.ai that are marked experimental."""
+"""Every name that this provider takes from common.ai and that is private there, or marked experimental."""
+
+from typing import Any
 
 from airflow.providers.common.ai.managed_agents.base import ManagedAgentRef
 from airflow.providers.common.ai.toolsets.managed_agent import BaseManagedAgentToolset as CommonAgentToolset
@@ -15,3 +17,38 @@ __all__ = [
     "mask_secrets",
     "serialize_for_llm",
 ]
+
+
+class AgentToolset(CommonAgentToolset):
+    """common.ai's base class, with an ``agent_ref`` that may also be a mapping."""
+
+    @property
+    def tool_name(self) -> str:
+        return self._tool_name
+
+    @property
+    def description(self) -> str:
+        return self._description
+
+    def _resolve_agent_ref(self) -> ManagedAgentRef:
+        return ref_of(self)
+
+
+def ref_of(toolset: Any) -> ManagedAgentRef:
+    ref = toolset.agent_ref
+    return (
+        ref if isinstance(ref, ManagedAgentRef) else ManagedAgentRef(ref["platform"], ref["name"], ref.get("version"))
+    )
+
+
+def ref_if_known(toolset: CommonAgentToolset) -> ManagedAgentRef | None:
+    """common.ai's own toolsets may need their connection for this, and give ``None`` if that fails."""
+    return toolset._resolve_agent_ref()
+
+
+def tool_name_of(toolset: CommonAgentToolset) -> str:
+    return toolset._tool_name
+
+
+def set_timeout(toolset: CommonAgentToolset, seconds: float | None) -> None:
+    toolset._timeout = seconds

@@ -13,6 +13,7 @@ from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, RunLos
 from airflow_managed_agents.threads import in_thread, supervisor_lock
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.call import AgentCall, current_call
+from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Bucket
 
 Client = TypeVar("Client")
@@ -123,7 +124,7 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
             failure = self.classify(error)
             message = failure.message or str(error)
             if failure.bucket is Bucket.TERMINAL:
-                agent = self._resolve_agent_ref().name
+                agent = ref_of(self).name
                 raise TerminalAgentError(
                     f"{self.tool_name} (agent {agent}, connection {self.conn_id!r}): {message}",
                     reached=failure.reached,

@@ -12,13 +12,14 @@ from pydantic_ai.models.test import TestModel
 from pydantic_ai.usage import RunUsage
 
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
+from airflow_managed_agents.toolsets.leaves import leaves
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.errors import WorkflowError
 from airflow_managed_agents.workflow.local_tools import (
     AgentOptions,
     AgentTool,
     FunctionTool,
-    agents_inside,
     as_part_of_a_workflow,
 )
 from airflow_managed_agents.workflow.options import WorkflowTool, check_modes, check_name, check_unique
@@ -102,7 +103,7 @@ class Catalog:
             for member in (source, *source.fallback):
                 await self._resources.enter_async_context(member)
             return [ManagedTool(entry, source)]
-        for agent in agents_inside(source):
+        for agent in leaves(source, CommonAgentToolset):
             if agent is not source and (entry.mode == "at_most_once" or getattr(agent, "shared", False)):
                 raise ValueError(
                     f"{agent.id} cannot be at_most_once or shared inside {type(source).__name__}, which hides how its "

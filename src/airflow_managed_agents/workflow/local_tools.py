@@ -22,8 +22,9 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.toolsets.answers import check_size
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset, mask_secrets
+from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset, mask_secrets, ref_if_known
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
+from airflow_managed_agents.toolsets.leaves import leaves
 from airflow_managed_agents.workflow.options import WorkflowTool
 from airflow_managed_agents.workflow.replay import digest
 from airflow_managed_agents.workflow.tools import KEY, PromptTool, Request, Tool, read_key
@@ -141,12 +142,6 @@ def _fingerprint(agent: AbstractAgent[Any, Any]) -> str:
     return digest([text for text in texts if isinstance(text, str)], *shape)[:8]
 
 
-def agents_inside(toolset: AbstractToolset[Any]) -> list[CommonAgentToolset]:
-    leaves: list[AbstractToolset[Any]] = []
-    toolset.apply(leaves.append)
-    return [leaf for leaf in leaves if isinstance(leaf, CommonAgentToolset)]
-
-
 class FunctionTool(Tool):
     """One tool of a pydantic-ai toolset."""
 
@@ -157,7 +152,7 @@ class FunctionTool(Tool):
         platform, agent = "toolset", f"{toolset.id or type(toolset).__name__}.{definition.name}"
         if isinstance(toolset, CommonAgentToolset):
             platform, agent = toolset.agent_ref.platform, toolset.agent_ref.name
-        elif refs := [ref.name for inner in agents_inside(toolset) if (ref := inner._resolve_agent_ref())]:
+        elif refs := [ref.name for inner in leaves(toolset, CommonAgentToolset) if (ref := ref_if_known(inner))]:
             agent += f" ({', '.join(refs)})"
         super().__init__(
             entry,

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
+from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
 from airflow_managed_agents.workflow import events as ev
 from airflow_managed_agents.workflow.options import WorkflowTool
@@ -137,7 +139,7 @@ class ManagedTool(PromptTool):
     """A :class:`BaseManagedAgentToolset`."""
 
     def __init__(self, entry: WorkflowTool, toolset: BaseManagedAgentToolset) -> None:
-        ref = toolset._resolve_agent_ref()
+        ref = ref_of(toolset)
         super().__init__(
             entry,
             name=toolset.tool_name,
@@ -145,21 +147,19 @@ class ManagedTool(PromptTool):
             platform=ref.platform,
             agent=f"{ref.name}@{ref.version}" if ref.version else ref.name,
         )
-        self._toolset = toolset
+        self._toolset, self._caller = toolset, Caller(toolset)
         self.shared = toolset.shared if entry.shared is None else entry.shared
         self.holds_conversations = toolset.holds_conversations
         self.conversation_lifetime = toolset.conversation_lifetime
         self.max_concurrency = toolset.max_concurrency
-        self.returns = toolset._output.schema if toolset._output else self.TEXT
+        self.returns = self._caller.output.schema if self._caller.output else self.TEXT
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> str:
-        if call.run_id is not None:
-            return await self._toolset._collect_run(arguments["prompt"], call)
-        return await self._toolset._consult(arguments["prompt"], call, at_most_once=self.mode == "at_most_once")
+        return await self._caller.send(arguments["prompt"], call, at_most_once=self.mode == "at_most_once")
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
         own = isinstance(error, AgentRejected | AgentFailed)
-        return classify_by_type(error) if own else self._toolset._member(call).classify(error)
+        return classify_by_type(error) if own else self._caller.member(call).classify(error)
 
     def prepare(self) -> None:
         for toolset in (self._toolset, *self._toolset.fallback):
@@ -170,8 +170,8 @@ class ManagedTool(PromptTool):
                     raise
 
     def stand_in(self, call: AgentCall) -> str | None:
-        return self._toolset._member(call)._resolve_agent_ref().name if call.served_by else None
+        return ref_of(self._caller.member(call)).name if call.served_by else None
 
     def read(self, answer: Any) -> Any:
         text = well_formed(answer)
-        return text if self._toolset._output is None else to_plain(self._toolset._read(text), "The answer")
+        return text if self._caller.output is None else to_plain(self._caller.read(text), "The answer")

@@ -1,0 +1,111 @@
+"""One call to a managed agent: its timeout, its fallbacks, and the answer as text that can be stored."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from airflow_managed_agents.exceptions import AgentFailed, Reached, RunLost
+from airflow_managed_agents.toolsets.answers import OutputType, check_size
+from airflow_managed_agents.toolsets.call import AgentCall, current_call
+from airflow_managed_agents.toolsets.common_ai import mask_secrets, ref_of, serialize_for_llm
+from airflow_managed_agents.toolsets.failures import Bucket, Failure
+
+log = logging.getLogger("airflow_managed_agents.toolsets.base")
+
+_CANCEL_SECONDS = 5.0
+
+
+class Agent(Protocol):
+    """What a call uses of the contract."""
+
+    output_type: Any
+    send_schema: bool
+
+    @property
+    def tool_name(self) -> str: ...
+    @property
+    def timeout(self) -> float | None: ...
+    @property
+    def fallback(self) -> Sequence["Agent"]: ...
+    async def invoke(self, prompt: str) -> Any: ...
+    async def reattach(self, run_id: str) -> Any: ...
+    async def cancel(self, run_id: str) -> None: ...
+    def classify(self, error: BaseException) -> Failure: ...
+
+
+class Caller:
+    """Calls one toolset, and its fallbacks when it is down."""
+
+    def __init__(self, toolset: Agent) -> None:
+        self._members = (toolset, *toolset.fallback)
+        self.output = None if toolset.output_type is None else OutputType(toolset.output_type)
+        self._schema_to_send = self.output if toolset.send_schema else None
+
+    def member(self, call: AgentCall) -> Agent:
+        """The toolset that has, or last had, this call. After a failure, it is the one to classify it."""
+        return self._members[call.served_by]
+
+    def read(self, answer: str) -> Any:
+        return answer if self.output is None else self.output.read(answer)
+
+    async def send(self, prompt: str, call: AgentCall, *, at_most_once: bool = False) -> str:
+        """Return the answer as masked text. If ``call.run_id`` is set, that run is collected and nothing is sent."""
+        call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
+        if call.served_by >= len(self._members):
+            call.served_by = 0
+            raise RunLost("The fallback that had the call has been removed.")
+        if call.run_id is not None or call.in_conversation or len(self._members) == 1:
+            return await _attempt(self.member(call), call)
+        failures: list[tuple[int, Exception, Failure]] = []
+        for call.served_by, member in enumerate(self._members):
+            call.run_id = None
+            try:
+                return await _attempt(member, call)
+            except Exception as error:
+                failure = member.classify(error)
+                broken_standby = call.served_by > 0 and failure.bucket is Bucket.TERMINAL
+                may_have_acted = at_most_once and (call.run_id or failure.reached is not Reached.NO)
+                if may_have_acted or not (failure.is_outage or broken_standby):
+                    raise
+                failures.append((call.served_by, error, failure))
+                call.warnings.append(f"{ref_of(member).name} did not answer ({type(error).__name__}: {error})")
+        # A throttle is waited out and sent again, so it must not stand for an agent that was reached.
+        reached = (f for f in failures if f[2].is_outage and f[2].reached is not Reached.NO)
+        call.served_by, first, _ = next(reached, failures[0])
+        raise first
+
+
+async def _attempt(agent: Agent, call: AgentCall) -> str:
+    token = current_call.set(call)
+    try:
+        async with asyncio.timeout(agent.timeout) as deadline:
+            answer = await (agent.reattach(call.run_id) if call.run_id else agent.invoke(call.prompt))
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        call.abandoned = True
+        fate = "Its run was cancelled" if await _cancel(agent, call) else "The agent may still be running"
+        raise AgentFailed(
+            f"timeout: {agent.tool_name} gave no answer within {agent.timeout:g} s. {fate}.", reached=Reached.MAYBE
+        ) from None
+    except asyncio.CancelledError:
+        call.abandoned = True
+        if not call.durable:  # A durable task cannot tell a stop from an eviction, after which it collects the run.
+            await _cancel(agent, call)
+        raise
+    finally:
+        current_call.reset(token)
+    masked = call.masked(answer, mask_secrets(answer))
+    return check_size(masked if isinstance(masked, str) else serialize_for_llm(masked))
+
+
+async def _cancel(agent: Agent, call: AgentCall) -> bool:
+    if call.run_id is None:
+        return False
+    try:
+        await asyncio.wait_for(agent.cancel(call.run_id), _CANCEL_SECONDS)
+    except Exception as error:
+        log.warning("Could not cancel run %r of %s: %r", call.run_id, agent.tool_name, error)
+        return False
+    return True
