@@ -13,7 +13,7 @@ from airflow_managed_agents.demo.airflow_client import wait_until
 from airflow_managed_agents.demo.claims import Analyst, TicketDesk
 from airflow_managed_agents.demo.cortex_server import CortexServer
 from airflow_managed_agents.demo.loopback import serve
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 from tests.support import a2a_agent, foundry, vertex
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from airflow_managed_agents import BaseManagedAgentToolset, Workflow
+from airflow_managed_agents.engine.run import Host, run_script
 from airflow_managed_agents.journal import streams
-from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
+from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
+from airflow_managed_agents.options import Options, as_entries
+from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.threads import BlockingRunner
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
-from airflow_managed_agents.workflow.options import Options, as_entries
-from airflow_managed_agents.workflow.run import Host, run_script
-from airflow_managed_agents.workflow.script import Script
 from benchmarks.contenders import Job
 from benchmarks.contenders.transport import ARN
 from benchmarks.work import Work, answer
@@ -80,7 +80,7 @@ def durable(work: Work, folder: Path) -> Job:
     """What the operator does, over the folder's store. Given the same folder again, it is the next try."""
     store = store_in(folder)
     try_number = streams.last_try(store.keys()) + 1
-    journal = StoredJournal(store, TaskInstanceKey("bench", "run", "review"), try_number, durable=True)
+    journal = Journal(store, TaskInstanceKey("bench", "run", "review"), try_number, durable=True)
     host = Host(journal=journal, durable=True, try_number=try_number, on_clear="resume")
     entries = as_entries([toolset(work)], durable=True)
     options = Options(max_calls=work.calls, max_concurrency=work.concurrency)

@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
     from airflow_managed_agents.operators.agent_workflow import AgentWorkflowOperator
     from airflow_managed_agents.operators.llm_workflow import LLMWorkflowOperator
+    from airflow_managed_agents.options import WorkflowTool
     from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
     from airflow_managed_agents.workflow.api import AgentFunction, Workflow
-    from airflow_managed_agents.workflow.options import WorkflowTool
 
 __all__ = [
     "AgentFailed",
@@ -33,7 +33,7 @@ _MODULES = {
     "BaseManagedAgentToolset": "toolsets.base",
     "LLMWorkflowOperator": "operators.llm_workflow",
     "Workflow": "workflow.api",
-    "WorkflowTool": "workflow.options",
+    "WorkflowTool": "options",
     "WorkflowToolset": "authoring.toolset",
 }
 

@@ -1,6 +1,7 @@
-"""How a call to an agent fails. The type says whether rephrasing or retrying can help."""
+"""How a call fails, and why else a run ends. The type says whether rephrasing or retrying can help."""
 
 from enum import Enum
+from typing import Any
 
 from airflow.providers.common.ai.exceptions import ManagedAgentInvocationError
 from airflow.sdk.exceptions import AirflowFailException
@@ -66,3 +67,35 @@ class TransientAgentError(RuntimeError):
 
 class RunLost(Exception):
     """Raised by ``reattach``: the remote run is gone, failed or was cancelled, so it has no answer."""
+
+
+class WorkflowError(AirflowFailException):
+    """The workflow cannot run as it stands, so the task fails with no retry."""
+
+
+class ScriptError(WorkflowError):
+    """The script is wrong, or raised. ``line`` counts from the script's own first line."""
+
+    #: For an error about one place in a script: that ``Script``, and the message without the place.
+    script: Any = None
+    problem = ""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class BudgetExceeded(WorkflowError):
+    """The script asked for more than ``max_calls`` or ``max_tokens`` allows."""
+
+
+class UnknownOutcome(WorkflowError):
+    """An at-most-once call may or may not have had its effect. A person must settle it."""
+
+
+class ReplayError(WorkflowError):
+    """The journal and the script no longer agree well enough to rule out a repeated side effect."""
+
+
+class JournalUnavailable(RuntimeError):
+    """The journal could not be read or written. Airflow retries the task."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from airflow_managed_agents.demo.agentcore_server import GatewayError
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 from tests.airflow.scene import log, stored_values, warnings
 
 DAG_FILE = Path(__file__).parents[1] / "dags" / "operator_cases.py"

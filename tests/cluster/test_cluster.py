@@ -9,7 +9,7 @@ import psutil
 import pytest
 import trustme
 
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 from tests.cluster.cluster import Cluster, each
 from tests.cluster.services import Postgres, Redis
 from tests.cluster.trial import Trial

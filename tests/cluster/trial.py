@@ -12,7 +12,7 @@ from airflow_managed_agents.demo.agentcore_server import AgentCoreServer, Gatewa
 from airflow_managed_agents.demo.airflow_client import wait_until
 from airflow_managed_agents.demo.cortex_server import CortexServer
 from airflow_managed_agents.demo.loopback import serve
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 from tests.cluster.cluster import SLOTS_EACH, WORKERS
 from tests.support.ledger import Ledger
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.journal.memory import MemoryStore
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 
-KINDS = [cls for cls in vars(ev).values() if isinstance(getattr(cls, "kind", None), str)]
+NEVER_STORED = (ev.CallQueued, ev.Printed, ev.Damaged)
+KINDS = [cls for cls in vars(ev).values() if isinstance(getattr(cls, "kind", None), str) and cls not in NEVER_STORED]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.journal.memory import MemoryStore
-from airflow_managed_agents.journal.store import StoredJournal
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.journal.store import Journal
+from airflow_managed_agents.replay import events as ev
 from tests.support.tries import KEY
 
 BIG = random.Random(1).randbytes(100_000).hex()
@@ -17,7 +17,7 @@ MARK = ev.CallStarted(call="c.0", number=1, tool="ticket", at_most_once=True)
 
 
 def begin(store, number, *, durable=True, keep=False):
-    journal = StoredJournal(store, KEY, number, durable=durable)
+    journal = Journal(store, KEY, number, durable=durable)
     if durable:
         journal.load()
     options = {"resumed": number > 1, "try_number": number, "max_tries": 9, "keep": keep}
@@ -165,7 +165,7 @@ def test_the_record_of_a_try_that_was_not_durable_is_not_replayed_and_may_expire
 
 
 def test_very_many_events_go_in_several_writes_and_come_back_in_order():
-    store, texts = MemoryStore(), [str(number) for number in range(2 * format.EVENTS_A_WRITE + 1)]
+    store, texts = MemoryStore(), [str(number) for number in range(2 * format.SIZES.write + 1)]
     begin(store, 1).append(list(map(note, texts)))
     assert read(store) == (texts, [])
     assert len(streams.read_stream(store.get, "try-1").content) == 1 + 3

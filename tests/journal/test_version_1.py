@@ -13,8 +13,9 @@ from pydantic_ai import FunctionToolset
 
 from airflow_managed_agents import WorkflowTool
 from airflow_managed_agents.journal.memory import MemoryStore
+from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.replay.identity import call_id
 from airflow_managed_agents.testing import Fail, FakeAgent
-from airflow_managed_agents.workflow import replay
 from tests.support.tries import Task
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version-1.json"
@@ -56,10 +57,10 @@ def test_every_kind_of_event_in_it_is_read(task, saved):
         *("outcome_unknown", "settled", "delivered", "slept", "conversation_restarted"),
     }
     assert any(part.get("count", 1) > 1 for part in saved["store"].values())
-    assert replay.History(events).remembered == {"note": {"kept": [1, 2]}}
+    assert History(events).remembered == {"note": {"kept": [1, 2]}}
 
 
 def test_an_agent_would_get_the_same_idempotency_key(task):
-    history = replay.History(task.stored().for_replay())
+    history = History(task.stored().for_replay())
     (keyed,) = (call for call, record in history.records.items() if record.start.key)
-    assert replay.call_id(history.first_try.journal_id, keyed) == "a89cda1efd43d9d213ff39fedbc8d8d9"
+    assert call_id(history.first_try.journal_id, keyed) == "a89cda1efd43d9d213ff39fedbc8d8d9"

@@ -17,9 +17,9 @@ from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ToolCallPart
 
 from airflow_managed_agents import LLMWorkflowOperator, Workflow
+from airflow_managed_agents.inspection.account import fold
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.memory import MemoryStore
-from airflow_managed_agents.journal.tries import fold
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome
 from tests.support.models import ScriptedModel, say, status, write

@@ -14,8 +14,8 @@ from airflow_managed_agents.demo.agentcore_server import AgentCoreServer
 from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.journal import format
+from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.testing.fake_agent import FakeAgent
-from airflow_managed_agents.workflow import events as ev
 from tests.support.recorded import copy_to_airflow, outage, stopped_on_a_ticket, stored_in
 from tests.support.tries import Task
 

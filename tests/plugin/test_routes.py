@@ -8,9 +8,10 @@ from urllib.parse import quote
 import httpx
 import pytest
 
-from airflow_managed_agents.journal import format, view
+from airflow_managed_agents.inspection import view
+from airflow_managed_agents.journal import format
 from airflow_managed_agents.plugin import payload
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 from tests.support.recorded import copy_to_airflow, stopped_on_a_ticket, stored_in
 
 FROM_THE_PAGE = {"X-Requested-With": "managed-agents"}

@@ -9,8 +9,8 @@ from collections import Counter
 import tests.conftest  # noqa: F401  The socket guard, and an Airflow home of its own.
 
 # isort: split
+
 from tests.simulation.scenario import simulate
-from tests.simulation.virtual import quick_tries
 
 
 def main():
@@ -19,19 +19,18 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the first of them")
     parser.add_argument("--seed", type=int, help="run only this seed, and print what happens")
     options = parser.parse_args()
-    with quick_tries():
-        if options.seed is not None:
-            print(*simulate(options.seed).story, sep="\n")
-            return 0
-        began, tally, failed = time.monotonic(), Counter(), []
-        for seed in range(options.start, options.start + options.seeds):
-            try:
-                tally += simulate(seed).tally
-            except Exception as error:
-                failed.append(seed)
-                print(*traceback.format_exception_only(error), sep="", flush=True)
-            if (done := seed - options.start + 1) % 1000 == 0:
-                print(f"{done:,} seeds so far; {len(failed)} failed", flush=True)
+    if options.seed is not None:
+        print(*simulate(options.seed).story, sep="\n")
+        return 0
+    began, tally, failed = time.monotonic(), Counter(), []
+    for seed in range(options.start, options.start + options.seeds):
+        try:
+            tally += simulate(seed).tally
+        except Exception as error:
+            failed.append(seed)
+            print(*traceback.format_exception_only(error), sep="", flush=True)
+        if (done := seed - options.start + 1) % 1000 == 0:
+            print(f"{done:,} seeds so far; {len(failed)} failed", flush=True)
     for what, count in sorted((what, count) for what, count in tally.items() if what):
         print(f"{count:>10,}  {what}")
     print(f"{options.seeds:,} seeds in {time.monotonic() - began:.0f} s; {len(failed)} failed", *failed)

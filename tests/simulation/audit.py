@@ -13,6 +13,8 @@ PAID_AGAIN = "a stored call was paid again"
 SENT_TWICE = "an at-most-once call was sent twice"
 WRONG_RESULT = "no unbroken run gives this result"
 UNFINISHED = "a healthy retry did not finish"
+#: All that a model's script learns of a crash.
+_SCRUBBED = "crashed: the agent failed on this request."
 
 
 class Violation(AssertionError):
@@ -55,6 +57,8 @@ def check_result(result, jobs, owed, blocks):
     uses, conversations = defaultdict(set), defaultdict(list)
     for position, entry in enumerate(result["calls"]):
         if (answer := entry["answer"]) is None and not entry["needed"]:
+            continue
+        if answer == _SCRUBBED:
             continue
         if (job := jobs.get(answer)) is None:
             raise Violation(WRONG_RESULT, f"no agent answered {entry}")

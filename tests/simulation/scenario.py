@@ -6,36 +6,40 @@ import random
 import re
 from collections import Counter
 
+from pydantic_ai.exceptions import ModelHTTPError
+
 from airflow_managed_agents import AgentFailed, AgentRejected
+from airflow_managed_agents.engine.run import Host, run_script
 from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
-from airflow_managed_agents.journal import settle, streams, view
+from airflow_managed_agents.inspection import settle, view
+from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.memory import MemoryStore
-from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
+from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
+from airflow_managed_agents.options import Options, as_entries
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.identity import call_id
+from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
-from airflow_managed_agents.workflow import events as ev
-from airflow_managed_agents.workflow import replay
 from airflow_managed_agents.workflow.errors import JournalUnavailable, ReplayError, UnknownOutcome
-from airflow_managed_agents.workflow.options import Options, as_entries
-from airflow_managed_agents.workflow.run import Host, run_script
-from airflow_managed_agents.workflow.script import Script
 from tests.simulation import audit
 from tests.simulation.audit import UNFINISHED, Violation
+from tests.simulation.machine import SimulatedMachine, current_try
+from tests.simulation.model import Model
 from tests.simulation.scripts import Program
 from tests.simulation.vendor import SESSION_LIFETIME, Agent, Throttled, Vendor
-from tests.simulation.virtual import current_try, virtual
 from tests.simulation.worker import FAULTS, Worker
 
 KEY = TaskInstanceKey("dag", "run", "task")
 _RETRIES = 20
 _LONGEST_TRY = 600
-_INJECTED = (JournalUnavailable, TransientAgentError, TerminalAgentError, ConnectionError, Throttled)
+_INJECTED = (JournalUnavailable, TransientAgentError, TerminalAgentError, ConnectionError, Throttled, ModelHTTPError)
 _SILENT = logging.Logger("simulation", logging.CRITICAL)
 
 
 def simulate(seed):
     """Return the finished scenario. A ``Violation`` has the story so far as its note."""
-    with virtual(seed) as loop:
-        scenario = Scenario(seed)
+    scenario = Scenario(seed)
+    with scenario.machine.running() as loop:
         loop.set_exception_handler(lambda _, context: scenario.complain(Violation(UNFINISHED, context)))
         try:
             loop.run_until_complete(scenario.play())
@@ -49,7 +53,8 @@ class Scenario:
     def __init__(self, seed):
         self._rng = rng = random.Random(seed)
         self.story, self.tally = [], Counter()
-        self.store, self.vendor = MemoryStore(), Vendor(rng, self._on_job)
+        self.machine = SimulatedMachine(seed)
+        self.store, self.vendor = MemoryStore(), Vendor(rng, self.machine.now, self._on_job)
         acts = rng.random() < 0.6
         self._unmarked = not acts and rng.random() < 0.25
         modes = {name: {"replayable": True} for name in ("ask", "search", "chat")}
@@ -68,6 +73,9 @@ class Scenario:
         self._edit_rate = rng.choice([0, 0, 0.4])
         #: ``_agreed`` is the program that a person goes back to when a call is held.
         self._program = self._agreed = Program.generate(rng, acts=acts)
+        self._model = Model(rng, self._program, self._on_turn) if rng.random() < 0.25 else None
+        if self._model:  # Nobody edits a model's scripts.
+            self._edit_rate = 0
         self._workers, self._max_tries = [], _RETRIES
         #: Answers that no request may be sent for again, and those of them that a green run must have used.
         self._kept, self._owed = set(), set()
@@ -76,7 +84,7 @@ class Scenario:
         self._violation = None
 
     async def play(self):
-        self._tell("script", self._program)
+        self._tell("model" if self._model else "script", self._program)
         rate = self._rng.choice([0, 0.05, 0.25])
         for _ in range(self._rng.randint(1, 5)):
             step = self._rng.randrange(self._rng.choice([10, 30, 30, 90]))
@@ -136,15 +144,18 @@ class Scenario:
     async def _run(self, worker, program):
         current_try.set(worker)
         host = Host(
-            journal=StoredJournal(worker, KEY, worker.number, durable=True),
+            journal=Journal(worker, KEY, worker.number, durable=True, sizes=self.machine.sizes),
             durable=True,
             try_number=worker.number,
             max_tries=self._max_tries,
             on_clear=self._on_clear,
             logger=_SILENT,
+            machine=self.machine,
             observers=[lambda event: self._on_event(worker, event)],
         )
         entries = as_entries(self._agents, durable=True)
+        if self._model:
+            return await self._model.run(entries, self._options, host)
         return await run_script(Script.from_text(program.source), {}, entries, self._options, host)
 
     # The books.
@@ -160,6 +171,11 @@ class Scenario:
             audit.check_job(job, list(self.vendor.jobs.values()), kept, self._resends)
         except Violation as violation:
             self.complain(violation)
+
+    def _on_turn(self, number):
+        self.tally["turns"] += 1
+        if not current_try.get().superseded and f"1/turn/{number}" in self._view().history.remembered:
+            self.complain(Violation(audit.PAID_AGAIN, f"the model's turn {number}"))
 
     def _on_event(self, worker, event):
         """The rules let a conversation start over, at the price of its turns and all that was made of them."""
@@ -230,14 +246,14 @@ class Scenario:
         if isinstance(error, UnknownOutcome):
             seen = self._view()
             for row in seen.unknown:
-                self._settle_truthfully(row.call, replay.call_id(seen.history.first_try.journal_id, row.call))
+                self._settle_truthfully(row.call, call_id(seen.history.first_try.journal_id, row.call))
         elif isinstance(error, ReplayError):
             return self._release_or_undo(error)
         return True
 
-    def _settle_truthfully(self, call, call_id):
-        done = [job for job in self.vendor.jobs.values() if job.call_id == call_id and job.acts]
-        self._resends[call_id] += not done
+    def _settle_truthfully(self, call, sent_as):
+        done = [job for job in self.vendor.jobs.values() if job.call_id == sent_as and job.acts]
+        self._resends[sent_as] += not done
         self._settle(call, *(("answer", done[0].text) if done else ("resend",)))
 
     def _release_or_undo(self, error):
@@ -262,7 +278,8 @@ class Scenario:
 
     def _settle(self, call, action, answer=None):
         self._tell(action, call)
-        for key, value in settle.settlement(self._view(), call, action, answer, by="person").items():
+        parts = settle.settlement(self._view(), call, action, answer, by="person", at=self.machine.now())
+        for key, value in parts.items():
             self.store.set(key, value, keep=True)
 
     def _view(self):

@@ -21,14 +21,16 @@ async def call(tool, prompt, catch=True, needed=True, **options):
         entry["answer"] = str(error)
     shared.append(entry["answer"])
     return entry["answer"]
-async def act(intent, words, keyed):
-    return await call(ticket, f"{intent}|{words}", **({"key": intent} if keyed else {}))
 async def nap(seconds):
     began = time.time()
     await asyncio.sleep(seconds)
     naps.append([seconds, time.time() - began])
 def brief(texts):
     return str(sum((i + 1) * ord(c) for i, c in enumerate(" ".join(texts))))
+"""
+ACT = """\
+async def act(intent, words, keyed):
+    return await call(ticket, f"{intent}|{words}", **({"key": intent} if keyed else {}))
 """
 
 # In a body, `x` is the text so far, `w` the block's wording, `b` its name, `n` its size and `k` whether it uses keys.
@@ -85,6 +87,8 @@ READING = {
     "conversation": """
         first = await call(chat, f"{w} {x}", conversation=b)
         return brief(await asyncio.gather(*[call(chat, f"{w} {i} {first}", conversation=b) for i in range(n)]))""",
+    "long conversation": """
+        return await call(chat, f"{w} {x}", conversation="long")""",
     "unheard turn": """
         asyncio.create_task(call(chat, f"{w} {x}", needed=False, conversation=b))
         return await call(ask, f"{w} {x}")""",
@@ -125,6 +129,10 @@ class Block:
     wording: int = 0
 
     @property
+    def converses(self):
+        return "conversation=" in self.source
+
+    @property
     def source(self):
         values = f"b={self.name!r}, w='{self.name}v{self.wording}', n={self.size}, k={self.keyed}"
         return f"async def {self.name}(x, {values}):{(READING | ACTING)[self.kind]}\n"
@@ -150,10 +158,14 @@ class Program:
 
     @property
     def source(self):
-        lines = [PRELUDE, *(block.source for block in self.blocks), "x = ''\n"]
-        for stage in self.stages:
+        return self.source_of(self.stages, "")
+
+    def source_of(self, stages, x):
+        lines = [PRELUDE, ACT * any(kind in ACTING for kind in self.kinds)]
+        lines += [*(block.source for stage in stages for block in stage), f"x = {x!r}\n"]
+        for stage in stages:
             lines.append(f"x = brief(await asyncio.gather({', '.join(f'{block.name}(x)' for block in stage)}))\n")
-        return "".join(lines) + "{'calls': log, 'naps': naps}"
+        return "".join(lines) + "{'calls': log, 'naps': naps, 'x': x}"
 
     def edited(self, rng):
         """Reword, add, replace, remove or move one block."""

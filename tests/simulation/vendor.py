@@ -1,13 +1,12 @@
 """The agents' side. It outlives every worker, never answers the same twice, and knows what really happened."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 
 from airflow_managed_agents import AgentFailed, AgentRejected, BaseManagedAgentToolset
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
-from tests.simulation.virtual import current_try
+from tests.simulation.machine import current_try
 
 SESSION_LIFETIME = 900
 # The engine looks at a session's age when it queues a turn, so a real lifetime is stated with room to spare.
@@ -39,8 +38,8 @@ class Job:
 
 
 class Vendor:
-    def __init__(self, rng, on_job):
-        self._rng, self._on_job = rng, on_job
+    def __init__(self, rng, now, on_job):
+        self._rng, self._now, self._on_job = rng, now, on_job
         self.jobs = {}
         self._sessions = {}
 
@@ -82,9 +81,9 @@ class Vendor:
 
     def _take_turn(self, job):
         history, used = self._sessions.get(job.session, ([], 0))
-        job.history = history if time.time() - used < _FORGETS_AFTER else []
+        job.history = history if self._now() - used < _FORGETS_AFTER else []
         kept = job.acts and job.mishap not in ("rejected", "crashed")
-        self._sessions[job.session] = job.history + [job.text] * kept, time.time()
+        self._sessions[job.session] = job.history + [job.text] * kept, self._now()
 
     @staticmethod
     async def _outcome(job):

@@ -3,7 +3,7 @@
 import pytest
 
 from airflow_managed_agents.exceptions import Reached, TransientAgentError
-from airflow_managed_agents.journal import view
+from airflow_managed_agents.inspection import view
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome
 from tests.support.tries import Task

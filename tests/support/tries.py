@@ -2,13 +2,15 @@
 
 import asyncio
 
+from airflow_managed_agents.engine.machine import Machine
+from airflow_managed_agents.engine.run import Host, run_script
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.memory import MemoryStore
-from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
-from airflow_managed_agents.threads import BlockingRunner
-from airflow_managed_agents.workflow.options import Options, as_entries
-from airflow_managed_agents.workflow.run import Host, run_script
-from airflow_managed_agents.workflow.script import Script
+from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
+from airflow_managed_agents.options import Options, as_entries
+from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.threads import BlockingRunner, Stopped
+from tests.support.virtual import VirtualMachine
 
 KEY = TaskInstanceKey("claims", "manual__1", "review")
 
@@ -29,6 +31,10 @@ class _TryStore:
 
 
 class Task:
+    """On the real clock, with real threads."""
+
+    machine = Machine()
+
     def __init__(self, script, toolsets, store=None, **options):
         self.script, self.toolsets, self.options = script, toolsets, options
         self.store = store or MemoryStore()
@@ -41,17 +47,21 @@ class Task:
         """Run the next try. It is killed, after time for a write, once ``kill_when()`` is true."""
         self.try_number += 1
         self.events = []
-        return BlockingRunner().run(self._run(inputs or {}, kill_when, on_clear, durable))
+        return self._complete(self._run(inputs or {}, kill_when, on_clear, durable))
+
+    def _complete(self, main):
+        return BlockingRunner().run(main)
 
     async def _run(self, inputs, kill_when, on_clear, durable):
         store = _TryStore(self.store)
         host = Host(
-            journal=StoredJournal(store, KEY, self.try_number, durable=durable),
+            journal=Journal(store, KEY, self.try_number, durable=durable),
             durable=durable,
             try_number=self.try_number,
             max_tries=self.max_tries,
             on_clear=on_clear,
             observers=[self.events.append],
+            machine=self.machine,
         )
         entries = as_entries(self.toolsets, durable=durable)
         run = asyncio.create_task(
@@ -81,3 +91,18 @@ class Task:
 
     def of(self, kind):
         return [event for event in self.events if event.kind == kind]
+
+
+class VirtualTask(Task):
+    """In virtual time. Its tools cannot use threads."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.machine = VirtualMachine()
+
+    def _complete(self, main):
+        with self.machine.running() as loop:
+            try:
+                return loop.run_until_complete(main)
+            except asyncio.CancelledError:
+                raise Stopped from None

@@ -6,8 +6,8 @@ import pytest
 from pydantic_ai import FunctionToolset
 
 from airflow_managed_agents import AgentWorkflowOperator, Workflow
+from airflow_managed_agents.replay.identity import Identities
 from airflow_managed_agents.testing import Fail, FakeAgent, assert_replay_safe
-from airflow_managed_agents.workflow.replay import Identities
 
 REVIEW = "finding = await ask(f'Check {claim}')\nawait ticket(finding)"
 TALK = "first = await ask('a', conversation='c')\nawait ticket(first{})\nawait ask('b', conversation='c')"

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
-from airflow_managed_agents.authoring.outcome import FinishedCall, Outcome
-from airflow_managed_agents.workflow.tools import Request
+from airflow_managed_agents.authoring.report import CallSummary, Report
+from airflow_managed_agents.tools.base import CallArguments
 
 
 @dataclass(eq=False)
@@ -22,10 +22,10 @@ class Lineage:
     failed_at: int = 0
     taken: bool = True
     #: The reusable calls that finished in it, by identity.
-    finished: dict[str, FinishedCall] = field(default_factory=dict)
+    finished: dict[str, CallSummary] = field(default_factory=dict)
 
     @property
-    def actions(self) -> list[FinishedCall]:
+    def actions(self) -> list[CallSummary]:
         return [call for call in self.finished.values() if call.at_most_once]
 
 
@@ -40,35 +40,35 @@ class Corrections:
         known = [lineage for lineage in self._open if not lineage.taken and lineage.failed_at < turn]
         return max(known, key=lambda other: _likeness(other.source, source), default=Lineage(f"script-{number}"))
 
-    def report(self, lineage: Lineage, source: str, outcome: Outcome, turn: int) -> None:
+    def ended(self, lineage: Lineage, source: str, report: Report, turn: int) -> None:
         if lineage in self._open:
             self._open.remove(lineage)
         lineage.taken = False
-        if outcome.status == "succeeded":
+        if report.status == "succeeded":
             # A script that only looked something up, or left out an action, was not the correction yet.
-            left_out = {call.call for call in lineage.actions} - {call.call for call in outcome.calls}
-            if outcome.calls and not left_out:
+            left_out = {call.identity for call in lineage.actions} - {call.identity for call in report.calls}
+            if report.calls and not left_out:
                 return
         else:
             lineage.source, lineage.failed_at = source, turn
-        for call in outcome.calls:
+        for call in report.calls:
             if call.reusable:
-                lineage.finished[call.call] = call
-        if lineage.finished or (outcome.status != "succeeded" and outcome.calls):
+                lineage.finished[call.identity] = call
+        if lineage.finished or (report.status != "succeeded" and report.calls):
             self._open.append(lineage)
 
-    def repeated_action(self, tool: str, request: Request, scope: str) -> FinishedCall | None:
-        """An action of a failed script that this request would do again, since the engine would not match the two."""
-        alike = list(self._actions_like(tool, request))
-        if any(call.key == request.key and (call.key or where == scope) for where, call in alike):
+    def repeated_action(self, tool: str, given: CallArguments, scope: str) -> CallSummary | None:
+        """An action of a failed script that this call would do again, since the engine would not match the two."""
+        alike = list(self._actions_like(tool, given))
+        if any(call.key == given.key and (call.key or where == scope) for where, call in alike):
             return None
         # Two different keys are the model's word that these are two actions.
-        return next((call for _, call in alike if None in (call.key, request.key)), None)
+        return next((call for _, call in alike if None in (call.key, given.key)), None)
 
-    def _actions_like(self, tool: str, request: Request) -> Iterator[tuple[str, FinishedCall]]:
+    def _actions_like(self, tool: str, given: CallArguments) -> Iterator[tuple[str, CallSummary]]:
         for lineage in self._open:
             for call in lineage.actions:
-                if (call.tool, call.arguments) == (tool, request.arguments):
+                if (call.tool, call.arguments) == (tool, given.values):
                     yield lineage.scope, call
 
 

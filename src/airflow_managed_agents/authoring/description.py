@@ -8,9 +8,9 @@ from typing import Any
 from pydantic_ai.function_signature import FunctionSignature
 
 from airflow_managed_agents.authoring.settings import Settings
-from airflow_managed_agents.workflow.analysis import MODULES
-from airflow_managed_agents.workflow.options import Options
-from airflow_managed_agents.workflow.tools import PromptTool, Tool
+from airflow_managed_agents.options import Options
+from airflow_managed_agents.script.analysis import MODULES
+from airflow_managed_agents.tools.base import PromptTool, Tool
 
 _GUIDE = """\
 Run a Python script that calls the functions listed below, to fan out, chain or vote in one step. The value of its \

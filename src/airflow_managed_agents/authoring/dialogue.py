@@ -13,32 +13,31 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.usage import RunUsage, UsageLimits
 
-from airflow_managed_agents.authoring.gate import ApprovalNeeded, Gate
+from airflow_managed_agents.authoring.gate import Gate
 from airflow_managed_agents.authoring.model_tools import ModelTools
-from airflow_managed_agents.authoring.session import Session, open_session
 from airflow_managed_agents.authoring.settings import Settings
+from airflow_managed_agents.authoring.workbench import Workbench, open_workbench
+from airflow_managed_agents.engine.run import Host
+from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.options import Options, WorkflowTool
+from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.text import counted
+from airflow_managed_agents.tools.agent import classify_model_error
 from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket
-from airflow_managed_agents.workflow import events as ev
-from airflow_managed_agents.workflow.errors import WorkflowError
-from airflow_managed_agents.workflow.local_tools import classify_model_error
-from airflow_managed_agents.workflow.options import Options, WorkflowTool
-from airflow_managed_agents.workflow.replay import digest
-from airflow_managed_agents.workflow.run import Host
 
 _RESPONSE = TypeAdapter(ModelResponse)
 
 
 class _Pause(Exception):
-    """Gets out of the agent's run."""
+    """Ends pydantic-ai's run before its next request, for which it has no other way."""
 
 
 @dataclass
 class _Turns(AbstractCapability[Any]):
     """Answers the agent's nth request with the recorded nth turn, and records a turn before anything acts on it."""
 
-    session: Session
+    workbench: Workbench
     gate: Gate | None
     #: Every turn so far, as JSON data.
     taken: list[Any] = field(default_factory=list)
@@ -50,21 +49,21 @@ class _Turns(AbstractCapability[Any]):
             raise _Pause
         number = len(self.taken) + 1
         approved = self.gate.approved.turns if self.gate and self.gate.approved else []
-        turn = approved[number - 1] if number <= len(approved) else self.session.memory.get(f"turn/{number}")
+        turn = approved[number - 1] if number <= len(approved) else self.workbench.memory.get(f"turn/{number}")
         how = "replayed"
         if turn is None:
             how, turn = "sent", mask_secrets(_RESPONSE.dump_python(await handler(request_context), mode="json"))
-            await self.session.memory.keep(f"turn/{number}", turn)
+            await self.workbench.memory.keep(f"turn/{number}", turn)
         self.taken.append(turn)
         response = _RESPONSE.validate_python(turn)
         tokens = counted(response.usage.input_tokens + response.usage.output_tokens, "token")
-        self.session.run.emit(ev.Notice(text=f"Model turn {number} {how}, {tokens}."))
+        self.workbench.run.bus.tell(f"Model turn {number} {how}, {tokens}.")
         return response
 
     async def forget_last(self) -> None:
         """Let the next try ask again for a turn that was of no use, unless it holds a script, which may have acted."""
-        if self.taken and self.session.last_writing_turn < len(self.taken):
-            await self.session.memory.keep(f"turn/{len(self.taken)}", None)
+        if self.taken and self.workbench.last_writing_turn < len(self.taken):
+            await self.workbench.memory.keep(f"turn/{len(self.taken)}", None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,26 +79,19 @@ class Dialogue:
     settings: Settings
 
     async def run(self, host: Host, gate: Gate | None = None) -> Any:
-        """Return the model's output. Raises ``ApprovalNeeded`` when a script waits at the ``gate``."""
+        """Return the model's output, or the ``Proposal`` of a script that waits at the ``gate``."""
         assert isinstance(self.agent.model, Model)
         ctx = RunContext(deps=None, model=self.agent.model, usage=RunUsage())
         task = digest(mask_secrets(self.prompt), mask_secrets(self.system_prompt))
-        opened = open_session(self.entries, self.options, self.settings, host, ctx, task=task, gate=gate)
-        async with opened as session:
-            turns = _Turns(session, gate)
-            output = await self._converse(session, turns, ctx.usage)
+        opened = open_workbench(self.entries, self.options, self.settings, host, ctx, task=task, gate=gate)
+        async with opened as workbench:
+            turns = _Turns(workbench, gate)
+            output = await self._converse(workbench, turns, ctx.usage)
             if gate and gate.waiting:
-                session.run.emit(ev.Notice(text="The script passed the check, and waits for a person's approval."))
-                await session.run.commit()
-                tools = session.run.catalog.tools.values()
-                raise ApprovalNeeded(
-                    replace(
-                        gate.waiting,
-                        prompt=mask_secrets(self.prompt),
-                        tools=[f"{tool.name}: {tool.agent} on {tool.platform}, {tool.mode}" for tool in tools],
-                        turns=turns.taken,
-                    )
-                )
+                await workbench.pause()
+                tools = workbench.run.catalog.tools.values()
+                listed = [f"{tool.name}: {tool.agent} on {tool.platform}, {tool.mode}" for tool in tools]
+                return replace(gate.waiting, prompt=mask_secrets(self.prompt), tools=listed, turns=turns.taken)
             if gate and gate.approved and not gate.used:
                 raise WorkflowError(
                     "The approved script did not run: the task's tool_name, inline_agents or background has changed "
@@ -107,11 +99,11 @@ class Dialogue:
                 )
             return output
 
-    async def _converse(self, session: Session, turns: _Turns, usage: RunUsage) -> Any:
+    async def _converse(self, workbench: Workbench, turns: _Turns, usage: RunUsage) -> Any:
         try:
             result = await self.agent.run(
                 self.prompt,
-                toolsets=[ModelTools(self.settings).attach(session)],
+                toolsets=[ModelTools(self.settings).attach(workbench)],
                 capabilities=[turns],
                 usage=usage,
                 usage_limits=self.usage_limits,
@@ -127,7 +119,7 @@ class Dialogue:
             if isinstance(error, pai.ToolRetriesExceeded):
                 raise WorkflowError(
                     f"The model wrote no working script within max_retries={self.settings.max_retries}. The last "
-                    f"error was: {session.last_error or error}"
+                    f"error was: {workbench.last_error or error}"
                 ) from None
             if classify_model_error(error).bucket is not Bucket.TRANSIENT:
                 raise WorkflowError(f"The model's run failed: {type(error).__name__}: {error}") from error

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_managed_agents.authoring.helpers import Helper
-from airflow_managed_agents.workflow.errors import Paused
+from airflow_managed_agents.journal.codec import Codec
 
 NO_OTHER = "Only one script may run in this task, and a person has been shown another. Conclude with what you have."
 
@@ -25,10 +25,7 @@ class Proposal:
     turns: list[Any] = field(default_factory=list)
 
 
-class ApprovalNeeded(Paused):
-    def __init__(self, proposal: Proposal) -> None:
-        super().__init__()
-        self.proposal = proposal
+PROPOSAL = Codec(Proposal, "code", "helpers", "prompt", "tools", "turns")
 
 
 class Gate:

@@ -7,11 +7,11 @@ from typing import Any
 from pydantic_ai import Agent
 from typing_extensions import TypedDict
 
-from airflow_managed_agents.workflow.analysis import MODULES
-from airflow_managed_agents.workflow.errors import ScriptError
-from airflow_managed_agents.workflow.local_tools import AgentOptions, AgentTool
-from airflow_managed_agents.workflow.options import WorkflowTool, check_name
-from airflow_managed_agents.workflow.tools import Tool
+from airflow_managed_agents.exceptions import ScriptError
+from airflow_managed_agents.options import WorkflowTool, check_name
+from airflow_managed_agents.script.analysis import MODULES
+from airflow_managed_agents.tools.agent import AgentOptions, AgentTool
+from airflow_managed_agents.tools.base import Tool
 
 _MOST = 20
 

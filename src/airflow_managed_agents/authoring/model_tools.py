@@ -1,4 +1,4 @@
-"""A session, as the pydantic-ai tools of one agent run."""
+"""A workbench, as the pydantic-ai tools of one agent run."""
 
 import sys
 from collections.abc import Sequence
@@ -13,12 +13,11 @@ from typing_extensions import TypedDict
 
 from airflow_managed_agents.authoring import description
 from airflow_managed_agents.authoring.helpers import Helper
-from airflow_managed_agents.authoring.session import Session, open_session
 from airflow_managed_agents.authoring.settings import Settings
+from airflow_managed_agents.authoring.workbench import Workbench, open_workbench
+from airflow_managed_agents.engine.run import Host
+from airflow_managed_agents.options import Options, WorkflowTool
 from airflow_managed_agents.toolsets.common_ai import AirflowToolset
-from airflow_managed_agents.workflow import events as ev
-from airflow_managed_agents.workflow.options import Options, WorkflowTool
-from airflow_managed_agents.workflow.run import Host
 
 _CODE = Annotated[str, Field(description="The script.")]
 _HELPERS = Annotated[list[Helper], Field(description="Agents of your own, on your model. Each call of one counts.")]
@@ -28,7 +27,7 @@ _WAIT = Annotated[bool, Field(description="Wait until the script has ended. True
 
 
 class ModelTools(AirflowToolset):
-    """The tools over a session that someone else opens and closes."""
+    """The tools over a workbench that someone else opens and closes."""
 
     replayable = False
 
@@ -40,13 +39,15 @@ class ModelTools(AirflowToolset):
     def id(self) -> str:
         return f"workflow-{self._settings.tool_name}"
 
-    def attach(self, session: Session) -> Self:
+    def attach(self, workbench: Workbench) -> Self:
         """The tools are described once, so that the model's prompt cache holds for the whole run."""
-        self._session, settings, run = session, self._settings, session.run
+        self._workbench, settings, run = workbench, self._settings, workbench.run
         fields: dict[str, Any] = {"code": _CODE}
         fields |= {"helpers": NotRequired[_HELPERS]} if settings.inline_agents else {}
         fields |= {"background": NotRequired[_BACKGROUND]} if settings.background else {}
-        tools = [self._tool(settings.tool_name, description.guide(run.catalog.tools.values(), run.options), fields)]
+        tools = [
+            self._tool(settings.tool_name, description.guide(run.catalog.tools.values(), run.budget.options), fields)
+        ]
         if settings.background:
             tools.append(
                 self._tool(settings.status_tool_name, description.STATUS_GUIDE, {"id": _ID, "wait": NotRequired[_WAIT]})
@@ -55,24 +56,24 @@ class ModelTools(AirflowToolset):
         return self
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        self._session.raise_failure()  # Before another turn of the model is paid for.
+        self._workbench.raise_failure()  # Before another turn of the model is paid for.
         return self._tools
 
     async def execute_tool(
         self, name: str, tool_args: dict[str, Any], *, ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        session = self._session
+        workbench = self._workbench
         if name == self._settings.tool_name:
             helpers, background = tool_args.get("helpers", []), tool_args.get("background", False)
-            reply = await session.submit(tool_args["code"], helpers, background, ctx.run_step)
+            reply = await workbench.submit(tool_args["code"], helpers, background, ctx.run_step)
         else:
-            reply = await session.status(tool_args["id"], tool_args.get("wait", True), ctx.run_step)
+            reply = await workbench.status(tool_args["id"], tool_args.get("wait", True), ctx.run_step)
         self._remind(ctx)
         return reply
 
     def _remind(self, ctx: RunContext[Any]) -> None:
         """Give the model one more turn, should it conclude with a script in the background unread."""
-        unread = self._session.unread
+        unread = self._workbench.unread
         for number in self._reminders.keys() - unread:
             if reminder := self._reminders.pop(number):
                 ctx.dequeue(reminder)
@@ -93,13 +94,13 @@ class ModelTools(AirflowToolset):
             defer_loading=self._settings.defer_loading,
         )
         # The failures that a retry replays are not held against the model again.
-        retries = self._settings.max_retries + self._session.earlier_failures
+        retries = self._settings.max_retries + self._workbench.earlier_failures
         validator: Any = adapter.validator
         return ToolsetTool(toolset=self, tool_def=definition, max_retries=retries, args_validator=validator)
 
 
 class StandaloneTools(ModelTools):
-    """The tools of one run of a ``WorkflowToolset``. Entering them opens a session with no journal."""
+    """The tools of one run of a ``WorkflowToolset``. Entering them opens a workbench with no journal."""
 
     def __init__(
         self,
@@ -116,8 +117,8 @@ class StandaloneTools(ModelTools):
     async def __aenter__(self) -> Self:
         self._known, self._handled = len(self._revealed), sys.exception()
         entries, host = [*self._entries, *self._revealed[: self._known]], Host(context=self._ctx)
-        session = open_session(entries, self._options, self._settings, host, self._ctx)
-        return self.attach(await self._resources.enter_async_context(session))
+        workbench = open_workbench(entries, self._options, self._settings, host, self._ctx)
+        return self.attach(await self._resources.enter_async_context(workbench))
 
     async def __aexit__(self, *args: Any) -> None:
         # pydantic-ai passes its toolsets no exception, but the one that ends the run is being handled meanwhile.
@@ -130,10 +131,10 @@ class StandaloneTools(ModelTools):
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         if new := self._revealed[self._known :]:
             self._known += len(new)
-            run = self._session.run
+            run = self._workbench.run
             before = set(run.catalog.tools)
             await run.catalog.add(new)
             if tools := [tool for name, tool in run.catalog.tools.items() if name not in before]:
-                run.emit(ev.Notice(text=f"Revealed to the model: {', '.join(tool.name for tool in tools)}."))
+                run.bus.tell(f"Revealed to the model: {', '.join(tool.name for tool in tools)}.")
                 ctx.enqueue(description.announcement(tools, self._settings))
         return await super().get_tools(ctx)

@@ -10,11 +10,11 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_ai.usage import UsageLimits
 
 from airflow_managed_agents.authoring.settings import MAX_CALLS, Settings
+from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries
+from airflow_managed_agents.replay.events import Observer
 from airflow_managed_agents.toolsets.common_ai import AirflowToolset
 from airflow_managed_agents.toolsets.leaves import leaves, template_fields, with_templates
-from airflow_managed_agents.workflow.errors import WorkflowError
-from airflow_managed_agents.workflow.events import Observer
-from airflow_managed_agents.workflow.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries
 
 __all__ = ["WorkflowToolset"]
 
@@ -111,7 +111,7 @@ class WorkflowToolset(AirflowToolset):
     async def for_run(self, ctx: RunContext[Any]) -> AbstractToolset[Any]:
         # Imported here, so that parsing a Dag file loads neither the engine nor Monty.
         from airflow_managed_agents.authoring.model_tools import StandaloneTools
-        from airflow_managed_agents.workflow.local_tools import in_workflow
+        from airflow_managed_agents.tools.local import in_workflow
 
         if in_workflow.get():
             raise WorkflowError(NO_NESTING)

@@ -13,19 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from airflow_managed_agents.cli.dag_file import Task, load_tasks
+from airflow_managed_agents.exceptions import ScriptError, WorkflowError
+from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries
+from airflow_managed_agents.script.analysis import MODULES, analyse
+from airflow_managed_agents.script.preflight import check_inputs, find_problems
+from airflow_managed_agents.script.sandbox import Sandbox
+from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.text import one_line
-from airflow_managed_agents.threads import BlockingRunner, in_thread
+from airflow_managed_agents.threads import BlockingRunner, SerialThread, in_thread
+from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.leaves import leaves
 from airflow_managed_agents.toolsets.vendor import VendorToolset
-from airflow_managed_agents.workflow.analysis import MODULES, analyse
-from airflow_managed_agents.workflow.catalog import Catalog
-from airflow_managed_agents.workflow.errors import ScriptError, WorkflowError
-from airflow_managed_agents.workflow.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries
-from airflow_managed_agents.workflow.preflight import check_inputs, find_problems
-from airflow_managed_agents.workflow.sandbox import Sandbox
-from airflow_managed_agents.workflow.script import Script
 
 _DISTRIBUTION = "airflow-provider-managed-agents"
 _IMPORTS_AIRFLOW = re.compile(rb"^\s*(from|import)\s+airflow\b", re.MULTILINE)
@@ -99,7 +99,7 @@ def _undefined_names(script: Script) -> set[str]:
 
 async def _check_script(script: Script, catalog: Catalog, inputs: Collection[str]) -> AsyncIterator[Problem]:
     check_inputs(dict.fromkeys(inputs), catalog.names)
-    async with Sandbox(Options().limits) as sandbox:
+    async with Sandbox(Options().limits, SerialThread()) as sandbox:
         findings = await find_problems(script, catalog, inputs, sandbox)
     for finding in findings:
         yield Problem(script.filename, finding.line + script.first_line - 1, finding.message, finding.certain)

@@ -4,8 +4,8 @@ import click
 
 from airflow_managed_agents.cli.rest import RemoteTask
 from airflow_managed_agents.cli.task_options import task_options
-from airflow_managed_agents.journal import view
-from airflow_managed_agents.journal.settle import Refused, check_at_rest, keys_to_reset, what_reset_forgets
+from airflow_managed_agents.inspection import view
+from airflow_managed_agents.inspection.settle import Refused, check_at_rest, keys_to_reset, what_reset_forgets
 
 
 @click.command()

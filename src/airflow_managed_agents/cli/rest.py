@@ -8,8 +8,8 @@ from urllib.parse import quote
 import click
 import httpx
 
+from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.journal.store import TaskInstanceKey
-from airflow_managed_agents.journal.view import TaskState
 from airflow_managed_agents.text import one_line
 
 _PAGE = 100

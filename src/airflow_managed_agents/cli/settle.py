@@ -1,11 +1,13 @@
 """``managed-agents settle``."""
 
+import time
+
 import click
 
 from airflow_managed_agents.cli.rest import RemoteTask
 from airflow_managed_agents.cli.task_options import task_options
-from airflow_managed_agents.journal import view
-from airflow_managed_agents.journal.settle import Action, parse_json, settlement
+from airflow_managed_agents.inspection import view
+from airflow_managed_agents.inspection.settle import Action, parse_json, settlement
 from airflow_managed_agents.text import counted
 
 _DONE = {
@@ -36,7 +38,7 @@ def settle(
     value = answer if answer_json is None else parse_json(answer_json)
 
     state = task.state()
-    parts = settlement(view.read(task.values(), state), call, action, value, by=task.user)
+    parts = settlement(view.read(task.values(), state), call, action, value, by=task.user, at=time.time())
     for key, part in parts.items():
         task.keep(key, part)
 

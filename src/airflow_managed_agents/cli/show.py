@@ -11,10 +11,10 @@ from tabulate import tabulate
 
 from airflow_managed_agents.cli.rest import RemoteTask
 from airflow_managed_agents.cli.task_options import task_options
-from airflow_managed_agents.journal.settle import PLACEHOLDER, Refused
+from airflow_managed_agents.inspection.account import CallRow, Totals, Try
+from airflow_managed_agents.inspection.settle import PLACEHOLDER, Refused
+from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, View, read
 from airflow_managed_agents.journal.store import TaskInstanceKey
-from airflow_managed_agents.journal.tries import CallRow, Totals, Try
-from airflow_managed_agents.journal.view import CUSTOM_BACKEND, View, read
 from airflow_managed_agents.text import counted, one_line
 
 _MOST_CALLS = 50

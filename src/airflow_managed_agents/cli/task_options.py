@@ -10,7 +10,7 @@ import click
 import httpx
 
 from airflow_managed_agents.cli.rest import RemoteTask
-from airflow_managed_agents.journal.settle import Refused
+from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.journal.store import TaskInstanceKey
 
 _URL, _TOKEN = "MANAGED_AGENTS_URL", "MANAGED_AGENTS_TOKEN"

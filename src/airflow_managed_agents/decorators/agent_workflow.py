@@ -33,12 +33,12 @@ class _AgentWorkflowDecoratedOperator(DecoratedOperator, BaseWorkflowOperator):
         return self._run_blocking(self._run(context))
 
     async def _run(self, context: Context) -> Any:
-        from airflow_managed_agents.workflow.run import open_run  # Dag files need no engine to be parsed.
+        from airflow_managed_agents.engine.run import open_run  # Dag files need no engine to be parsed.
 
         function: FunctionScript = self.python_callable.function_script  # type: ignore[attr-defined]
         inputs = dict(function.signature.bind_partial(*self.op_args, **self.op_kwargs).arguments)
         async with open_run(self._entries(), self._options(), self._host(context)) as run:
-            for name in function.input_names(run.catalog.names, inputs):
+            for name in function.input_names(run.scope.catalog.names, inputs):
                 if name in inputs:
                     continue
                 # As with @task, a parameter such as `ds` is filled from the context.

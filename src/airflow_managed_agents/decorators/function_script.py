@@ -12,10 +12,10 @@ from typing import Any
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
 import airflow_managed_agents.exceptions
-from airflow_managed_agents.workflow.analysis import MODULES, analyse
-from airflow_managed_agents.workflow.errors import ScriptError
-from airflow_managed_agents.workflow.options import EXCEPTION_NAMES
-from airflow_managed_agents.workflow.script import Script
+from airflow_managed_agents.exceptions import ScriptError
+from airflow_managed_agents.options import EXCEPTION_NAMES
+from airflow_managed_agents.script.analysis import MODULES, analyse
+from airflow_managed_agents.script.source import Script
 
 _MISSING = object()
 

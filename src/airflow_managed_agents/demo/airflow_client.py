@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx
 
 from airflow_managed_agents.journal import streams
-from airflow_managed_agents.workflow.events import Event
+from airflow_managed_agents.replay.events import Event
 
 __all__ = ["AirflowClient", "DagRun", "LocalAirflowError", "TaskInstance", "wait_until"]
 

@@ -15,7 +15,7 @@ from airflow_managed_agents.demo.cortex_server import CortexServer
 from airflow_managed_agents.demo.local_airflow import PRELOAD, LocalAirflow
 from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.demo.tally import Count, Tally
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 
 DAG_FILE = Path(__file__).parent / "dags" / "claims_review.py"
 #: The analyst is still at work on these when the worker is lost.

@@ -1,30 +1,32 @@
 """
 The stored form of events, version 1. Nothing here does I/O; docs/journal.md describes the format.
 
-Every later release must read what this module writes. ``tests/journal/fixtures`` holds a journal to prove it.
+Every later release must read what this module writes. ``tests/journal/fixtures`` holds journals to prove it.
 """
 
 import base64
-import dataclasses
 import json
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.journal.codec import EVENTS
+from airflow_managed_agents.replay import events as ev
 
 VERSION = 1
-#: With its envelope, a part stays under the 65,535 bytes at which the state store warns.
-PART_SIZE = 60_000
-#: A write is decoded whole, and the start of a replay can put 100,000 events into one batch.
-EVENTS_A_WRITE = 5000
-
-_CLASSES = [cls for cls in vars(ev).values() if isinstance(cls, type) and isinstance(getattr(cls, "kind", 0), str)]
-_BY_KIND: dict[str, type[ev.Event]] = {cls.kind: cls for cls in _CLASSES}  # type: ignore[attr-defined]
-_DEFAULTS = {cls: [(f.name, f.default) for f in dataclasses.fields(cls)] for cls in _BY_KIND.values()}
 #: What only replay needs, and a run that is not durable does not store.
 _REPLAY_EVENTS = (ev.Delivered, ev.EditionNamed, ev.Slept, ev.Remembered, ev.RemoteRunStarted)
 _REPLAY_FIELDS = ("arguments", "answer", "handle", "key")
+
+
+class Sizes(NamedTuple):
+    #: Characters. With its envelope, a part stays under the 65,535 bytes at which the state store warns.
+    part: int = 60_000
+    #: Events. A write is decoded whole, and the start of a replay can put 100,000 events into one batch.
+    write: int = 5000
+
+
+SIZES = Sizes()
 
 
 class Unreadable(ValueError):
@@ -35,18 +37,18 @@ class TooNew(Unreadable):
     """A later release wrote the value."""
 
 
-def encode(events: Iterable[ev.Event], *, durable: bool) -> list[dict[str, Any]]:
+def encode(events: Iterable[ev.Event], *, durable: bool, sizes: Sizes = SIZES) -> list[dict[str, Any]]:
     """Return the parts of one write, or of several if there are very many events."""
     kept = [event for event in events if durable or not isinstance(event, _REPLAY_EVENTS)]
-    starts = range(0, len(kept), EVENTS_A_WRITE)
-    return [part for start in starts for part in _parts(kept[start : start + EVENTS_A_WRITE], durable)]
+    writes = (kept[start : start + sizes.write] for start in range(0, len(kept), sizes.write))
+    return [part for write in writes for part in _parts(write, durable, sizes.part)]
 
 
-def _parts(events: Sequence[ev.Event], durable: bool) -> list[dict[str, Any]]:
+def _parts(events: Sequence[ev.Event], durable: bool, size: int) -> list[dict[str, Any]]:
     # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
     rows = json.dumps([_row(event, durable) for event in events], separators=(",", ":"))
     text = base64.b64encode(zlib.compress(rows.encode(), 1)).decode()
-    pieces = [text[start : start + PART_SIZE] for start in range(0, len(text), PART_SIZE)]
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
     return [seal({"index": index, "count": len(pieces), "data": piece}) for index, piece in enumerate(pieces)]
 
 
@@ -90,15 +92,11 @@ def _event(row: dict[str, Any], names: dict[str, str]) -> ev.Event:
             row[field] = names.setdefault(name, name)
     if isinstance(calls := row.get("calls"), list):
         row["calls"] = [names.setdefault(name, name) if isinstance(name, str) else name for name in calls]
-    return _BY_KIND[row.pop("kind")](**row)
+    return EVENTS[row.pop("kind")].decode(row)  # type: ignore[no-any-return]
 
 
 def _row(event: ev.Event, durable: bool) -> dict[str, Any]:
-    row = {"kind": event.kind}
-    for name, default in _DEFAULTS[type(event)]:
-        value = getattr(event, name)
-        if value is not default and (value != default or type(value) is not type(default)):
-            row[name] = value
+    row = {"kind": event.kind, **EVENTS[event.kind].encode(event)}
     if not durable:
         for name in _REPLAY_FIELDS:
             row.pop(name, None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from airflow_managed_agents.journal import format, streams
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 
 _WRITES_PER_HEAD = 32
 
@@ -37,11 +37,13 @@ class TaskInstanceKey:
         return shlex.join(["managed-agents", verb, *which, *options])
 
 
-class StoredJournal:
-    """Reads every try's keys, and writes only this try's own."""
+class Journal:
+    """Reads every try's keys, and writes only this try's own. Its methods block, and are called from one thread."""
 
-    def __init__(self, store: Store, task: TaskInstanceKey, try_number: int, *, durable: bool) -> None:
-        self._store, self._try_number, self._durable = store, try_number, durable
+    def __init__(
+        self, store: Store, task: TaskInstanceKey, try_number: int, *, durable: bool, sizes: format.Sizes = format.SIZES
+    ) -> None:
+        self._store, self._try_number, self._durable, self._limits = store, try_number, durable, sizes
         self.command = task.command
         self._stream = streams.try_stream(try_number)
         self._sizes: dict[str, int] = {}
@@ -52,6 +54,7 @@ class StoredJournal:
         self._writes_to_head = 0
 
     def load(self) -> Iterable[ev.Event]:
+        """Return the events of the durable tries so far, in order, with ``Damaged`` where some are lost."""
         # This try's own stream too: a task that waited for a person goes on under the same number.
         stored = streams.read(self._store.get, self._try_number)
         self._sizes = stored.sizes()
@@ -59,15 +62,16 @@ class StoredJournal:
         return stored.for_replay()
 
     def append(self, events: Sequence[ev.Event]) -> None:
+        """Store these after all earlier ones. After an error, the next call first stores what this could not."""
         # Events that cannot be encoded fail every later write too, so that what is stored never has a gap.
         self._unencoded += events
-        self._unwritten += format.encode(self._unencoded, durable=self._durable)
+        self._unwritten += format.encode(self._unencoded, durable=self._durable, sizes=self._limits)
         self._unencoded = []
         self._writes_to_head -= 1
         for event in events:
             if isinstance(event, ev.RunStarted):
                 self._keep = event.keep
-            # Losing one of these unnoticed would do harm.
+            # A head is what reveals a lost part, so one follows every event whose loss could repeat a side effect.
             if isinstance(event, ev.RunStarted | ev.RunEnded) or (
                 isinstance(event, ev.CallStarted) and event.at_most_once
             ):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.journal import format
-from airflow_managed_agents.workflow import events as ev
+from airflow_managed_agents.replay import events as ev
 
 PREFIX = "managed-agents/"
 SETTLEMENTS = "settle"

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from airflow.sdk import DAG, Context
 
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
-from airflow_managed_agents.workflow.script import Script
+from airflow_managed_agents.script.source import Script
 
 __all__ = ["AgentWorkflowOperator"]
 
@@ -59,7 +59,7 @@ class AgentWorkflowOperator(BaseWorkflowOperator):
         return mapped
 
     def execute(self, context: Context) -> Any:
-        from airflow_managed_agents.workflow.run import run_script  # Dag files need no engine to be parsed.
+        from airflow_managed_agents.engine.run import run_script  # Dag files need no engine to be parsed.
 
         dag = self.get_dag()
         script = _load_script(self.script, self.script_file, dag)

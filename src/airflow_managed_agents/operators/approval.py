@@ -7,7 +7,6 @@ is stored once, outside the journal (which ``managed-agents reset`` deletes), an
 
 import json
 import re
-from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -16,12 +15,12 @@ from airflow.sdk.exceptions import TaskAwaitingInput
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import CreateHITLDetailPayload
 
-from airflow_managed_agents.authoring.gate import Proposal
+from airflow_managed_agents.authoring.gate import PROPOSAL, Proposal
+from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.journal.task_state import TaskStateStore
+from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.text import one_line
-from airflow_managed_agents.workflow.errors import WorkflowError
-from airflow_managed_agents.workflow.replay import digest
 
 _PROPOSAL = "managed-agents-approval/script"
 _VERDICT = "managed-agents-approval/verdict"
@@ -40,7 +39,7 @@ class Approval:
         self.proposal: Proposal | None = None
         if (stored := self._store.get(_PROPOSAL)) is not None:
             try:
-                self.proposal = Proposal(**json.loads(format.unseal(stored)["proposal"]))
+                self.proposal = PROPOSAL.decode(json.loads(format.unseal(stored)["proposal"]))
             except format.Unreadable as error:
                 raise WorkflowError(f"The script that was put up for approval {error}. {_NEW_RUN}") from None
 
@@ -51,7 +50,7 @@ class Approval:
 
     def propose(self, proposal: Proposal) -> None:
         # As text, since the store does not give every JSON value back as it was.
-        self._store.set(_PROPOSAL, format.seal({"proposal": json.dumps(asdict(proposal))}), keep=True)
+        self._store.set(_PROPOSAL, format.seal({"proposal": json.dumps(PROPOSAL.encode(proposal))}), keep=True)
         self.proposal = proposal
 
     def ask(self, method_name: str, timeout: timedelta | None) -> NoReturn:

@@ -10,23 +10,16 @@ from airflow.sdk.bases import operator
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries
+from airflow_managed_agents.replay.events import Observer, OnClear
 from airflow_managed_agents.threads import BlockingRunner
 from airflow_managed_agents.toolsets import leaves
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
-from airflow_managed_agents.workflow.errors import WorkflowError
-from airflow_managed_agents.workflow.events import Observer
-from airflow_managed_agents.workflow.options import (
-    Options,
-    ResourceLimits,
-    Toolsets,
-    WorkflowTool,
-    as_entries,
-)
-from airflow_managed_agents.workflow.replay import OnClear
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.workflow.catalog import Catalog
-    from airflow_managed_agents.workflow.run import Host
+    from airflow_managed_agents.engine.run import Host
+    from airflow_managed_agents.tools.catalog import Catalog
 
 #: The arguments that hold clients, locks or functions. They can be neither deep-copied nor serialized.
 _LIVE_ARGUMENTS = ("toolsets", "on_event")
@@ -136,10 +129,11 @@ class BaseWorkflowOperator(BaseOperator):
 
     def _host(self, context: Context) -> "Host":
         # Imported here, so that parsing a Dag file loads neither the engine nor Monty.
-        from airflow_managed_agents.journal.store import StoredJournal, TaskInstanceKey
+        from airflow_managed_agents.engine.run import Host
+        from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
         from airflow_managed_agents.journal.task_state import TaskStateStore
-        from airflow_managed_agents.telemetry import Metrics, Spans
-        from airflow_managed_agents.workflow.run import Host
+        from airflow_managed_agents.observe.metrics import Metrics
+        from airflow_managed_agents.observe.spans import Spans
 
         host = Host(context=context, logger=self.log, observers=[Metrics(), Spans(f"{self.dag_id}.{self.task_id}")])
         ti, accessor = context.get("ti"), context.get("task_state_store")
@@ -150,7 +144,7 @@ class BaseWorkflowOperator(BaseOperator):
         task = TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
         return replace(
             host,
-            journal=StoredJournal(TaskStateStore(accessor), task, ti.try_number, durable=self.durable),
+            journal=Journal(TaskStateStore(accessor), task, ti.try_number, durable=self.durable),
             durable=self.durable,
             try_number=ti.try_number,
             max_tries=ti.max_tries,

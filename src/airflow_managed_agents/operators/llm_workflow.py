@@ -14,9 +14,9 @@ from pydantic_ai.usage import UsageLimits
 
 from airflow_managed_agents.authoring.settings import MAX_CALLS, Settings
 from airflow_managed_agents.authoring.toolset import refuse_nesting
+from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
 from airflow_managed_agents.toolsets.common_ai import coerce_usage_limits, mask_secrets
-from airflow_managed_agents.workflow.errors import WorkflowError
 
 if TYPE_CHECKING:
     from airflow_managed_agents.authoring.gate import Gate
@@ -114,7 +114,7 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
 
     def execute(self, context: Context) -> Any:
         # Imported here, so that parsing a Dag file loads neither the engine nor Monty.
-        from airflow_managed_agents.authoring.gate import ApprovalNeeded, Gate
+        from airflow_managed_agents.authoring.gate import Gate, Proposal
         from airflow_managed_agents.operators.approval import Approval
 
         if not self.require_approval:
@@ -125,10 +125,9 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
         prompt = self._prompt(context)
         approval.refuse_another_prompt(mask_secrets(prompt))
         if approval.proposal is None:
-            try:
-                return self._converse(context, prompt, Gate(None))
-            except ApprovalNeeded as pause:
-                approval.propose(pause.proposal)
+            if not isinstance(output := self._converse(context, prompt, Gate(None)), Proposal):
+                return output
+            approval.propose(output)
         return approval.ask("execute_complete", self.approval_timeout)
 
     def execute_complete(self, context: Context, script: str, event: dict[str, Any]) -> Any:

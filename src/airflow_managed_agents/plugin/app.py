@@ -14,7 +14,7 @@ from airflow.utils.session import create_session
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from pydantic import BaseModel, ConfigDict
 
-from airflow_managed_agents.journal import settle, view
+from airflow_managed_agents.inspection import settle, view
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.plugin import payload
 from airflow_managed_agents.plugin.database import StoredTask
@@ -111,7 +111,7 @@ def settle_call(task: _Task, body: _Settlement, user: GetUserDep) -> None:
     state = _state_for_change(task, body)
     found = view.read(task.values(), state)
     answer = settle.parse_json(body.answer) if body.answer_is == "json" else body.answer
-    task.keep(settle.settlement(found, body.call, body.action, answer, by=user.get_name()))
+    task.keep(settle.settlement(found, body.call, body.action, answer, by=user.get_name(), at=time.time()))
     task.audit("managed_agents_settle", user.get_name(), {"call": body.call, "action": body.action})
 
 

@@ -14,11 +14,11 @@ from sqlalchemy import ColumnElement, delete, func, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
+from airflow_managed_agents.inspection.settle import Refused
+from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.journal import streams
-from airflow_managed_agents.journal.settle import Refused
 from airflow_managed_agents.journal.store import TaskInstanceKey
-from airflow_managed_agents.journal.view import TaskState
-from airflow_managed_agents.workflow.replay import digest
+from airflow_managed_agents.replay.identity import digest
 
 
 class StoredTask:

@@ -4,9 +4,9 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from airflow_managed_agents.journal.settle import what_reset_forgets
-from airflow_managed_agents.journal.tries import CallRow, Totals, Try
-from airflow_managed_agents.journal.view import CUSTOM_BACKEND, View
+from airflow_managed_agents.inspection.account import CallRow, Totals, Try
+from airflow_managed_agents.inspection.settle import what_reset_forgets
+from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, View
 
 _PREVIEW = 100
 _LONGEST_TEXT = 100_000

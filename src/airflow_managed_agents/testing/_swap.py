@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic_ai.agent import AbstractAgent
 
+from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset, set_timeout, tool_name_of
 from airflow_managed_agents.toolsets.leaves import with_leaves
-from airflow_managed_agents.workflow.options import WorkflowTool
 
 _KEPT = ("output_type", "_output", "shared", "max_concurrency", "holds_conversations")
 

@@ -1,23 +1,27 @@
 """Crashes a workflow at every step, resumes it, and says what was paid twice."""
 
 import copy
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from airflow_managed_agents.exceptions import ReplayError
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.journal.memory import MemoryStore
-from airflow_managed_agents.journal.store import Store, StoredJournal, TaskInstanceKey
+from airflow_managed_agents.journal.store import Journal, Store, TaskInstanceKey
+from airflow_managed_agents.options import WorkflowTool, as_entries
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.replay.identity import call_id
+from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.testing._swap import swapped, with_each_fake
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.testing.tasks import TaskTries
 from airflow_managed_agents.text import counted, one_line
 from airflow_managed_agents.threads import BlockingRunner
-from airflow_managed_agents.workflow import events as ev
-from airflow_managed_agents.workflow import replay
 from airflow_managed_agents.workflow.api import Workflow
-from airflow_managed_agents.workflow.errors import ReplayError
-from airflow_managed_agents.workflow.options import WorkflowTool, as_entries
 
 __all__ = ["assert_replay_safe"]
 
@@ -57,7 +61,7 @@ def assert_replay_safe(
         raise AssertionError("The task keeps no journal, so a retry pays for every call again. Set durable=True.")
     store = _Snapshots()
     result = tries.run(tries.entries, store, 1, 1)
-    unbroken = replay.History(streams.read(store.get, 1).for_replay())
+    unbroken = History(streams.read(store.get, 1).for_replay())
     findings: dict[str, str] = {}
     for values in store.snapshots:
         for problem, example in _retry(tries, MemoryStore(values), unbroken):
@@ -97,24 +101,22 @@ class _WorkflowTries:
         self.entries = as_entries(entries, durable=True)
 
     def run(self, entries: Sequence[WorkflowTool], store: Store, try_number: int, max_tries: int) -> Any:
-        from airflow_managed_agents.workflow.run import Host, run_script  # Importing a fake needs no engine.
+        from airflow_managed_agents.engine.run import Host, run_script  # Importing a fake needs no engine.
 
-        journal = StoredJournal(store, TaskInstanceKey("test", "test", "test"), try_number, durable=True)
+        journal = Journal(store, TaskInstanceKey("test", "test", "test"), try_number, durable=True)
         host = Host(journal=journal, durable=True, try_number=try_number, max_tries=max_tries, context=self._inputs)
         script, options = self._workflow._script, self._workflow._options
         return BlockingRunner[Any]().run(run_script(script, copy.deepcopy(self._inputs), entries, options, host))
 
 
-def _retry(
-    tries: TaskTries | _WorkflowTries, store: MemoryStore, unbroken: replay.History
-) -> Iterator[tuple[str, str]]:
+def _retry(tries: TaskTries | _WorkflowTries, store: MemoryStore, unbroken: History) -> Iterator[tuple[str, str]]:
     """Resume from one crash. Yield each problem, with an example of it."""
     _settle(store, unbroken)
-    before = replay.History(streams.read(store.get, 1).for_replay())
+    before = History(streams.read(store.get, 1).for_replay())
     if before.first_try is None or not before.records:
         return
     journal_id = before.first_try.journal_id
-    finished = {replay.call_id(journal_id, call) for call, record in before.records.items() if record.finished}
+    finished = {call_id(journal_id, call) for call, record in before.records.items() if record.finished}
     crash = f"After a crash with {counted(len(finished), 'call')} finished"
     error = None
     try:
@@ -144,21 +146,21 @@ def _retry(
             yield problem, f"{crash}: {_shown(old)} became {_shown(start)}"
 
 
-def _settle(store: MemoryStore, unbroken: replay.History) -> None:
+def _settle(store: MemoryStore, unbroken: History) -> None:
     """Tell the journal what became of the at-most-once calls in flight, as a person would."""
-    settlements = []
-    for call, record in replay.History(streams.read(store.get, 1).for_replay()).records.items():
+    settlements, settled = [], partial(ev.Settled, at=time.time(), after_try=1)
+    for call, record in History(streams.read(store.get, 1).for_replay()).records.items():
         if record.unsettled:
             ending = unbroken.records[call].ending
             if isinstance(ending, ev.CallAnswered):
-                settlements.append(ev.Settled(call=call, after_try=1, action="answer", answer=ending.answer))
+                settlements.append(settled(call=call, action="answer", answer=ending.answer))
             else:
-                settlements.append(ev.Settled(call=call, after_try=1, action="resend"))
+                settlements.append(settled(call=call, action="resend"))
     for index, part in enumerate(format.encode(settlements, durable=True)):
         store.set(streams.part_key(streams.SETTLEMENTS, index), part, keep=True)
 
 
-def _is_answered(record: replay.Record) -> bool:
+def _is_answered(record: CallRecord) -> bool:
     return isinstance(record.ending, ev.CallAnswered) and record.ending.misfit is None
 
 

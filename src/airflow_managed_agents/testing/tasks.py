@@ -14,10 +14,10 @@ from airflow_managed_agents.journal.memory import MemoryStore
 from airflow_managed_agents.journal.store import Store
 from airflow_managed_agents.operators.agent_workflow import AgentWorkflowOperator
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
+from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.testing._swap import swapped
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
-from airflow_managed_agents.workflow.options import WorkflowTool
 
 __all__ = ["run_task"]
 

@@ -1,1 +1,1 @@
-"""The engine that runs a script over tools. It knows no operator, task context or vendor."""
+"""``Workflow``, and the errors of a run under their public names."""

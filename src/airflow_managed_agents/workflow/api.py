@@ -4,10 +4,10 @@ import os
 from collections.abc import Coroutine, Mapping
 from typing import Any, Protocol
 
+from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, as_entries
+from airflow_managed_agents.replay.events import Observer
+from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.threads import BlockingRunner
-from airflow_managed_agents.workflow.events import Observer
-from airflow_managed_agents.workflow.options import Options, ResourceLimits, Toolsets, as_entries
-from airflow_managed_agents.workflow.script import Script
 
 __all__ = ["AgentFunction", "Workflow"]
 
@@ -66,10 +66,7 @@ class Workflow:
 
     async def run(self, inputs: Mapping[str, Any] | None = None) -> Any:
         """Run the script with each key of ``inputs`` as a variable, and return its value as JSON data."""
-        from airflow_managed_agents.workflow.run import (  # Dag files need no engine to be parsed.
-            Host,
-            run_script,
-        )
+        from airflow_managed_agents.engine.run import Host, run_script
 
         inputs = {} if inputs is None else inputs
         return await run_script(self._script, inputs, self._entries, self._options, Host(context=inputs))

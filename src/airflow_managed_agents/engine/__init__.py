@@ -1,0 +1,1 @@
+"""Runs scripts over tools. It knows no operator, task context or vendor."""

@@ -1,0 +1,215 @@
+"""Gets each call of a script its result: from the journal, from an agent, or in a later try."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from airflow_managed_agents.engine.call import UNDER_WAY, Call, State
+from airflow_managed_agents.engine.inbox import Inbox
+from airflow_managed_agents.engine.outcome import Failed, Outcome, Restart, Waiting
+from airflow_managed_agents.engine.scope import Scope
+from airflow_managed_agents.exceptions import AgentRejected
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay import rules
+from airflow_managed_agents.replay.record import CallRecord
+from airflow_managed_agents.replay.rules import Action
+from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
+
+T = TypeVar("T")
+
+
+def consumed(items: list[T]) -> Iterator[T]:
+    """Empty a list while iterating over it. A large fan-out's memory peaks while its calls are taken in."""
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
+class Broker:
+    """
+    Serves one pass over a script. :func:`rules.decide` says what to do with a call, and this class does it.
+
+    :param paid: The identities that this script has had a result for in this try, over all its passes.
+    """
+
+    def __init__(self, scope: Scope, inbox: Inbox, paid: set[str]) -> None:
+        self._scope, self._inbox, self._paid = scope, inbox, paid
+        self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
+        self._asked: set[str] = set()
+        #: The latest turn of each conversation, and each call that is parked or unknown. Both by identity.
+        self._last_turns: dict[str | None, Call] = {}
+        self._stuck: dict[str, Call] = {}
+        self.held: list[Call] = []
+        #: The names of the calls that are under way.
+        self.coming: set[str] = set()
+        #: The recorded at-most-once calls with no key that the script has not asked for yet.
+        self.unmatched = self._history.must_match(scope.name, scope.catalog.at_most_once)
+        #: What the pass ends with, once it starts nothing new.
+        self.halted: Outcome | None = None
+        #: The line of each failure that the script was given. The sandbox names an exception only by its text.
+        self.failed_on: dict[str, int | None] = {}
+
+    def accept(self, calls: list[Call]) -> None:
+        """Take all that the script asked for between two deliveries."""
+        for call in calls:
+            self._asked.add(call.identity)
+            self.unmatched.pop(call.identity, None)
+        if not self.unmatched:
+            held, self.held = self.held, []
+            for call in held:
+                self._reconsider(call)
+        for call in consumed(calls):
+            before = self._last_turns.pop(call.parent, None)
+            if call.conversation:
+                self._last_turns[call.identity] = call
+            if before is None or before.state in (State.ANSWERED, State.REPLAYED):
+                self._consider(call)
+            else:
+                before.next_turn = call
+                self._move(call, State.BEHIND if before.state in UNDER_WAY else State.PARKED)
+
+    def halt(self, outcome: Outcome, *, recall: bool = True) -> None:
+        """Start nothing new. ``recall`` also keeps back the calls that only wait for their start to be stored."""
+        self.halted = self.halted or outcome
+        self._dispatcher.withdraw(self)
+        self._inbox.stop_time()
+        for call in self._dispatcher.left_behind(self) if recall else ():
+            if call.state is State.STARTING:
+                self._dispatcher.abandon(call, for_good=False)
+
+    def waiting(self) -> Waiting | None:
+        """The calls that cannot get a result in this try, if there are any."""
+        calls = [*self._stuck.values(), *self.held]
+        return Waiting(calls, list(self.unmatched.values())) if calls else None
+
+    def verdict(self, outcome: Outcome) -> Outcome:
+        """The pass's outcome, given the calls that it leaves. No script can hide an outage or a hold by ending."""
+        if isinstance(outcome, Failed):
+            return replace(outcome, calls=list(self._stuck.values()))
+        if isinstance(outcome, Restart) and not self._stuck:  # The next pass may lift a hold.
+            return outcome
+        return self.waiting() or outcome
+
+    @property
+    def met_an_outage(self) -> bool:
+        """Whether an agent has failed in a way that no script can catch or mend."""
+        return any(call.ending for call in self._stuck.values())
+
+    def landed(self, call: Call) -> None:
+        self._inbox.wake()
+        record = self._history.records.get(call.identity) if call.ending else None
+        if record and rules.needs_settling(record, call.tool.mode):
+            call.why = rules.why_unknown(record)
+            self._leave_unknown(call)
+        elif call.failed_as("lost"):
+            self._reconsider(call)
+        elif call.ending and call.error is None:
+            self._resolve(call, State.ANSWERED, call.result, stored=False)
+        elif call.error is None or call.state in (State.RECALLED, State.ABANDONED):
+            self._move(call, State.DROPPED)
+        else:
+            self._fail(call, call.error)
+
+    def rejoin(self, call: Call, leader: Call) -> None:
+        if leader.state is State.PARKED and leader.error:
+            self._fail(call, leader.error)
+            return
+        if leader.state is State.ANSWERED:
+            self._paid.add(call.identity)
+        self._reconsider(call)
+
+    def _move(self, call: Call, state: State) -> None:
+        call.move(state)
+        (self.coming.add if state in UNDER_WAY else self.coming.discard)(call.name)
+
+    def _reconsider(self, call: Call) -> None:
+        self._move(call, State.ASKED)
+        self._consider(call)
+
+    def _consider(self, call: Call) -> None:
+        if self.halted:
+            self._move(call, State.DROPPED)
+        elif call.identity in self._stuck:
+            self._park(call)
+        elif leader := self._dispatcher.active.get(call.identity):
+            leader.followers = leader.followers or []
+            leader.followers.append(call)
+            self._move(call, State.FOLLOWING)
+        else:
+            self._decide(call, self._history.records.get(call.identity))
+
+    def _decide(self, call: Call, record: CallRecord | None) -> None:
+        tool, turns = call.tool, self._history.conversations
+        conversation = (call.scope, tool.name, call.conversation or "")
+        result = tool.result_of(record.ending) if record and record.ending and record.finished else None
+        answered = record is not None and isinstance(record.ending, ev.CallAnswered)
+        action, call.why = rules.decide(
+            record,
+            tool.mode,
+            misfit=answered and isinstance(result, Exception),
+            paid_for=call.identity in self._paid or bool(answered and record and record.this_try and call.key),
+            could_repeat=call.key is None and bool(self.unmatched),
+            cannot_continue=call.parent
+            and turns.why_start_over(conversation, call.parent, tool.conversation_lifetime, self._bus.now()),
+        )
+        if action is Action.REPLAY and record:
+            self._replay(call, record, result)
+        elif action is Action.SETTLE:
+            self._leave_unknown(call)
+        elif action is Action.HOLD:
+            self._move(call, State.HELD)
+            self.held.append(call)
+        elif action is Action.START_OVER:
+            scope, name, why = call.scope, conversation[2], call.why or ""
+            self._bus.emit(ev.ConversationRestarted(scope=scope, tool=tool.name, conversation=name, why=why))
+            self._move(call, State.DROPPED)
+            self.halt(Restart(conversation))
+        else:
+            call.why = call.why or self._history.why_unrecorded(tool.name, call.number, self._asked)
+            call.handle = call.parent and turns.handle_after(call.parent)
+            call.remote = record.remote if record and action is Action.REATTACH else None
+            call.earlier_outages = record.outages if record else 0
+            self._move(call, State.QUEUED)
+            self._dispatcher.submit(call)
+
+    def _replay(self, call: Call, record: CallRecord, result: Any) -> None:
+        event = ev.CallReplayed(call=call.identity, number=call.number, tool=call.tool.name, line=call.line)
+        if isinstance(result, Exception):
+            event.outcome = "rejected" if isinstance(result, AgentRejected) else "failed"
+        if not record.this_try and call.identity not in self._paid and (ending := record.ending):
+            event.seconds = ending.seconds
+            event.input_tokens, event.output_tokens = ending.input_tokens, ending.output_tokens
+            self._scope.budget.replayed(call, ending.input_tokens + ending.output_tokens)
+        self._bus.emit(event)
+        self._resolve(call, State.REPLAYED, result, stored=not record.this_try)
+
+    def _resolve(self, call: Call, state: State, result: Any, *, stored: bool) -> None:
+        self._move(call, state)
+        if isinstance(result, Exception):
+            self.failed_on[str(result)] = call.line
+        self._paid.add(call.identity)
+        self._inbox.put(call.name, result, stored=stored)
+        if call.next_turn:
+            self._reconsider(call.next_turn)
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        """With a journal, the other branches go on after a transient failure, since the retry replays their work."""
+        call.error = error
+        self._park(call)
+        if not self._scope.policy.durable or classify_by_type(error).bucket is Bucket.TERMINAL:
+            self.halt(Failed(error, call.line))
+
+    def _leave_unknown(self, call: Call) -> None:
+        why = call.why or ""
+        self._bus.emit(ev.OutcomeUnknown(call=call.identity, number=call.number, tool=call.tool.name, reason=why))
+        self._park(call, State.UNKNOWN)
+
+    def _park(self, call: Call, state: State = State.PARKED) -> None:
+        """Leave a call, and the turns behind it, for another try."""
+        self._stuck.setdefault(call.identity, call)
+        self._move(call, state)
+        while call.next_turn:
+            self._move(call := call.next_turn, State.PARKED)
+        # If sleeps went on ending, a loop that polls for this call would never stop, and a timeout on it would turn
+        # the outage into a result.
+        self._inbox.stop_time()

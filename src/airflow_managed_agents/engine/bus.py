@@ -1,0 +1,65 @@
+"""The one way by which an event reaches the history, the journal and the observers."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from airflow_managed_agents.journal.recorder import Recorder
+from airflow_managed_agents.observe.log import Logger
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.toolsets.common_ai import mask_secrets
+
+_UNRECORDED = (ev.CallQueued, ev.Printed)
+
+
+class Bus:
+    """Serves every script of one run. ``history`` is what the earlier tries and this one's events add up to."""
+
+    def __init__(
+        self,
+        history: History,
+        recorder: Recorder | None,
+        observers: Sequence[ev.Observer],
+        logger: Logger,
+        now: Callable[[], float],
+    ) -> None:
+        self.history, self.now = history, now
+        self.next_number = itertools.count(1).__next__
+        self._recorder, self._observers, self._logger = recorder, observers, logger
+        self._failed_observers: set[int] = set()
+
+    def emit(self, event: ev.Event) -> None:
+        event.at = event.at or self.now()
+        self.history.apply(event)
+        if self._recorder and not isinstance(event, _UNRECORDED):
+            self._recorder.add(event)
+        for position, observer in enumerate(self._observers):
+            try:
+                observer(event)
+            except Exception:
+                if position not in self._failed_observers:
+                    self._failed_observers.add(position)
+                    self._logger.exception("An event handler failed. Its later errors are not logged.")
+
+    def tell(self, text: str, *, warning: bool = False) -> None:
+        """Say something to the reader of the log and of the run page."""
+        self.emit(ev.Notice(text=mask_secrets(text), warning=warning))
+
+    async def commit(self) -> None:
+        """In a durable run, return once every event so far is stored."""
+        if self._recorder and self._recorder.durable:
+            await self._recorder.commit()
+
+    @property
+    def unstored(self) -> int:
+        return self._recorder.unstored if self._recorder else 0
+
+    @property
+    def first_try(self) -> ev.RunStarted:
+        """It gives every try its journal's id, its random seed and the start of its clock."""
+        assert self.history.first_try is not None
+        return self.history.first_try
+
+    def command(self, verb: str, *options: str) -> str:
+        """The ``managed-agents`` command line for this run's journal."""
+        return self._recorder.journal.command(verb, *options) if self._recorder else f"managed-agents {verb}"

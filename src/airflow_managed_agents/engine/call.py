@@ -1,0 +1,121 @@
+"""
+One call of a script, and every state that it can be in. Nothing here does I/O.
+
+The broker moves a call out of ``ASKED`` and into its last state. From ``QUEUED`` until it lands, the dispatcher has it.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import Any, Protocol
+
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.tools.base import Tool
+
+
+class State(IntEnum):
+    ASKED = auto()  # The script awaits it, and the replay rules are about to decide.
+    BEHIND = auto()  # It waits for the turn before it in its conversation.
+    FOLLOWING = auto()  # It waits for another call that has its key.
+    HELD = auto()  # It waits for the script to ask for every recorded at-most-once call.
+    QUEUED = auto()  # It waits for its tool's pace, and for room.
+    STARTING = auto()  # Its start is emitted, and may have to be stored first. The agent certainly lacks it.
+    SENT = auto()  # The agent may have it.
+    RECALLED = auto()  # It is being cancelled, and never left.
+    ABANDONED = auto()  # It is being cancelled, and the agent may have it.
+    ANSWERED = auto()  # The script gets the agent's answer, or a failure that it may catch.
+    REPLAYED = auto()  # The script gets the same, from the journal.
+    PARKED = auto()  # It is left for the next try.
+    UNKNOWN = auto()  # It may have acted, and needs settling.
+    DROPPED = auto()  # Its pass has ended without it.
+
+
+_S = State
+#: The states that each state can be left for. One that is not a key is a call's last.
+MOVES: dict[State, set[State]] = {
+    _S.ASKED: {_S.BEHIND, _S.FOLLOWING, _S.HELD, _S.QUEUED, _S.REPLAYED, _S.PARKED, _S.UNKNOWN, _S.DROPPED},
+    _S.BEHIND: {_S.ASKED, _S.PARKED},
+    _S.FOLLOWING: {_S.ASKED, _S.PARKED},
+    _S.HELD: {_S.ASKED},
+    _S.QUEUED: {_S.STARTING, _S.SENT, _S.PARKED, _S.DROPPED},  # A call that is re-attached was sent long ago.
+    _S.STARTING: {_S.SENT, _S.RECALLED, _S.PARKED},
+    _S.SENT: {_S.QUEUED, _S.ASKED, _S.ABANDONED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN},  # A throttle; a lost run.
+    _S.RECALLED: {_S.DROPPED},
+    _S.ABANDONED: {_S.ASKED, _S.ANSWERED, _S.UNKNOWN, _S.DROPPED},  # It may end before the cancellation arrives.
+}
+#: A call in one of these may still get a result in this try, whatever the script does.
+UNDER_WAY = frozenset({_S.BEHIND, _S.FOLLOWING, _S.QUEUED, _S.STARTING, _S.SENT, _S.RECALLED, _S.ABANDONED})
+
+
+class Owner(Protocol):
+    """Whoever has a call sent: the broker of one pass."""
+
+    @property
+    def halted(self) -> object:
+        """True once it wants no more results."""
+
+    def landed(self, call: "Call") -> None:
+        """The dispatcher is done with the call, and has set its ``ending``, ``result`` and ``error``."""
+
+    def rejoin(self, call: "Call", leader: "Call") -> None:
+        """The call that this one was following has landed."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """docs/architecture.md says how ``identity``, ``name`` and ``number`` differ."""
+
+    owner: Owner
+    identity: str
+    name: str
+    number: int
+    tool: Tool
+    arguments: dict[str, Any]
+    key: str | None
+    #: Masked, as the journal knows it. ``parent`` is the identity of the turn before.
+    conversation: str | None
+    parent: str | None
+    scope: str
+    line: int | None
+    #: How many deliveries the script had seen when it asked.
+    seen: int
+
+    state: State = State.ASKED
+    #: The reason that the replay rules gave for the state.
+    why: str | None = None
+    next_turn: "Call | None" = None
+    followers: "list[Call] | None" = None
+
+    #: From the journal: the conversation's handle, a run to collect, and the outages that earlier tries met.
+    handle: str | None = None
+    remote: ev.RemoteRunStarted | None = None
+    earlier_outages: int = 0
+    #: How often it has started in this pass, and until when, by the loop's clock, it waits out throttles.
+    starts: int = 0
+    patient_until: float | None = None
+
+    #: The last event of its last send, or ``None`` if it landed without one.
+    ending: ev.CallAnswered | ev.CallFailed | None = None
+    #: What the script gets, unless there is an ``error``, which no script may catch.
+    result: Any = None
+    error: Exception | None = None
+
+    def move(self, state: State) -> None:
+        if state not in MOVES.get(self.state, ()):
+            raise RuntimeError(f"Call {self.number} cannot go from {self.state.name} to {state.name}.")
+        self.state = state
+
+    @property
+    def at_most_once(self) -> bool:
+        return self.tool.mode == "at_most_once"
+
+    @property
+    def owners(self) -> list[Owner]:
+        """All who wait for it. A key spans a run's scripts, so its followers may have other owners."""
+        return [self.owner, *(follower.owner for follower in self.followers or ())]
+
+    @property
+    def wanted(self) -> bool:
+        return not all(owner.halted for owner in self.owners)
+
+    def failed_as(self, outcome: ev.FailedAs) -> bool:
+        return isinstance(self.ending, ev.CallFailed) and self.ending.outcome == outcome

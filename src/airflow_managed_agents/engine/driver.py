@@ -1,0 +1,236 @@
+"""One pass over a script: takes what it asks for, and gives it results until it ends or nothing can move."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from airflow_managed_agents.engine import explain
+from airflow_managed_agents.engine.broker import Broker, consumed
+from airflow_managed_agents.engine.budgets import FailureCount
+from airflow_managed_agents.engine.call import Call
+from airflow_managed_agents.engine.inbox import Inbox
+from airflow_managed_agents.engine.outcome import Done, Failed, Outcome, Restart, Waiting
+from airflow_managed_agents.engine.scope import Scope
+from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.identity import Identities, digest, is_sleep
+from airflow_managed_agents.replay.order import DeliveryOrder
+from airflow_managed_agents.script.rewrite import rewrite
+from airflow_managed_agents.script.sandbox import Raised, RawCall, Sandbox, Step
+from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.tools.base import CallArguments, Tool
+from airflow_managed_agents.toolsets.common_ai import mask_secrets
+
+# How long a stopped task waits for an at-most-once call to be stored, and for the others to be cancelled.
+_AT_MOST_ONCE_GRACE = 30.0
+_CANCEL_GRACE = 1.0
+
+#: Values and exceptions for the script, by slot.
+_Results = dict[int, Any]
+
+
+class Driver:
+    """
+    Steps the sandbox. The script's calls go to a :class:`Broker`, and its results come from an :class:`Inbox`.
+
+    :param paid: The identities that this script has had a result for in this try, over all its passes.
+    """
+
+    def __init__(self, scope: Scope, script: Script, inputs: dict[str, Any], sandbox: Sandbox, paid: set[str]) -> None:
+        self._scope, self._script, self._inputs, self._sandbox, self._paid = scope, script, inputs, sandbox, paid
+        self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
+        self._identities = Identities(scope.name)
+        self._failures = FailureCount(scope.budget.options)
+        #: The calls that this pass took from the budget, by tool.
+        self.spent: Counter[str] = Counter()
+        if scope.policy.durable or scope.policy.corrected:  # The edition decides which recorded order is repeated.
+            tools = {name: [tool.agent, tool.returns] for name, tool in scope.catalog.tools.items()}
+            self._bus.emit(ev.EditionNamed(scope=scope.name, edition=digest(script.source, repr(inputs), repr(tools))))
+        self._inbox = Inbox(DeliveryOrder(self._history.order(scope.name), self._will_be_replayed), self._bus)
+        self._broker = Broker(scope, self._inbox, paid)
+
+    async def drive(self) -> Outcome:
+        try:
+            try:
+                outcome = await self._step_through()
+            except Exception as error:
+                outcome = Failed(error, error.line if isinstance(error, ScriptError) else None)
+            return await self._wind_down(outcome)
+        except asyncio.CancelledError:
+            await self._stop()
+            raise
+
+    def _will_be_replayed(self, name: str) -> bool:
+        if (record := self._history.record_behind(name)) is None:
+            return is_sleep(name)
+        tool = self._scope.catalog.tools.get(record.start.tool)
+        return record.start.call in self._paid or (tool is not None and tool.mode != "default")
+
+    async def _step_through(self) -> Outcome:
+        scope, inbox = self._scope, self._inbox
+        program = rewrite(self._script, tuple(sorted(scope.catalog.names)))
+        seed = self._bus.first_try.journal_id + scope.name
+        step = await self._sandbox.start(program, self._inputs, seed, inbox.clock, scope.budget.calls_left)
+        while True:
+            if step.printed:
+                self._bus.emit(printed := ev.Printed(text=mask_secrets(step.printed)))
+                if scope.on_print:
+                    scope.on_print(printed.text)
+            if self._broker.halted:
+                return self._broker.halted
+            if step.raised:
+                return self._raised(step.raised)
+            self._take(step)
+            if step.done:
+                return await self._conclude(step.result)
+            self._dispatcher.pump()
+            results = await (self._next_delivery() if step.blocked_for is None else self._block(step.blocked_for))
+            if not isinstance(results, dict):
+                return results
+            step = await self._sandbox.deliver(results, inbox.clock, scope.budget.calls_left)
+
+    def _raised(self, raised: Raised) -> Failed:
+        # When a call's failure passes an `except` clause that does not match, Monty's traceback ends at that clause.
+        # The line of the call is the one to show.
+        if origin := self._broker.failed_on.get(raised.message):
+            raised.lines = [*raised.lines, origin]
+        return Failed(explain.raised(self._script, raised), raised.lines[-1] if raised.lines else None, raised=True)
+
+    def _take(self, step: Step) -> None:
+        """Accept all of a step's calls or none, so that a wrong one costs nothing."""
+        bound = [(raw.slot, raw.line, *self._bind(raw)) for raw in consumed(step.calls)]
+        self._scope.budget.check(Counter(tool for _, _, tool, _ in bound))
+        for sleep in step.sleeps:
+            self._inbox.sleep(self._identities.sleep(sleep.seconds), sleep.slot, sleep.seconds)
+        self._broker.accept([self._new_call(*each) for each in consumed(bound)])
+
+    def _bind(self, raw: RawCall) -> tuple[Tool, CallArguments]:
+        if error := explain.stray_coroutine(self._script, (raw.args, raw.kwargs), raw.line):
+            raise error
+        if (tool := self._scope.catalog.tools.get(raw.tool)) is None:
+            message = f"NameError: {one_line(raw.tool)} is not available in this run: its `when` said no."
+            raise self._script.error(message, raw.line)
+        try:
+            return tool, tool.bind(raw.args, raw.kwargs)
+        except (TypeError, ValueError) as error:
+            raise self._script.error(f"TypeError: {tool.name}: {one_line(str(error))}.", raw.line) from None
+
+    def _new_call(self, slot: int, line: int | None, tool: Tool, given: CallArguments) -> Call:
+        values, key, conversation = given
+        if key is not None:
+            (name, identity), parent = self._identities.keyed(tool.name, key), None
+        else:
+            identity, parent = self._identities.call(tool.name, tool.agent, values, conversation)
+            name = identity
+        number, conversation = self._bus.next_number(), conversation and mask_secrets(conversation)
+        place = self._scope.name, line, self._inbox.deliveries
+        call = Call(self._broker, identity, name, number, tool, values, key, conversation, parent, *place)
+        self._inbox.expect(name, slot)
+        self._scope.budget.charge(call)
+        self.spent[tool.name] += 1
+        self._bus.emit(ev.CallQueued(call=identity, number=number, tool=tool.name))
+        return call
+
+    async def _block(self, seconds: float) -> _Results | Outcome:
+        """Wait out a ``time.sleep``, during which the script can be given nothing."""
+        if (name := self._identities.sleep(seconds)) not in self._history.slept:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while not self._broker.halted:
+                        await self._inbox.wait()
+            if self._broker.halted:
+                return self._broker.halted
+            self._bus.emit(ev.Slept(sleep=name))
+        self._inbox.clock += seconds
+        return {}
+
+    async def _next_delivery(self) -> _Results | Outcome:
+        inbox, broker = self._inbox, self._broker
+        inbox.drop_sleeps_except(self._sandbox.pending)
+        while True:
+            if broker.halted:
+                return broker.halted
+            if delivery := inbox.take(broker.coming):
+                break
+            # A running sleep is worth waiting for, but not while a call is held. Only asking for the recorded calls
+            # lifts a hold, and any sleep that once led to them is in the journal, so it has ended at once. A script
+            # that polls for the held call would otherwise sleep for ever.
+            if not broker.coming and (broker.held or not inbox.sleeping):
+                deadlock = "RuntimeError: the script's tasks all wait for each other."
+                return broker.waiting() or Failed(self._script.error(deadlock, None))
+            await inbox.wait()
+        failures = [result for result in delivery.results.values() if isinstance(result, Exception)]
+        if too_many := self._failures.add(sum(not is_sleep(name) for name in delivery.names), failures):
+            return Failed(too_many, raised=True)
+        self._bus.emit(
+            ev.Delivered(scope=self._scope.name, at=inbox.clock, calls=delivery.names, failures=len(failures))
+        )
+        if delivery.unstored:
+            await self._bus.commit()
+        return delivery.results
+
+    async def _conclude(self, value: Any) -> Outcome:
+        self._broker.halt(Done(value), recall=False)
+        result = await explain.checked_result(self._script, self._sandbox, value)
+        if too_many := self._failures.add(0, [], final=True):
+            return Failed(too_many, raised=True)
+        warnings = await explain.crashed_tasks(self._script, self._sandbox)
+        if left := self._inbox.unanswered_calls:
+            warnings += [f"The script ended without waiting for {counted(left, 'call')}, which may not have been sent."]
+        if unmatched := len(self._broker.unmatched):
+            warnings += [f"The script no longer makes {counted(unmatched, 'recorded at-most-once call')}."]
+        for warning in warnings:
+            self._bus.tell(warning, warning=True)
+        return Done(result)
+
+    async def _wind_down(self, outcome: Outcome) -> Outcome:
+        """Deal with the calls in flight. One goes on to its end if it may act, or if its answer will be replayed."""
+        policy, done = self._scope.policy, isinstance(outcome, Done)
+        if not done:
+            self._broker.halt(outcome)
+            self._record_end(outcome)
+        corrected = policy.corrected and not self._broker.met_an_outage  # No correction follows an outage.
+        replayed = not done and (policy.durable or corrected or isinstance(outcome, Restart))
+        calls = self._dispatcher.left_behind(self._broker)
+        dropped = [call for call in calls if not (replayed or call.at_most_once)]
+        for call in dropped:
+            self._dispatcher.abandon(call, for_good=True)
+        await self._dispatcher.wait(dropped, _CANCEL_GRACE)
+        await self._dispatcher.wait([call for call in calls if replayed or call.at_most_once])
+        outcome = self._broker.verdict(outcome)
+        if done:
+            self._record_end(outcome)
+        return outcome
+
+    def _record_end(self, outcome: Outcome) -> None:
+        event = ev.ScriptEnded(scope=self._scope.name, outcome="returned" if isinstance(outcome, Done) else "halted")
+        match outcome:
+            case Failed(raised=True):
+                event.outcome, event.line = "raised", outcome.line
+            case Failed(line=int(line)) | Waiting(calls=[Call(error=Exception(), line=int(line)), *_]):
+                event.line = line if self._script.is_authors(line) else None
+        self._bus.emit(event)
+
+    async def _stop(self) -> None:
+        """The task is being stopped. Wait only for an at-most-once call that no later try could collect."""
+        self._broker.halt(Waiting())
+        calls, kept = self._dispatcher.left_behind(self._broker), []
+        for call in calls:
+            record = self._history.records.get(call.identity)
+            if call.at_most_once and not (record and record.remote):
+                kept.append(call)
+            else:
+                self._dispatcher.abandon(call, for_good=False)
+        if kept:
+            self._bus.tell(
+                f"Stopping, once {counted(len(kept), 'at-most-once call')} in flight can be stored.", warning=True
+            )
+            with suppress(TimeoutError, JournalUnavailable):
+                async with asyncio.timeout(_AT_MOST_ONCE_GRACE):
+                    await self._dispatcher.wait(kept)
+                    await self._bus.commit()
+            for call in self._dispatcher.left_behind(self._broker):
+                self._dispatcher.abandon(call, for_good=False)
+        await self._dispatcher.wait(calls, _CANCEL_GRACE)

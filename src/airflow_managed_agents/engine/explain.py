@@ -1,0 +1,136 @@
+"""The errors that end a script, in words that say what happened, where, and what to do."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from airflow_managed_agents.engine.bus import Bus
+from airflow_managed_agents.engine.call import Call, State
+from airflow_managed_agents.engine.outcome import Failed, Waiting
+from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, ReplayError, ScriptError, UnknownOutcome
+from airflow_managed_agents.replay.record import CallRecord
+from airflow_managed_agents.replay.rules import Opening
+from airflow_managed_agents.script.analysis import never_awaited
+from airflow_managed_agents.script.rewrite import (
+    CHECK_RESULT,
+    CRASHED_TASKS,
+    STAND_INS,
+    STRAY_COROUTINE,
+    UNAWAITED_LINES,
+)
+from airflow_managed_agents.script.sandbox import Raised, Sandbox
+from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.toolsets.common_ai import mask_secrets
+from airflow_managed_agents.values import NotPlain, to_plain
+
+_MOST_CALLS = 20
+_MOST_FRAMES = 6
+
+
+def raised(script: Script, error: Raised) -> Exception:
+    lines = list(dict.fromkeys(filter(script.is_authors, reversed(error.lines))))[:_MOST_FRAMES]
+    trace = "".join(map(script.quote, lines)) or script.quote(None)
+    message = one_line(mask_secrets(error.message), 2000)
+    if error.kind in ("AgentRejected", "AgentFailed"):
+        kind = AgentRejected if error.kind == "AgentRejected" else AgentFailed
+        return kind(f"{message}\nThe script did not catch this {error.kind}.{trace}")
+    hint = " Is an `await` missing?" if "coroutine" in message and "await" not in message else ""
+    text = f"{error.kind}: {message}{hint}" if message else error.kind
+    return ScriptError(text + trace, lines[0] if lines else None)
+
+
+def stray_coroutine(script: Script, value: Any, used_on: int | None) -> ScriptError | None:
+    if found := STRAY_COROUTINE.search(repr(value)):
+        return script.error(never_awaited("A call"), int(found[1]) if found[1] else used_on)
+    return None
+
+
+async def checked_result(script: Script, sandbox: Sandbox, value: Any) -> Any:
+    """Return the finished script's value as JSON data, unless it left a call out or the value is not JSON."""
+    last_line = script.tree.body[-1].lineno
+    try:
+        if lines := await sandbox.evaluate(UNAWAITED_LINES):
+            raise script.error(never_awaited("A call"), min(filter(None, lines), default=None))
+        result = to_plain(value, "The result", strict=True)
+        await sandbox.evaluate(CHECK_RESULT)
+    except NotPlain as error:
+        raise script.error(f"TypeError: {one_line(str(error))}.", last_line) from None
+    except Raised as error:
+        message = f"TypeError: The result cannot be JSON ({one_line(error.message)}). Convert it, as with list(...)."
+        raise script.error(message, last_line) from None
+    return result
+
+
+async def crashed_tasks(script: Script, sandbox: Sandbox) -> list[str]:
+    """Warn of each task that ended with an exception, read or not. An agent's failures are in the log already."""
+    ours = {stand_in.__name__ for stand_in in STAND_INS.values()}
+    try:
+        crashes = sorted({(int(line), str(kind)) for line, kind in await sandbox.evaluate(CRASHED_TASKS)})
+    except (Raised, TypeError, ValueError):  # The script has overwritten the list.
+        return []
+    return [
+        f"{script.where(line)}: a task ended with {kind}. Unless the script read its result, that work is missing."
+        for line, kind in crashes[:_MOST_CALLS]
+        if kind not in ours
+    ]
+
+
+def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
+    """What a script that did not finish ends its try with. Nothing outranks an unknown outcome."""
+    failure = outcome.error if isinstance(outcome, Failed) else None
+    parked = [call for call in outcome.calls if call.state is State.PARKED]
+    error = failure or (parked[0].error if parked else None)
+    # The calls that were left for an agent that is down share one error, which is noted for the first of them.
+    if error and (call := next((call for call in parked if call.error is error), None)):
+        error.add_note(f"In call {call.number}, of {call.tool.name}{script.quote(call.line)}")
+    if unknown := [call for call in outcome.calls if call.state is State.UNKNOWN]:
+        error = _unknown_outcome(unknown, bus)
+        error.__cause__ = failure
+    return error or _diverged(outcome.calls[0], outcome.unmatched if isinstance(outcome, Waiting) else (), bus)
+
+
+def unreadable_journal(opening: Opening, bus: Bus) -> ReplayError:
+    if bus.history.too_new:
+        return ReplayError(f"{opening.reason} Nothing is sent. Clear the task once this worker is upgraded.")
+    return ReplayError(
+        f"{opening.reason} It may have held at-most-once calls, so nothing is sent. Check what the agents have done, "
+        f"then discard the journal and clear the task:\n  {bus.command('reset')}"
+    )
+
+
+def _unknown_outcome(calls: Sequence[Call], bus: Bus) -> UnknownOutcome:
+    parts = [
+        f"The outcome of {counted(len(calls), 'at-most-once call')} is unknown, so nothing is sent again. Look in "
+        "the system that the agent changes, settle each call, then clear the task."
+    ]
+    for call in calls[:_MOST_CALLS]:
+        start = bus.history.records[call.identity].start
+        key = f", key {one_line(start.key)!r}" if start.key else ""
+        parts.append(
+            f"Call {call.number}, of {call.tool.name}{key}: {one_line(call.why or '')}\n"
+            f"  It was sent {_shown(start.arguments)}\n"
+            f"  If it happened:  {bus.command('settle', f'--call={call.identity}', '--answer', 'THE ANSWER')}\n"
+            f"  If it did not:   {bus.command('settle', f'--call={call.identity}', '--resend')}"
+        )
+    if len(calls) > _MOST_CALLS:
+        parts.append(f"For the others, see: {bus.command('show')}")
+    return UnknownOutcome("\n".join(parts))
+
+
+def _diverged(held: Call, unmatched: Sequence[CallRecord], bus: Bus) -> ReplayError:
+    parts = [
+        f"The script asks for a new at-most-once call, but no longer for {counted(len(unmatched), 'call')} that an "
+        "earlier try sent. It may be the same action in other words, so it is not sent.",
+        f"  Now:    {held.tool.name} {_shown(mask_secrets(held.arguments))}",
+    ]
+    for record in unmatched[:_MOST_CALLS]:
+        parts.append(f"  Before: {record.start.tool} {_shown(record.start.arguments)}")
+        release = bus.command("settle", f"--call={record.start.call}", "--release")
+        parts.append(f"    If this is another action: {release}")
+    parts.append("Otherwise undo the change to the script, its inputs or the agent. Then clear the task.")
+    return ReplayError("\n".join(parts))
+
+
+def _shown(arguments: Any) -> str:
+    return one_line(json.dumps(arguments, ensure_ascii=False), 1000)

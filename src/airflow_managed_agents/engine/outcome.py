@@ -1,0 +1,50 @@
+"""How one pass over a script ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_managed_agents.engine.call import Call
+from airflow_managed_agents.replay.conversations import Conversation
+from airflow_managed_agents.replay.record import CallRecord
+
+
+@dataclass(frozen=True)
+class Done:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Failed:
+    """
+    :param raised: An exception left the script, or it caught too many failures. Otherwise the host ended it.
+    :param calls: Those that were parked or unknown by then.
+    """
+
+    error: Exception
+    line: int | None = None
+    raised: bool = False
+    calls: Sequence[Call] = ()
+
+
+@dataclass(frozen=True)
+class Restart:
+    """A conversation had to be forgotten, so the script must run again from its first line."""
+
+    conversation: Conversation
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """
+    The script cannot end in this try.
+
+    :param calls: What it waits for: a retry of a parked call, the settling of an unknown one, or a release.
+    :param unmatched: The recorded calls that keep the held ones back.
+    """
+
+    calls: Sequence[Call] = ()
+    unmatched: Sequence[CallRecord] = ()
+
+
+Outcome = Done | Failed | Restart | Waiting

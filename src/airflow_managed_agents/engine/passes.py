@@ -1,0 +1,66 @@
+"""A script within a scope: its checks, and as many passes as it takes."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from airflow_managed_agents.engine.driver import Driver
+from airflow_managed_agents.engine.outcome import Done, Failed, Restart, Waiting
+from airflow_managed_agents.engine.scope import Scope
+from airflow_managed_agents.exceptions import TransientAgentError
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.conversations import Conversation
+from airflow_managed_agents.script import preflight
+from airflow_managed_agents.script.analysis import Finding, analyse
+from airflow_managed_agents.script.sandbox import Raised
+from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.toolsets.common_ai import mask_secrets
+
+
+async def findings(scope: Scope, script: Script, inputs: Mapping[str, Any], stubs: str | None = None) -> list[Finding]:
+    try:
+        # Not the script's own sandbox, which would keep the type checker's memory for the whole run.
+        async with scope.machine.sandbox(scope.budget.options.limits) as sandbox:
+            return await preflight.find_problems(script, scope.catalog, inputs, sandbox, stubs)
+    except Raised as crash:
+        raise script.error(str(crash), None) from None
+    except RecursionError:
+        raise script.error("SyntaxError: it is nested too deeply.", None) from None
+
+
+async def play(
+    scope: Scope, script: Script, inputs: Mapping[str, Any], *, check: bool = True
+) -> Done | Failed | Waiting:
+    """Run a script. What is found wrong before its first pass is raised."""
+    bus, source = scope.bus, mask_secrets(script.source)
+    started = partial(ev.ScriptStarted, scope=scope.name, filename=script.filename, first_line=script.first_line)
+    bus.emit(started(source=source))
+    plain_inputs = preflight.check_inputs(inputs, scope.catalog.names)
+    found = await findings(scope, script, plain_inputs) if check else []
+    if certain := [finding for finding in found if finding.certain]:
+        raise preflight.refusal(script, certain)
+    for finding in found:
+        bus.tell(f"{script.where(finding.line)}: {finding.message}", warning=True)
+    with closing(scope.machine.thread()) as thread:
+        for name, tool in list(scope.catalog.tools.items()):
+            if name in analyse(script.tree).free_names:
+                await thread.run(tool.prepare)
+    async with scope.machine.sandbox(scope.budget.options.limits, scope.policy.max_sleep) as sandbox:
+        for _, tool_name, name in bus.history.conversations.broken(scope.name):
+            why = "a turn was in flight when the last try ended, and cannot be re-attached"
+            bus.emit(ev.ConversationRestarted(scope=scope.name, tool=tool_name, conversation=name, why=why))
+        paid: set[str] = set()
+        restarted: set[Conversation] = set()
+        while True:
+            driver = Driver(scope, script, plain_inputs, sandbox, paid)
+            if not isinstance(outcome := await driver.drive(), Restart):
+                return outcome
+            _, tool_name, name = outcome.conversation
+            if outcome.conversation in restarted:
+                return Failed(
+                    TransientAgentError(f"The conversation {name!r} with {tool_name} was lost twice in one try.")
+                )
+            restarted.add(outcome.conversation)
+            scope.budget.calls -= driver.spent
+            bus.emit(started(source=source))

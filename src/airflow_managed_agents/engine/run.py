@@ -1,0 +1,173 @@
+"""One try of a workflow: opens its tools and its journal, puts the engine together, and records how it ended."""
+
+import asyncio
+import copy
+import logging
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_managed_agents.engine import explain
+from airflow_managed_agents.engine.budgets import Budget
+from airflow_managed_agents.engine.bus import Bus
+from airflow_managed_agents.engine.dispatch import Dispatcher
+from airflow_managed_agents.engine.machine import Machine
+from airflow_managed_agents.engine.outcome import Done
+from airflow_managed_agents.engine.passes import play
+from airflow_managed_agents.engine.scope import Policy, Scope
+from airflow_managed_agents.engine.sender import Sender
+from airflow_managed_agents.exceptions import JournalUnavailable
+from airflow_managed_agents.journal.recorder import Recorder
+from airflow_managed_agents.journal.store import Journal
+from airflow_managed_agents.observe.log import Logger, RunLog
+from airflow_managed_agents.options import Options, WorkflowTool
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.replay.rules import open_try
+from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.tools.catalog import Catalog
+from airflow_managed_agents.toolsets.common_ai import mask_secrets
+from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
+
+_LAST_WRITE_WHEN_STOPPED = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """
+    What whoever starts a run gives it. The defaults suit a run outside Airflow.
+
+    :param journal: Keeps the run's record, and with ``durable`` also what a later try replays.
+    :param context: What each ``WorkflowTool.when`` is called with.
+    :param check_catalog: Raises if the host cannot run these tools, and returns any warnings to log.
+    """
+
+    journal: Journal | None = None
+    durable: bool = False
+    try_number: int = 1
+    max_tries: int = 0
+    on_clear: ev.OnClear = "auto"
+    context: Any = None
+    logger: Logger = logging.getLogger("airflow_managed_agents.workflow")  # noqa: RUF009
+    observers: Sequence[ev.Observer] = ()
+    check_catalog: Callable[[Catalog], Sequence[str]] | None = None
+    machine: Machine = Machine()  # noqa: RUF009
+
+
+class Run:
+    """Made by :func:`open_run`."""
+
+    scope: Scope
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._recorder: Recorder | None = None
+        self._journal_failed = self._ended = False
+
+    async def script(self, script: Script, inputs: Mapping[str, Any]) -> Any:
+        """Check a hand-written script, run it and return its value."""
+        self.scope.bus.history.drop_arguments(but=self.scope.catalog.at_most_once)
+        if isinstance(outcome := await play(self.scope, script, inputs), Done):
+            return outcome.value
+        raise explain.error_of(outcome, script, self.scope.bus)
+
+    async def begin(self, catalog: Catalog, options: Options, resources: AsyncExitStack) -> None:
+        host, machine, history, log = self._host, self._host.machine, History(), RunLog(self._host.logger)
+        warnings = host.check_catalog(catalog) if host.check_catalog else ()
+        if host.journal:
+            self._recorder = Recorder(host.journal, machine.thread(), self._on_journal_error, durable=host.durable)
+            resources.callback(self._recorder.close)
+            history = await self._recorder.load() if host.durable else history
+        observers: list[ev.Observer] = [log, *host.observers]
+        if on_event := options.on_event:
+            observers.append(lambda event: on_event(copy.deepcopy(event)))
+        bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now), Budget(options)
+        dispatcher = Dispatcher(bus, budget, Sender(bus, budget, machine, durable=host.durable))
+        policy = Policy(durable=host.durable)
+        self.scope = Scope(
+            catalog=catalog, budget=budget, policy=policy, bus=bus, dispatcher=dispatcher, machine=machine
+        )
+        self._open_try()
+        for warning in warnings:
+            bus.tell(warning, warning=True)
+        # Airflow answers a superseded try's reads with "no such key", which looks like a first try. It does refuse
+        # that try's writes, so one write comes before any call.
+        await bus.commit()
+        resources.callback(asyncio.create_task(log.show_progress()).cancel)
+
+    def _open_try(self) -> None:
+        host, bus, catalog = self._host, self.scope.bus, self.scope.catalog
+        history, guarded = bus.history, bool(catalog.at_most_once)
+        opening = open_try(history, host.try_number, host.max_tries, host.on_clear, guarded)
+        if opening.action == "refuse":
+            raise explain.unreadable_journal(opening, bus)
+        resumed, damaged = opening.action == "resume", bool(history.damage)
+        new_id = uuid.UUID(int=host.machine.chance.getrandbits(128), version=4).hex
+        bus.emit(
+            ev.RunStarted(
+                journal_id=bus.first_try.journal_id if resumed else new_id,
+                durable=host.durable,
+                resumed=resumed,
+                try_number=host.try_number,
+                max_tries=host.max_tries,
+                on_clear=host.on_clear,
+                cleared=opening.cleared,
+                keep=guarded or (resumed and history.holds_at_most_once),
+                tools=catalog.describe(),
+            )
+        )
+        if host.journal and host.durable:
+            price = ", which repeats its at-most-once calls" if history.holds_at_most_once else ""
+            advice = f" To start afresh{price}, run: {bus.command('reset')}" if resumed else ""
+            bus.tell(opening.reason + (" Every call is sent again." if damaged else advice), warning=damaged)
+
+    def _on_journal_error(self, error: JournalUnavailable) -> None:
+        if self._host.durable:
+            self.scope.dispatcher.close(error)
+        elif not self._journal_failed:
+            self._journal_failed = True
+            self._host.logger.warning("The run page will lack this run's record. %s", error)
+
+    async def end(self, ending: ev.RunEnded) -> None:
+        """Record how the try ended, unless that has been done. Only a durable success must be stored."""
+        if self._ended:
+            return
+        self._ended = True
+        self.scope.bus.emit(ending)
+        if ending.outcome == "succeeded" and self._host.durable:
+            await self.scope.bus.commit()
+        elif self._recorder:
+            patience = _LAST_WRITE_WHEN_STOPPED if ending.outcome == "stopped" else None
+            with suppress(JournalUnavailable, TimeoutError):
+                await asyncio.wait_for(self._recorder.commit(), patience)
+
+
+@asynccontextmanager
+async def open_run(
+    entries: Sequence[WorkflowTool], options: Options, host: Host, make_catalog: Callable[..., Catalog] = Catalog
+) -> AsyncIterator[Run]:
+    async with AsyncExitStack() as resources:
+        catalog = make_catalog(resources, durable=host.durable, context=host.context)
+        await catalog.add(entries)
+        run = Run(host)
+        await run.begin(catalog, options, resources)
+        try:
+            yield run
+        except Exception as error:
+            text = mask_secrets("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
+            retryable = classify_by_type(error).bucket is Bucket.TRANSIENT
+            await run.end(ev.RunEnded(outcome="failed", error=text[:8000], retryable=retryable))
+            raise
+        except BaseException:
+            await run.end(ev.RunEnded(outcome="stopped", retryable=True))
+            raise
+        await run.end(ev.RunEnded(outcome="succeeded"))
+
+
+async def run_script(
+    script: Script, inputs: Mapping[str, Any], entries: Sequence[WorkflowTool], options: Options, host: Host
+) -> Any:
+    async with open_run(entries, options, host) as run:
+        return await run.script(script, inputs)

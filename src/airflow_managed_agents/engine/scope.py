@@ -1,0 +1,37 @@
+"""What one script is given. A hand-written script has the run's own scope, and each of a model's has another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from airflow_managed_agents.engine.budgets import Budget
+from airflow_managed_agents.engine.bus import Bus
+from airflow_managed_agents.engine.dispatch import Dispatcher
+from airflow_managed_agents.engine.machine import Machine
+from airflow_managed_agents.tools.catalog import Catalog
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """
+    :param durable: A later try can replay the script's calls.
+    :param corrected: If the script fails, a correction can replay them within this try.
+    :param max_sleep: The most seconds that its sleeps may add up to.
+    """
+
+    durable: bool
+    corrected: bool = False
+    max_sleep: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """Calls are matched with the journal within ``name``. All scopes of a run share the last three fields."""
+
+    name: str = ""
+    catalog: Catalog
+    budget: Budget
+    policy: Policy
+    on_print: Callable[[str], object] | None = None
+    bus: Bus
+    dispatcher: Dispatcher
+    machine: Machine

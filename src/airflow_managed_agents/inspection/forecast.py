@@ -1,0 +1,81 @@
+"""What the next try will do, by the same rules that it will follow. Nothing here does I/O."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.replay.rules import Action, decide, open_try
+from airflow_managed_agents.text import counted
+
+Step = Literal["replay", "send", "reattach", "settle"]
+
+_STEPS: dict[Action, Step] = {
+    Action.REPLAY: "replay",
+    Action.SEND: "send",
+    Action.REATTACH: "reattach",
+    Action.SETTLE: "settle",
+}
+
+
+@dataclass
+class Forecast:
+    """It holds if the script, its inputs and its agents stay as they are."""
+
+    action: Literal["resume", "restart", "stop"]
+    summary: str
+    #: For each recorded call, what becomes of it and why.
+    calls: dict[str, tuple[Step, str]] = field(default_factory=dict)
+
+
+NOT_DURABLE = Forecast("restart", "The task is not durable, so another try sends every call again.")
+
+
+def forecast(history: History, *, cleared: bool) -> Forecast:
+    """``cleared`` says that the next try comes from a clear, not from a retry."""
+    last = history.last_try
+    who = "After a clear, the next try" if cleared else "A retry"
+    tools = last.tools if last else {}
+    guarded = any(info["mode"] == "at_most_once" for info in tools.values())
+    max_tries = last.max_tries + cleared if last else 0
+    opening = open_try(history, 1, max_tries, last.on_clear if last else "auto", guarded)
+    if opening.action == "refuse":
+        text = "sends nothing, since the damaged journal may have held at-most-once calls."
+        return Forecast("stop", f"{who} {text} Check what the agents have done, then reset the journal.")
+    if history.damage:
+        unless = "" if last else ", or stops if the task has at-most-once agents"
+        return Forecast("restart", f"{who} sends every call again, since the journal is damaged{unless}.")
+    if opening.action != "resume":
+        return Forecast("restart", f"{who} starts afresh and sends every call again.")
+
+    scopes = {record.start.scope for record in history.records.values()}
+    broken = {conversation for scope in scopes for conversation in history.conversations.broken(scope)}
+    calls: dict[str, tuple[Step, str]] = {}
+    for call, record in history.records.items():
+        start, ending = record.start, record.ending
+        if (start.scope, start.tool, start.conversation) in broken:
+            calls[call] = "send", "its conversation starts over"
+            continue
+        mode: ev.Mode = "at_most_once" if start.at_most_once else "default"
+        mode = tools[start.tool]["mode"] if start.tool in tools else mode
+        misfit = isinstance(ending, ev.CallAnswered) and (record.flagged or ending.misfit is not None)
+        if cleared and record.stands:
+            record = replace(record, stands=False)
+        action, why = decide(record, mode, misfit=misfit)
+        calls[call] = _STEPS[action], why or ""
+
+    steps = Counter(step for step, _ in calls.values())
+    text = f"{who} {_describe(steps, Counter(why for step, why in calls.values() if step == 'send'))}."
+    if steps["settle"]:
+        stop = f" It stops at {counted(steps['settle'], 'call')} whose outcome is unknown, until that is settled."
+        return Forecast("stop", text + stop, calls)
+    return Forecast("resume", text, calls)
+
+
+def _describe(steps: Counter[Step], reasons: Counter[str]) -> str:
+    parts = [f"replays {counted(steps['replay'], 'call')}"]
+    if steps["reattach"]:
+        parts.append(f"re-attaches to {steps['reattach']:,}")
+    why = ", ".join(f"{number:,} {reason}" for reason, number in reasons.most_common())
+    return f"{', '.join(parts)} and sends " + (f"{steps['send']:,} again ({why})" if why else "none again")

@@ -1,0 +1,131 @@
+"""What a person sees of a task instance's stored keys, on the run page and in ``show``. Nothing here does I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from airflow_managed_agents.inspection.account import CallRow, Totals, Try, fold
+from airflow_managed_agents.inspection.forecast import NOT_DURABLE, Forecast, forecast
+from airflow_managed_agents.journal import streams
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.history import History
+
+CUSTOM_BACKEND = (
+    "This task's record is kept in a custom [workers] state_store_backend. Airflow's API holds only references to "
+    "it, so it cannot be shown or settled. The task's log lists the same calls."
+)
+_REFERENCE = "__airflow_state_ref__"
+_AT_REST = ("success", "failed", "skipped", "upstream_failed", "removed")
+
+
+@dataclass(frozen=True)
+class TaskState:
+    """What Airflow says of the task instance."""
+
+    state: str | None
+    try_number: int
+    max_tries: int
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether it will not run again unless somebody clears it."""
+        return self.state in _AT_REST
+
+
+@dataclass
+class View:
+    task: TaskState
+    tries: list[Try] = field(default_factory=list)
+    #: ``None`` when nothing is recorded, and while a try runs.
+    next_try: Forecast | None = None
+    #: The calls that wait for a person, each as its latest try shows it.
+    unknown: list[CallRow] = field(default_factory=list)
+    damage: list[str] = field(default_factory=list)
+    #: The values are references into a custom backend, so nothing else here is filled in.
+    custom_backend: bool = False
+    history: History = field(default_factory=History)
+    next_settlement: int = 0
+
+    @property
+    def totals(self) -> Totals:
+        return Totals.of(row for one in self.tries for row in one.calls)
+
+    def returns_data(self, tool: str) -> bool:
+        """Whether the tool's answer can be other than text. A managed agent's is text, even with ``output_type``."""
+        info = self.history.last_try.tools.get(tool) if self.history.last_try else None
+        return info is None or info["platform"] in ("toolset", "pydantic-ai")
+
+    def can_release(self, call: str) -> bool:
+        """Whether this call would hold back new at-most-once calls if the script stopped making it."""
+        record, last = self.history.records.get(call), self.history.last_try
+        if record is None or last is None:
+            return False
+        guarded = {name for name, info in last.tools.items() if info["mode"] == "at_most_once"}
+        return call in self.history.must_match(record.start.scope, guarded)
+
+
+def read(values: Mapping[str, Any], task: TaskState) -> View:
+    """``values`` are the task instance's keys in the state store. Those of others are passed over."""
+    own = (value for key, value in values.items() if key.startswith(streams.PREFIX))
+    if any(isinstance(value, dict) and _REFERENCE in value for value in own):
+        return View(task, custom_backend=True)
+    stored = streams.read(values.get, task.try_number)
+    view = View(task, next_settlement=stored.settlements.parts)
+    settled = [event for event in stored.settlements.events if isinstance(event, ev.Settled)]
+    latest: dict[str, CallRow] = {}
+    for number, stream in stored.tries.items():
+        events = stream.events  # Decoded once here, for the damage and the history below too.
+        if not all(isinstance(event, ev.Damaged) for event in events):
+            running = task.state == "running" and number == task.try_number
+            view.tries.append(fold(number, events, durable=stream.durable, running=running))
+            _link(view.tries[-1], latest)
+        for event in settled:
+            if event.after_try == number and event.call in latest:
+                row = latest[event.call]
+                row.settled = row.settled if row.settled and event.action == "release" else event
+    for stream in (*stored.tries.values(), stored.settlements):
+        view.damage += [event.problem for event in stream if isinstance(event, ev.Damaged)]
+    view.history = History(stored.for_replay())
+
+    if view.tries and not view.tries[-1].durable:
+        view.next_try = NOT_DURABLE
+    elif view.tries or view.damage:
+        last = view.history.last_try
+        # A task at rest needs a clear to run again, and one that has had it has a new max_tries.
+        cleared = task.at_rest or (last is not None and last.max_tries != task.max_tries)
+        view.next_try = forecast(view.history, cleared=cleared)
+        _find_unknown(view, view.next_try, latest)
+    if view.tries and view.tries[-1].outcome == "running":
+        view.next_try = None
+    for one in view.tries:
+        one.mark_failing_lines()
+    return view
+
+
+def _link(one: Try, latest: dict[str, CallRow]) -> None:
+    """Give each call that was not sent in this try the prompt and answer of the row that it came from."""
+    if not one.durable:
+        return
+    if not one.resumed:
+        latest.clear()
+    for row in one.calls:
+        if (source := latest.get(row.call)) and row.arguments is None:
+            row.arguments, row.key, row.conversation = source.arguments, source.key, source.conversation
+            row.request_id, row.fallback, row.answer = source.request_id, source.fallback, source.answer
+            row.line, row.scope = row.line or source.line, source.scope
+            if source.settled and source.settled.action == "answer":
+                row.answer = source.settled.answer
+                row.settled = source.settled if row.state == "replayed" else None
+            elif row.state == "replayed" and row.outcome != "answered":
+                row.error = source.error
+        latest[row.call] = row
+
+
+def _find_unknown(view: View, next_try: Forecast, latest: Mapping[str, CallRow]) -> None:
+    going = {id(row) for one in view.tries if one.outcome == "running" for row in one.calls}
+    for call, (step, why) in next_try.calls.items():
+        row = latest.get(call)
+        if step != "settle" or row is None or (row.state == "in_flight" and id(row) in going):
+            continue
+        row.state, row.error = "unknown", row.error or why
+        view.unknown.append(row)

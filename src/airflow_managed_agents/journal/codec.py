@@ -1,0 +1,73 @@
+"""
+The stored name and default of every field. They are written out here so that no change to a class can alter them.
+
+A field may be added, with a default. One that is renamed in the code keeps its stored name through ``renamed``.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from airflow_managed_agents.replay import events as ev
+
+T = TypeVar("T")
+_REQUIRED = object()
+
+
+class Codec(Generic[T]):
+    """
+    Turns a dataclass into a JSON object and back. A field that has its default is left out.
+
+    :param renamed: The attribute for each stored name that is not the attribute's own.
+    """
+
+    def __init__(self, cls: type[T], /, *required: str, renamed: Mapping[str, str] = {}, **defaults: Any) -> None:
+        self._cls, self._renamed, self._defaults = cls, renamed, defaults
+        stored = dict.fromkeys(required, _REQUIRED) | defaults
+        self._fields = [(name, renamed.get(name, name), default) for name, default in stored.items()]
+        attributes = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        if odd := attributes ^ {attribute for _, attribute, _ in self._fields}:
+            raise TypeError(f"{cls.__name__} and its codec disagree about {', '.join(sorted(odd))}.")
+
+    def encode(self, instance: T) -> dict[str, Any]:
+        row = {}
+        for name, attribute, default in self._fields:
+            value = getattr(instance, attribute)
+            if value is not default and (value != default or type(value) is not type(default)):  # As 0 == False.
+                row[name] = value
+        return row
+
+    def decode(self, row: dict[str, Any]) -> T:
+        values = self._defaults | row
+        if self._renamed:
+            values = {self._renamed.get(name, name): value for name, value in values.items()}
+        return self._cls(**values)
+
+
+_CALL = ("at", "call", "number", "tool")
+_COST: dict[str, Any] = {"seconds": 0.0, "input_tokens": 0, "output_tokens": 0}
+_ENDED: dict[str, Any] = {"agent": None, "request_id": None, "handle": None, **_COST}
+_TRY = ("at", "journal_id", "durable", "resumed", "try_number", "max_tries", "tools")
+_TURN: dict[str, Any] = {"conversation": None, "parent": None}
+_SEND: dict[str, Any] = {"at_most_once": False, "seen": 0, "reattached": False, "why": None}
+
+#: By stored kind.
+EVENTS: dict[str, Codec[Any]] = {
+    "run_started": Codec(ev.RunStarted, *_TRY, cleared=False, on_clear="auto", keep=False),
+    "run_ended": Codec(ev.RunEnded, "at", "outcome", error=None, retryable=False),
+    "script_started": Codec(ev.ScriptStarted, "at", "source", "filename", scope="", first_line=1),
+    "edition_named": Codec(ev.EditionNamed, "at", "edition", scope=""),
+    "script_ended": Codec(ev.ScriptEnded, "at", "outcome", scope="", line=None),
+    "call_started": Codec(ev.CallStarted, *_CALL, scope="", line=None, arguments=None, key=None, **_TURN, **_SEND),
+    "remote_run_started": Codec(ev.RemoteRunStarted, "at", "call", "run_id", served_by=0),
+    "call_answered": Codec(ev.CallAnswered, *_CALL, answer=None, misfit=None, **_ENDED),
+    "call_failed": Codec(ev.CallFailed, *_CALL, "outcome", "reached", error="", **_ENDED),
+    "call_replayed": Codec(ev.CallReplayed, *_CALL, outcome="answered", line=None, **_COST),
+    "outcome_unknown": Codec(ev.OutcomeUnknown, *_CALL, "reason"),
+    "settled": Codec(ev.Settled, "at", "call", "after_try", "action", answer=None, by=None),
+    "delivered": Codec(ev.Delivered, "at", "calls", scope="", failures=0),
+    "slept": Codec(ev.Slept, "at", "sleep"),
+    "conversation_restarted": Codec(ev.ConversationRestarted, "at", "tool", "conversation", "why", scope=""),
+    "remembered": Codec(ev.Remembered, "at", "name", value=None),
+    "notice": Codec(ev.Notice, "at", "text", warning=False),
+}

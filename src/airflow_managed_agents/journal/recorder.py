@@ -1,0 +1,97 @@
+"""Gets a run's events into its journal: in order, in few writes, and off the event loop."""
+
+import asyncio
+from collections.abc import Callable
+
+from airflow_managed_agents.exceptions import JournalUnavailable
+from airflow_managed_agents.journal.store import Journal
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.threads import SerialThread
+
+# How long an event may wait for a write that something else asks for.
+_PAID_WORK_SECONDS = 0.1
+_OTHER_SECONDS = 2.0
+
+
+class Recorder:
+    """Buffers events. One write runs at a time and takes all that are waiting."""
+
+    def __init__(
+        self, journal: Journal, thread: SerialThread, on_error: Callable[[JournalUnavailable], None], *, durable: bool
+    ) -> None:
+        self.journal = journal
+        self._on_error = on_error
+        self.durable = durable
+        self._thread = thread
+        self._buffer: list[ev.Event] = []
+        self._added = self._stored = 0
+        self._write: asyncio.Task[JournalUnavailable | None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def load(self) -> History:
+        try:
+            return await self._thread.run(lambda: History(self.journal.load()))
+        except Exception as error:
+            raise JournalUnavailable(f"The journal could not be read: {error!r}") from error
+
+    def add(self, event: ev.Event) -> None:
+        self._buffer.append(event)
+        self._added += 1
+        urgent = self.durable and isinstance(event, ev.CallEnded | ev.RemoteRunStarted)
+        self._write_within(_PAID_WORK_SECONDS if urgent else _OTHER_SECONDS)
+
+    @property
+    def unstored(self) -> int:
+        return self._added - self._stored
+
+    async def commit(self) -> None:
+        """Return once every event so far is stored."""
+        wanted = self._added
+        while self._stored < wanted:
+            if error := await asyncio.shield(self._writing()):
+                raise error
+
+    def close(self) -> None:
+        self._cancel_timer()
+        if self._write:
+            self._write.cancel()
+        self._thread.close()
+
+    def _write_within(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        if self._timer is None or self._timer.when() > loop.time() + seconds:
+            self._cancel_timer()
+            self._timer = loop.call_later(seconds, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        if self._write:
+            self._write_within(_PAID_WORK_SECONDS)
+        else:
+            self._writing()
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _writing(self) -> asyncio.Task[JournalUnavailable | None]:
+        if self._write is None:
+            self._write = asyncio.create_task(self._write_buffer())
+        return self._write
+
+    async def _write_buffer(self) -> JournalUnavailable | None:
+        self._cancel_timer()
+        batch, self._buffer, upto = self._buffer, [], self._added
+        try:
+            await self._thread.run(self.journal.append, batch)
+        except Exception as cause:
+            error = JournalUnavailable(f"The journal could not be written: {cause!r}")
+            error.__cause__ = cause
+            self._on_error(error)
+            return error
+        finally:
+            self._write = None
+        self._stored = upto
+        return None

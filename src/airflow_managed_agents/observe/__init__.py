@@ -1,0 +1,1 @@
+"""The log, metrics and spans. Each reads a run's events, and emits none."""

@@ -1,0 +1,206 @@
+"""Writes a run's events to the log, as a report. Prompts and answers are left out."""
+
+import asyncio
+from collections import Counter, defaultdict
+from dataclasses import astuple, dataclass
+from typing import Any, Protocol
+
+from tabulate import tabulate
+
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.text import counted, one_line
+
+_UNFOLDED_CALLS = 20
+_PROGRESS_SECONDS = 5
+_QUIET_PROGRESS_SECONDS = 60
+
+
+class Logger(Protocol):
+    """A standard or a structlog logger."""
+
+    def info(self, message: str, /, *args: Any) -> Any: ...
+    def warning(self, message: str, /, *args: Any) -> Any: ...
+    def exception(self, message: str, /, *args: Any) -> Any: ...
+
+
+@dataclass
+class _Row:
+    sent: int = 0
+    replayed: int = 0
+    rejected: int = 0
+    failed: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+class RunLog:
+    """An observer that logs a line for each finished call, and a table at the end."""
+
+    def __init__(self, logger: Logger) -> None:
+        self._log = logger
+        self._began = 0.0
+        self._agents: dict[str, str] = {}
+        self._rows: defaultdict[str, _Row] = defaultdict(_Row)
+        self._in_flight: dict[str, ev.CallStarted] = {}
+        self._queued = self._finished = self._lines = self._caught = self._failures = self._reattached = 0
+        self._saved, self._repaid = _Row(), _Row()
+        self._sent_again: Counter[str] = Counter()
+        self._folded = self._ended = False
+        self._unfinished_line = ""
+
+    def __call__(self, event: ev.Event) -> None:
+        match event:
+            case ev.CallQueued():
+                self._queued += 1
+            case ev.CallStarted():
+                self._in_flight[event.call] = event
+            case ev.CallAnswered() | ev.CallFailed():
+                self._call_ended(event)
+            case ev.CallReplayed():
+                self._call_replayed(event)
+            case ev.Delivered():
+                self._failures += event.failures
+            case ev.Printed():
+                self._print(event.text)
+            case ev.Notice():
+                self._say(one_line(event.text, 2000), warning=event.warning)
+            case ev.ConversationRestarted():
+                text = f"The conversation {event.conversation!r} with {event.tool} starts over: {event.why}."
+                self._say(one_line(text), warning=True)
+            case ev.OutcomeUnknown():
+                self._say(f"#{event.number} {event.tool}: outcome unknown: {one_line(event.reason)}", warning=True)
+            case ev.ScriptEnded():
+                self._script_ended(event)
+            case ev.RunStarted():
+                self._run_started(event)
+            case ev.RunEnded():
+                self._run_ended(event)
+
+    async def show_progress(self) -> None:
+        shown, quiet_for = None, 0
+        while True:
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            quiet_for += _PROGRESS_SECONDS
+            state = (self._finished, self._queued, len(self._in_flight))
+            if self._queued and not self._ended and (state != shown or quiet_for >= _QUIET_PROGRESS_SECONDS):
+                self._say("Progress: {:,} of {:,} calls so far have finished, {:,} in flight.".format(*state))
+                shown, quiet_for = state, 0
+
+    def _run_started(self, event: ev.RunStarted) -> None:
+        self._began = event.at
+        self._say(f"Workflow starts: try {event.try_number}, {'durable' if event.durable else 'not durable'}.")
+        for name, info in event.tools.items():
+            # An ARN or a resource name ends with the part that tells agents apart.
+            self._agents[name] = one_line(info["agent"].rpartition("/")[2], 80)
+            mode = "" if info["mode"] == "default" else f", {info['mode']}"
+            self._say(f"  {name}: {one_line(info['agent'])} on {one_line(info['platform'])}{mode}")
+
+    def _call_ended(self, event: ev.CallAnswered | ev.CallFailed) -> None:
+        start = self._in_flight.pop(event.call, None)
+        outcome, error = event.outcome, event.error if isinstance(event, ev.CallFailed) else event.misfit or ""
+        if start is None or outcome == "unsent":
+            return
+        tokens = event.input_tokens + event.output_tokens
+        row = self._rows[event.tool]
+        row.sent += not start.reattached
+        row.rejected += outcome == "rejected"
+        row.failed += outcome in ("failed", "transient", "terminal")
+        row.tokens += tokens
+        row.seconds += event.seconds
+        how = "re-attached" if start.reattached else "sent"
+        if outcome not in ("throttled", "lost"):
+            self._finished += 1
+            self._reattached += start.reattached
+            if start.why not in (None, "new", "not sent before") and not start.reattached:
+                how = f"sent again ({start.why})"
+                self._sent_again[str(start.why)] += 1
+            if start.why == "not replayable":
+                self._repaid.tokens += tokens
+                self._repaid.seconds += event.seconds
+        agent = f"fallback {one_line(event.agent)}" if event.agent else self._agents.get(event.tool, "")
+        parts = [f"#{event.number} {event.tool} [{agent}] {how}, {_VERBS[outcome]} {event.seconds:.2f} s"]
+        parts += [counted(tokens, "token")] if tokens else []
+        parts += (
+            [f"request {one_line(event.request_id, 100)}"] if event.request_id and event.request_id not in error else []
+        )
+        line = ", ".join(parts) + (f": {one_line(error)}" if error else "")
+        self._call_line(line, warning=outcome in ("failed", "transient", "terminal", "rejected", "lost"))
+
+    def _call_replayed(self, event: ev.CallReplayed) -> None:
+        self._finished += 1
+        self._rows[event.tool].replayed += 1
+        self._saved.replayed += 1
+        self._saved.tokens += event.input_tokens + event.output_tokens
+        self._saved.seconds += event.seconds
+        outcome = "" if event.outcome == "answered" else f" as {event.outcome}"
+        agent = self._agents.get(event.tool, "")
+        self._call_line(f"#{event.number} {event.tool} [{agent}] replayed{outcome}, saving {event.seconds:.2f} s")
+
+    def _print(self, text: str) -> None:
+        *lines, self._unfinished_line = (self._unfinished_line + text).split("\n")
+        for line in lines:
+            self._say(f"print: {one_line(line, len(line))}")
+
+    def _script_ended(self, event: ev.ScriptEnded) -> None:
+        if self._unfinished_line:
+            self._print("\n")
+        if event.outcome == "returned":
+            self._caught += self._failures
+        self._failures = 0
+
+    def _run_ended(self, event: ev.RunEnded) -> None:
+        self._ended = True
+        verdict = {"stopped": "was stopped", "paused": "paused for a person"}.get(event.outcome, event.outcome)
+        advice = "" if event.outcome != "failed" else f" A retry {'can' if event.retryable else 'cannot'} help."
+        self._say(f"Workflow {verdict} after {event.at - self._began:.1f} s.{advice}")
+        if self._rows:
+            rows = [(tool, *astuple(row)) for tool, row in self._rows.items()]
+            headers = ("tool", "sent", "replayed", "rejected", "failed", "tokens", "seconds")
+            for line in tabulate(rows, headers, floatfmt=".1f", intfmt=",").split("\n"):
+                self._say(line)
+        if self._saved.replayed:
+            self._say(f"Replay saved {counted(self._saved.replayed, 'call')}: {_cost(self._saved)}.")
+        if self._reattached:
+            self._say(f"Re-attached to {counted(self._reattached, 'call')} that had been sent before.")
+        if self._sent_again:
+            self._say(f"Sent again: {', '.join(f'{n:,} {why}' for why, n in self._sent_again.items())}.")
+        if repaid := self._sent_again["not replayable"]:
+            self._say(
+                f"This try paid again for {counted(repaid, 'finished call')}: {_cost(self._repaid)}. To replay "
+                "them, mark an agent that only reads replayable=True, and one that changes things at_most_once=True.",
+                warning=True,
+            )
+        if self._caught:
+            self._say(f"The script caught {counted(self._caught, 'rejected or failed call')}.", warning=True)
+
+    def _call_line(self, line: str, *, warning: bool = False) -> None:
+        self._lines += 1
+        if warning or self._lines <= _UNFOLDED_CALLS:
+            self._say(line, warning=warning)
+            return
+        if not self._folded:
+            self._folded = True
+            self._log.info("::group::More calls")
+        self._log.info("%s", line)
+
+    def _say(self, line: str, *, warning: bool = False) -> None:
+        if self._folded:
+            self._folded = False
+            self._log.info("::endgroup::")
+        (self._log.warning if warning else self._log.info)("%s", line)
+
+
+_VERBS = {
+    "answered": "answered in",
+    "rejected": "rejected after",
+    "failed": "failed after",
+    "throttled": "to be sent again, as it was throttled after",
+    "transient": "met a transient failure after",
+    "terminal": "met a terminal failure after",
+    "abandoned": "abandoned after",
+    "lost": "but its run was lost, after",
+}
+
+
+def _cost(row: _Row) -> str:
+    return f"{row.seconds:,.1f} s of the agents' time and {counted(row.tokens, 'reported token')}"

@@ -1,0 +1,1 @@
+"""The rules of durable replay. Events go in and decisions come out; nothing here does I/O or reads a clock."""

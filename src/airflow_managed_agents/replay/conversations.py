@@ -1,0 +1,48 @@
+"""Which recorded calls are the turns of each conversation, and whether the vendor's session can take another."""
+
+from airflow_managed_agents.replay.record import CallRecord
+
+#: Scope, tool and name.
+Conversation = tuple[str, str, str]
+
+
+class Conversations:
+    """``records`` is the history's own, by identity. A conversation that starts over takes its turns out of it."""
+
+    def __init__(self, records: dict[str, CallRecord]) -> None:
+        self._records = records
+        self._turns: dict[Conversation, list[str]] = {}
+
+    def add(self, conversation: Conversation, turn: str, parent: str | None) -> None:
+        if parent is None:
+            self.start_over(conversation)
+        self._turns.setdefault(conversation, []).append(turn)
+
+    def start_over(self, conversation: Conversation) -> None:
+        for turn in self._turns.pop(conversation, ()):
+            self._records.pop(turn, None)
+
+    def handle_after(self, turn: str) -> str | None:
+        ending = self._records[turn].ending if turn in self._records else None
+        return ending.handle if ending else None
+
+    def broken(self, scope: str) -> list[Conversation]:
+        """Those with a turn that may have arrived, has no ending and cannot be re-attached."""
+        last = {c: self._last_turn(c) for c in self._turns if c[0] == scope}
+        return [c for c, turn in last.items() if turn and not turn.finished and not turn.remote]
+
+    def why_start_over(self, conversation: Conversation, parent: str, lifetime: float | None, now: float) -> str | None:
+        """Say why the turn after ``parent`` cannot be sent, if it cannot."""
+        last = self._last_turn(conversation)
+        if last is None or last.ending is None or last.start.call != parent:
+            return "the agent's history holds a turn that the script has not seen"
+        turns = (self._records[turn] for turn in reversed(self._turns[conversation]))
+        used_at = next((turn.last_heard_of for turn in turns if not turn.never_arrived), now)
+        if lifetime is not None and now - used_at > lifetime:
+            return f"it was idle for over {lifetime:g} s, so the agent may have forgotten it"
+        return None
+
+    def _last_turn(self, conversation: Conversation) -> CallRecord | None:
+        """The last turn that the vendor may know of, or that the script saw fail."""
+        turns = (self._records[turn] for turn in reversed(self._turns.get(conversation, ())))
+        return next((turn for turn in turns if turn.finished or not turn.never_arrived), None)

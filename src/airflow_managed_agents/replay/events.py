@@ -1,0 +1,265 @@
+"""
+The one stream of events that a run produces. The log, metrics, spans and the journal all read it.
+
+Text in an event has passed Airflow's secret masker. ``on_event`` shows users the names of kinds and fields, so add to
+them, but never rename or remove one. ``journal/codec.py`` says how each is stored.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, TypedDict, dataclass_transform
+
+Mode = Literal["default", "replayable", "at_most_once"]
+OnClear = Literal["auto", "resume", "restart"]
+#: ``rejected`` and ``failed`` are what a script sees as AgentRejected and AgentFailed. A call is ``abandoned``
+#: when the run stops waiting for it, ``lost`` when it cannot be re-attached, and ``unsent`` when it was marked
+#: as started but never left.
+FailedAs = Literal["rejected", "failed", "throttled", "transient", "terminal", "abandoned", "lost", "unsent"]
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+def _event(cls: type[Any]) -> Any:
+    return dataclass(slots=True, kw_only=True)(cls)
+
+
+class ToolInfo(TypedDict):
+    platform: str
+    agent: str
+    mode: Mode
+
+
+@_event
+class Event:
+    """``at`` is seconds since the epoch. Unless it is given, the bus sets it."""
+
+    kind: ClassVar[str]
+    at: float = 0.0
+
+
+@_event
+class RunStarted(Event):
+    """A try begins. With ``resumed`` false it opens a new journal, and earlier tries no longer count."""
+
+    kind = "run_started"
+    journal_id: str
+    durable: bool
+    resumed: bool
+    try_number: int
+    max_tries: int
+    cleared: bool = False
+    on_clear: OnClear = "auto"
+    #: Whether the journal guards at-most-once calls, and so must never expire.
+    keep: bool = False
+    tools: dict[str, ToolInfo] = field(default_factory=dict)
+
+
+@_event
+class ScriptStarted(Event):
+    """A script runs from its first line. Calls and deliveries are matched within one ``scope``."""
+
+    kind = "script_started"
+    scope: str = ""
+    source: str
+    filename: str
+    first_line: int = 1
+
+
+@_event
+class EditionNamed(Event):
+    """``edition`` is a digest of the script that has just started, its inputs and its agents."""
+
+    kind = "edition_named"
+    scope: str = ""
+    edition: str
+
+
+@_event
+class CallEvent(Event):
+    """``call`` is the call's identity in the journal; ``number`` counts the calls of one try from 1."""
+
+    call: str
+    number: int
+    tool: str
+
+
+@_event
+class CallQueued(CallEvent):
+    kind = "call_queued"
+
+
+@_event
+class CallStarted(CallEvent):
+    """A request is about to leave. For an at-most-once call this is the start mark."""
+
+    kind = "call_started"
+    scope: str = ""
+    line: int | None = None
+    arguments: dict[str, Any] | None = None
+    key: str | None = None
+    conversation: str | None = None
+    #: The turn before this one in its conversation.
+    parent: str | None = None
+    at_most_once: bool = False
+    #: How many deliveries the script had seen when it asked for the call.
+    seen: int = 0
+    reattached: bool = False
+    #: Why a resumed run did not replay the call.
+    why: str | None = None
+
+
+@_event
+class RemoteRunStarted(Event):
+    """The vendor named the run, so a later try can collect it."""
+
+    kind = "remote_run_started"
+    call: str
+    run_id: str
+    served_by: int = 0
+
+
+@_event
+class CallEnded(CallEvent):
+    #: Who had the call, if that was a fallback.
+    agent: str | None = None
+    seconds: float = 0.0
+    request_id: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    #: What the conversation's next turn goes on from.
+    handle: str | None = None
+
+
+@_event
+class CallAnswered(CallEnded):
+    """``answer`` is as the agent gave it. ``misfit`` is the rejection that ``output_type`` made of it."""
+
+    kind = "call_answered"
+    answer: Any = None
+    misfit: str | None = None
+
+    @property
+    def outcome(self) -> Literal["answered", "rejected"]:
+        """What the script sees."""
+        return "rejected" if self.misfit else "answered"
+
+
+@_event
+class CallFailed(CallEnded):
+    kind = "call_failed"
+    outcome: FailedAs
+    reached: Literal["no", "maybe", "yes"]
+    error: str = ""
+
+
+@_event
+class CallReplayed(CallEvent):
+    """The journal answered. The seconds and tokens are what that saved."""
+
+    kind = "call_replayed"
+    outcome: Literal["answered", "rejected", "failed"] = "answered"
+    line: int | None = None
+    seconds: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@_event
+class OutcomeUnknown(CallEvent):
+    """An at-most-once call needs settling."""
+
+    kind = "outcome_unknown"
+    reason: str
+
+
+@_event
+class Settled(Event):
+    """A person's word on an at-most-once call. It takes effect after try ``after_try``."""
+
+    kind = "settled"
+    call: str
+    after_try: int
+    action: Literal["answer", "resend", "release"]
+    answer: Any = None
+    by: str | None = None
+
+
+@_event
+class Delivered(Event):
+    """The script is given these results, in this order, and its clock moves to ``at``."""
+
+    kind = "delivered"
+    scope: str = ""
+    calls: list[str]
+    #: How many of them are failures that the script may catch.
+    failures: int = 0
+
+
+@_event
+class Slept(Event):
+    kind = "slept"
+    sleep: str
+
+
+@_event
+class ConversationRestarted(Event):
+    kind = "conversation_restarted"
+    scope: str = ""
+    tool: str
+    conversation: str
+    why: str
+
+
+@_event
+class Remembered(Event):
+    """A named value, such as a model's turn, that later tries can read back."""
+
+    kind = "remembered"
+    name: str
+    value: Any = None
+
+
+@_event
+class Printed(Event):
+    kind = "printed"
+    text: str
+
+
+@_event
+class Notice(Event):
+    """Something that the reader of the log should know."""
+
+    kind = "notice"
+    text: str
+    warning: bool = False
+
+
+@_event
+class ScriptEnded(Event):
+    """``raised``: an exception left the script, or it went past ``max_failures``. ``halted``: the host ended it."""
+
+    kind = "script_ended"
+    scope: str = ""
+    outcome: Literal["returned", "raised", "halted"]
+    line: int | None = None
+
+
+@_event
+class RunEnded(Event):
+    kind = "run_ended"
+    outcome: Literal["succeeded", "failed", "stopped", "paused"]
+    error: str | None = None
+    #: Whether another try could help.
+    retryable: bool = False
+
+
+@_event
+class Damaged(Event):
+    """Stands where a part of the journal could not be read."""
+
+    kind = "damaged"
+    problem: str
+    #: A later release wrote the part, and could read it.
+    too_new: bool = False
+
+
+Observer = Callable[[Event], object]

@@ -1,0 +1,155 @@
+"""All that a journal's events add up to."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from typing import Any
+
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.conversations import Conversations
+from airflow_managed_agents.replay.order import RecordedOrder
+from airflow_managed_agents.replay.record import CallRecord
+
+
+class History:
+    """A fold over events. It takes those of the running try as they happen, in the same way as stored ones."""
+
+    def __init__(self, events: Iterable[ev.Event] = ()) -> None:
+        self.last_try: ev.RunStarted | None = None
+        self.succeeded = False
+        self._forget()
+        for event in events:
+            self.apply(event)
+
+    def _forget(self) -> None:
+        self.first_try: ev.RunStarted | None = None
+        self.damage: list[str] = []
+        self.too_new = False
+        #: By identity.
+        self.records: dict[str, CallRecord] = {}
+        self.conversations = Conversations(self.records)
+        self.slept: set[str] = set()
+        self.remembered: dict[str, Any] = {}
+        self._orders: defaultdict[str, RecordedOrder] = defaultdict(RecordedOrder)
+        self._agents: dict[str, set[str]] = {}
+        self._by_number: dict[int, ev.CallStarted] = {}
+
+    def apply(self, event: ev.Event) -> None:
+        match event:
+            case ev.CallStarted():
+                self._start(event)
+            case ev.CallAnswered() | ev.CallFailed():
+                self._end(event)
+            case ev.Delivered():
+                self._orders[event.scope].given.append(event)
+                for record in self._records_in(event):
+                    record.stands = True
+            case ev.RemoteRunStarted() if event.call in self.records and not self.records[event.call].run_is_over:
+                self.records[event.call].remote = event
+            case ev.OutcomeUnknown() if event.call in self.records:
+                self.records[event.call].flagged = True
+            case ev.CallReplayed(outcome="answered") if event.call in self.records:
+                self.records[event.call].accept()
+            case ev.Settled() if event.call in self.records:
+                self.records[event.call].settle(event)
+            case ev.Slept():
+                self.slept.add(event.sleep)
+            case ev.Remembered():
+                self.remembered[event.name] = event.value
+            case ev.ConversationRestarted():
+                self.conversations.start_over((event.scope, event.tool, event.conversation))
+            case ev.ScriptStarted():
+                self._orders[event.scope].begin_pass()
+            case ev.EditionNamed():
+                self._orders[event.scope].name_edition(event.edition)
+            case ev.ScriptEnded(outcome="raised"):
+                self._reopen_failures(r for r in self.records.values() if r.start.scope == event.scope)
+            case ev.RunStarted():
+                self._begin_try(event)
+            case ev.RunEnded():
+                self.succeeded = event.outcome == "succeeded"
+            case ev.Damaged():
+                self.damage.append(event.problem)
+                self.too_new |= event.too_new
+
+    def _begin_try(self, event: ev.RunStarted) -> None:
+        if not event.resumed:
+            self._forget()
+            self.first_try = event
+        self.last_try, self.succeeded = event, False
+        for record in self.records.values():
+            record.this_try = False
+        if event.cleared:
+            self._reopen_failures(self.records.values())
+        for name, info in event.tools.items():
+            self._agents.setdefault(name, set()).add(info["agent"])
+
+    def _start(self, event: ev.CallStarted) -> None:
+        before = self.records.get(event.call)
+        if event.conversation is not None and not event.reattached:
+            self.conversations.add((event.scope, event.tool, event.conversation), event.call, event.parent)
+        record = self.records[event.call] = CallRecord(event, sent_at=event.at)
+        if before:
+            record.outages = before.outages
+            if event.reattached:
+                record.remote, record.sent_at = before.remote, before.sent_at
+        self._by_number[event.number] = event
+        if event.at_most_once and event.seen > (order := self._orders[event.scope]).pinned:
+            for delivery in order.given[order.pinned : event.seen]:
+                for seen in self._records_in(delivery):
+                    seen.pinned = True
+            order.pinned = event.seen
+
+    def _end(self, event: ev.CallAnswered | ev.CallFailed) -> None:
+        if (record := self.records.get(event.call)) is None:
+            return
+        record.ending = event
+        if isinstance(event, ev.CallFailed):
+            record.outages += event.outcome == "transient"
+        if record.run_is_over:
+            record.remote = None
+
+    @staticmethod
+    def _reopen_failures(records: Iterable[CallRecord]) -> None:
+        for record in records:
+            record.stands = False
+
+    def _records_in(self, delivery: ev.Delivered) -> Iterable[CallRecord]:
+        return filter(None, map(self.records.get, delivery.calls))
+
+    def drop_arguments(self, *, but: Container[str]) -> None:
+        """Free the recorded prompts. Replay needs none, and errors quote only those of at-most-once tools."""
+        for record in self.records.values():
+            if not record.start.at_most_once and record.start.tool not in but:
+                record.start.arguments = None
+
+    def order(self, scope: str) -> list[ev.Delivered]:
+        return self._orders[scope].to_repeat
+
+    @property
+    def holds_at_most_once(self) -> bool:
+        return any(record.start.at_most_once for record in self.records.values())
+
+    def record_behind(self, name: str) -> CallRecord | None:
+        """The record that answers the call of this name. Calls that share a key all have the first one's."""
+        first = self.records.get(f"{name.rpartition('.')[0]}.0")
+        return first if first and first.start.key is not None else self.records.get(name)
+
+    def must_match(self, scope: str, tools: Container[str]) -> dict[str, CallRecord]:
+        """The recorded calls that hold back any new at-most-once call with no key."""
+        return {
+            call: record
+            for call, record in self.records.items()
+            if (record.start.at_most_once or record.start.tool in tools)
+            and (record.start.scope, record.start.key) == (scope, None)
+            and not (record.released or record.never_arrived)
+        }
+
+    def why_unrecorded(self, tool: str, number: int, asked: Container[str]) -> str | None:
+        """Explain, for the log only, why a resumed run has no record of a call."""
+        if self.last_try is None or not self.last_try.resumed:
+            return None
+        if (earlier := self._by_number.get(number)) is None or earlier.tool != tool or earlier.call in asked:
+            return "new"
+        if earlier.call not in self.records:
+            return "its conversation started over"
+        return "other agent" if len(self._agents.get(tool, ())) > 1 else "changed prompt"

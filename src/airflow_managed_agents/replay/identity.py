@@ -1,0 +1,52 @@
+"""What a call is known by. These digests are stored, so what goes into them never changes."""
+
+import hashlib
+import json
+from typing import Any
+
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def digest(*content: Any) -> str:
+    return hashlib.blake2b(_canonical(content).encode(), digest_size=12).hexdigest()
+
+
+class Identities:
+    """Names what one pass over a script asks for."""
+
+    def __init__(self, scope: str) -> None:
+        self._scope = scope
+        self._counts: dict[str, int] = {}
+        self._last_turns: dict[tuple[str, str], str] = {}
+
+    def call(self, tool: str, agent: str, arguments: Any, conversation: str | None) -> tuple[str, str | None]:
+        """Return the call's identity, and that of the turn before it."""
+        parent = None if conversation is None else self._last_turns.get((tool, conversation))
+        name = self._next(digest(self._scope, tool, agent, arguments, conversation, parent))
+        if conversation is not None:
+            self._last_turns[tool, conversation] = name
+        return name, parent
+
+    def keyed(self, tool: str, key: str) -> tuple[str, str]:
+        """Return this call's own name, and the identity that all calls with the key share."""
+        content = digest(tool, key)
+        return self._next(content), f"{content}.0"
+
+    def sleep(self, seconds: float) -> str:
+        return self._next(f"sleep-{self._scope}-{seconds!r}")
+
+    def _next(self, content: str) -> str:
+        # Most calls occur once. Counting under the first occurrence's name lets them share that one string.
+        first = f"{content}.0"
+        occurrence = self._counts.get(first, 0)
+        self._counts[first] = occurrence + 1
+        return f"{content}.{occurrence}" if occurrence else first
+
+
+def call_id(journal_id: str, call: str) -> str:
+    """What an agent may use as an idempotency key."""
+    return hashlib.blake2b(f"{journal_id}/{call}".encode(), digest_size=16).hexdigest()
+
+
+def is_sleep(name: str) -> bool:
+    return name.startswith("sleep-")

@@ -1,0 +1,77 @@
+"""What the journal knows of one call."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from airflow_managed_agents.replay import events as ev
+
+
+@dataclass(slots=True)
+class CallRecord:
+    """Its latest send, and what has been made of that since."""
+
+    start: ev.CallStarted
+    ending: ev.CallAnswered | ev.CallFailed | None = None
+    remote: ev.RemoteRunStarted | None = None
+    #: When the request left, which re-attaching does not change.
+    sent_at: float = 0.0
+    #: How often it met an outage.
+    outages: int = 0
+    #: The script has seen the ending, and nothing since says that a failure should be tried again.
+    stands: bool = False
+    #: The script had seen the ending when it asked for an at-most-once call.
+    pinned: bool = False
+    released: bool = False
+    #: A try stopped because the outcome was unknown.
+    flagged: bool = False
+    #: The latest try started it.
+    this_try: bool = True
+
+    @property
+    def never_arrived(self) -> bool:
+        return isinstance(self.ending, ev.CallFailed) and self.ending.reached == "no"
+
+    @property
+    def catchable(self) -> bool:
+        return isinstance(self.ending, ev.CallFailed) and self.ending.outcome in ("rejected", "failed")
+
+    @property
+    def finished(self) -> bool:
+        """Whether there is something to give the script."""
+        return isinstance(self.ending, ev.CallAnswered) or self.catchable
+
+    @property
+    def run_is_over(self) -> bool:
+        """Whether re-attaching to its remote run could only fail the same way."""
+        return isinstance(self.ending, ev.CallFailed) and self.ending.outcome in ("lost", "terminal")
+
+    @property
+    def last_heard_of(self) -> float:
+        """When the vendor's session was last certainly in use. A run may be collected long after it ended."""
+        return self.sent_at if self.start.reattached or self.ending is None else self.ending.at
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether this is an at-most-once call that may have acted and has no usable answer."""
+        usable = isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is None
+        return self.flagged or (self.start.at_most_once and not usable and not self.never_arrived)
+
+    def accept(self) -> None:
+        """Take note that the answer fits ``output_type`` as it now is."""
+        self.flagged = False
+        if isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is not None:
+            self.ending = replace(self.ending, misfit=None)
+
+    def settle(self, event: ev.Settled) -> None:
+        if event.action == "release":
+            self.released = True
+            return
+        # A stopped worker can still store the agent's real answer after a person has settled the call. That one wins.
+        if not self.unsettled or (isinstance(self.ending, ev.CallAnswered) and self.ending.at > event.at):
+            return
+        which: dict[str, Any] = {"call": event.call, "number": self.start.number, "tool": self.start.tool}
+        self.remote, self.flagged = None, False
+        if event.action == "answer":
+            self.ending = ev.CallAnswered(**which, at=event.at, answer=event.answer)
+        else:
+            self.ending = ev.CallFailed(**which, at=event.at, outcome="unsent", reached="no")

@@ -1,0 +1,143 @@
+"""
+What a try does with a journal, and with each call in it.
+
+A script is deterministic given its inputs, its seed and the deliveries that it gets. So a retry runs it from
+its first line, repeats the recorded deliveries, and arrives where the last try was.
+
+Invariants:
+
+Identity
+    A call's identity is its content (tool, agent, arguments, earlier turns) and which occurrence of that content
+    it is, or else its tool and key. It is never its position.
+Prefix
+    Events are stored in order, and the script is given an answer only once it is stored. Whatever was stored is
+    therefore a prefix of what happened, and holds every answer that the script had seen.
+Order
+    Recorded deliveries are repeated in their order. One is passed over only when the script does not ask for it
+    and nothing else can move. An edit that is undone gets back the order that it had.
+Time
+    The seed and the clock's start come from the journal's first try; the clock moves only with deliveries.
+Failures
+    A failure that the script caught is replayed until a clear, or until an exception leaves the script. It is
+    replayed for good once the script, having seen it, asked for an at-most-once call.
+Side effects
+    An at-most-once call is marked before it is sent. It is sent again only if it certainly did not reach the agent
+    or a person allowed that, and no new one without a key is sent while a recorded one is unmatched.
+Conversations
+    A turn is sent only into a conversation whose history at the vendor is exactly the turns before it.
+Damage
+    A journal that cannot be read whole is never taken for an empty one.
+"""
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.replay.record import CallRecord
+
+
+class Opening(NamedTuple):
+    """How a try begins, and the sentence that tells the user."""
+
+    action: Literal["first", "resume", "restart", "refuse"]
+    cleared: bool
+    reason: str
+
+
+def open_try(history: History, try_number: int, max_tries: int, on_clear: ev.OnClear, guarded: bool) -> Opening:
+    """Decide whether a durable try resumes. ``guarded`` says that it has at-most-once tools."""
+    last = history.last_try
+    # A retry leaves max_tries alone; a clear raises it, and is the only way past it.
+    cleared = last is not None and (max_tries != last.max_tries or try_number > last.max_tries + 1)
+    if history.damage:
+        action: Literal["refuse", "restart"] = "refuse" if guarded or history.holds_at_most_once else "restart"
+        return Opening(action, cleared, f"The journal cannot be read whole: {history.damage[0]}.")
+    if history.first_try is None:
+        return Opening("first", cleared, "There is no journal yet, so every call is sent.")
+    state = "after it succeeded" if history.succeeded else "before it had succeeded"
+    if not cleared:
+        reason = "This is a retry, so it resumes the journal."
+    elif history.holds_at_most_once:
+        reason = f"The task was cleared {state}. It resumes, as its journal holds at-most-once calls."
+    elif on_clear == "resume" or (on_clear == "auto" and not history.succeeded):
+        reason = f'The task was cleared {state}, and resumes the journal; on_clear="restart" would not.'
+    else:
+        reason = f'The task was cleared {state}, and starts afresh; on_clear="resume" would replay its calls.'
+        return Opening("restart", cleared, reason)
+    if last and last.try_number == try_number:
+        reason = "The task goes on after waiting, so it resumes the journal."
+    return Opening("resume", cleared, reason)
+
+
+class Action(Enum):
+    """What is done with a call that a script asks for."""
+
+    REPLAY = auto()
+    SEND = auto()
+    REATTACH = auto()
+    #: It may have acted, and needs settling.
+    SETTLE = auto()
+    #: It could be a recorded at-most-once call in other words.
+    HOLD = auto()
+    #: It is a turn that its conversation cannot take, so that conversation begins again.
+    START_OVER = auto()
+
+
+def decide(
+    record: CallRecord | None,
+    mode: ev.Mode,
+    *,
+    misfit: bool = False,
+    paid_for: bool = False,
+    could_repeat: bool = False,
+    cannot_continue: str | None = None,
+) -> tuple[Action, str | None]:
+    """
+    Decide what to do with a call, and say why. Sending a call that has no record needs no reason.
+
+    :param misfit: The recorded answer does not fit today's ``output_type``.
+    :param paid_for: This very try got the ending, and may reuse it whatever the mode.
+    :param could_repeat: The call has no key, and the script has yet to ask for a recorded at-most-once call.
+    :param cannot_continue: For a turn, why its conversation cannot take another.
+    """
+    action, why = _by_its_record(record, mode, misfit, paid_for) if record else (Action.SEND, None)
+    if action is Action.SEND and could_repeat and mode == "at_most_once":
+        return Action.HOLD, why
+    if action is Action.SEND and cannot_continue:
+        return Action.START_OVER, cannot_continue
+    return action, why
+
+
+def _by_its_record(record: CallRecord, mode: ev.Mode, misfit: bool, paid_for: bool) -> tuple[Action, str]:
+    if record.finished and mode == "default" and not paid_for:
+        return Action.SEND, "not replayable"
+    if isinstance(record.ending, ev.CallAnswered) and not misfit:
+        return Action.REPLAY, "answered"
+    if record.remote and not record.finished and mode != "default":
+        return Action.REATTACH, "in flight"
+    if mode == "at_most_once" and not record.never_arrived:
+        return Action.SETTLE, why_unknown(record)
+    if record.finished and (record.stands or record.pinned or paid_for):
+        return Action.REPLAY, "caught"
+    outcome = record.ending.outcome if isinstance(record.ending, ev.CallFailed) else None
+    if record.ending is None or outcome in ("abandoned", "lost"):
+        return Action.SEND, "in flight"
+    return Action.SEND, "not sent before" if outcome in ("unsent", "throttled") else "failed before"
+
+
+def needs_settling(record: CallRecord, mode: ev.Mode) -> bool:
+    """Whether a call that has just ended leaves an at-most-once outcome unknown."""
+    if mode != "at_most_once" or record.never_arrived:
+        return False
+    if isinstance(record.ending, ev.CallFailed):
+        return not (record.remote and record.ending.outcome in ("transient", "abandoned"))
+    return record.ending is None or record.ending.misfit is not None
+
+
+def why_unknown(record: CallRecord) -> str:
+    if isinstance(record.ending, ev.CallAnswered):
+        return "it answered, but not as output_type asks. If the type is at fault, correct it and settle nothing"
+    if record.ending is None or record.ending.outcome == "abandoned":
+        return "it was in flight when its try ended"
+    return record.ending.error

@@ -1,0 +1,84 @@
+"""Everything that is checked before the first call, so that nothing is spent on a script that cannot work."""
+
+import builtins
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from airflow_managed_agents.exceptions import ScriptError, WorkflowError
+from airflow_managed_agents.options import EXCEPTION_NAMES, check_name
+from airflow_managed_agents.script.analysis import Finding, analyse
+from airflow_managed_agents.script.sandbox import Sandbox, TypeFinding
+from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.text import one_line
+from airflow_managed_agents.tools.catalog import Catalog
+from airflow_managed_agents.values import to_plain
+
+_MOST_SHOWN = 10
+# The checker's complaints about things that the sandbox does run.
+_KNOWN_GAPS = re.compile(
+    r"outside of (a|an asynchronous) function|__future__|Module `asyncio` has no member|_wf_stop"
+    rf"|Name `({'|'.join(dir(builtins))})` used when not defined"
+)
+# The checker's rules that find no fault, though it reports them as errors.
+_STYLE = ("redundant-", "unused-", "deprecated")
+# A type that is certainly no string. Unions are left out: the checker cannot tell which member it will be.
+_WRONG_PROMPT = re.compile(
+    r"function `(\w+)` is incorrect: Expected `str`, "
+    r"found `(int|float|bool|None|Literal\[-?\d+\]|(list|dict|set|tuple|CoroutineType)\[[^|`]*\])`"
+)
+
+
+def check_inputs(inputs: object, tool_names: Collection[str]) -> dict[str, Any]:
+    """Return the inputs as plain data."""
+    if not isinstance(inputs, Mapping):
+        raise WorkflowError(f"inputs must be a dict of variable names and values, not {type(inputs).__name__}.")
+    try:
+        for name in inputs:
+            check_name(name, "input", "Rename it.")
+            if name in tool_names:
+                raise ValueError(f"{name!r} is the name of both an input and a tool. Rename one.")
+        return {name: to_plain(value, f"The input {name}") for name, value in inputs.items()}
+    except ValueError as error:
+        raise WorkflowError(f"{str(error).removesuffix('.')}.") from None
+
+
+async def find_problems(
+    script: Script, catalog: Catalog, inputs: Collection[str], sandbox: Sandbox, stubs: str | None = None
+) -> list[Finding]:
+    """
+    Check a script without running it.
+
+    :param stubs: The tools' declarations, if the caller has more exact ones than each tool's own.
+    """
+    analysis = analyse(script.tree)
+    known = {*catalog.names, *inputs}
+    findings = analysis.findings(catalog.tools, known)
+    probes = list(analysis.probes(known))
+    failing = await sandbox.failing(list(dict.fromkeys(probe.snippet for probe in probes)))
+    findings += [probe.finding for probe in probes if probe.snippet in failing]
+    declarations = [
+        "from typing import Any",
+        *(f"class {name}(Exception): ..." for name in EXCEPTION_NAMES),
+        *(f"{name}: Any" for name in sorted(known - catalog.tools.keys())),
+        stubs or "\n".join(tool.stub for tool in catalog.tools.values()),
+    ]
+    flagged = {finding.line for finding in findings}
+    for found in await sandbox.type_check(script.source, "\n".join(declarations)):
+        if found.line not in flagged and not _KNOWN_GAPS.search(found.message) and not found.rule.startswith(_STYLE):
+            findings.append(_from_checker(found, analysis.free_names.keys() & catalog.tools.keys()))
+    return sorted(set(findings))
+
+
+def _from_checker(found: TypeFinding, tools: Collection[str]) -> Finding:
+    if (wrong := _WRONG_PROMPT.search(found.message)) and wrong[1] in tools:
+        fix = "Await it first" if wrong[3] == "CoroutineType" else "Use json.dumps or str"
+        return Finding(found.line, f"TypeError: {wrong[1]}: the prompt must be a string, not {wrong[2]}. {fix}.")
+    return Finding(found.line, f"The type checker says: {one_line(found.message)}", certain=False)
+
+
+def refusal(script: Script, findings: list[Finding]) -> ScriptError:
+    shown = [finding.message + script.quote(finding.line) for finding in findings[:_MOST_SHOWN]]
+    if len(findings) > _MOST_SHOWN:
+        shown.append(f"And {len(findings) - _MOST_SHOWN} more.")
+    return ScriptError("\n".join([*shown, "No call was made."]), findings[0].line)

@@ -1,0 +1,1 @@
+"""What a script can call: managed agents, local agents and functions, behind one interface."""

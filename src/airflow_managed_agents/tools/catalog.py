@@ -1,0 +1,120 @@
+"""Turns a user's ``toolsets`` into the functions that a script can call."""
+
+import copy
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from functools import cached_property
+from typing import Any, Self
+
+from pydantic_ai import RunContext
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.models.test import TestModel
+from pydantic_ai.usage import RunUsage
+
+from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.options import WorkflowTool, check_modes, check_name, check_unique
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.tools.agent import AgentOptions, AgentTool
+from airflow_managed_agents.tools.base import Tool
+from airflow_managed_agents.tools.function import FunctionTool
+from airflow_managed_agents.tools.local import as_part_of_a_workflow
+from airflow_managed_agents.tools.managed import ManagedTool
+from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
+from airflow_managed_agents.toolsets.leaves import leaves
+
+
+class Catalog:
+    """
+    The tools of one run, by name. Toolsets stay entered until ``resources`` is closed.
+
+    :param context: What each entry's ``when`` is called with.
+    :param ctx: The pydantic-ai run that the workflow is part of, if any.
+    :param agents: How local agents are run.
+    """
+
+    def __init__(
+        self,
+        resources: AsyncExitStack,
+        *,
+        durable: bool,
+        context: Any,
+        ctx: RunContext[Any] | None = None,
+        agents: AgentOptions | None = None,
+    ) -> None:
+        self.tools: dict[str, Tool] = {}
+        #: Tools that ``when`` kept from this run. A script may name them, as long as it does not call them.
+        self.withheld: set[str] = set()
+        self._resources = resources
+        self._durable = durable
+        self._context = context
+        self._agents = agents or AgentOptions()
+        self._outer_ctx = ctx
+
+    @cached_property
+    def _ctx(self) -> RunContext[Any]:
+        # A pydantic-ai toolset needs a run's context, and that needs a model, though none is run. It is built on
+        # first use, since any model loads a large price list that a workflow of managed agents alone never needs.
+        return self._outer_ctx or RunContext(deps=None, model=TestModel(), usage=RunUsage())
+
+    async def add(self, entries: Iterable[WorkflowTool]) -> None:
+        try:
+            for entry in entries:
+                if entry.when is not None and not entry.when(self._context):
+                    self.withheld.update([entry.known_name] if entry.known_name else getattr(entry.tool, "tools", ()))
+                    continue
+                for tool in await self._tools_of(entry):
+                    check_name(tool.name, "tool", "Give it another with toolset.renamed({...}).")
+                    check_unique([*self.tools, tool.name])
+                    if tool.shared and (problem := tool.why_no_conversation()):
+                        raise ValueError(f"{tool.name!r} cannot be shared: {problem}.")
+                    self.tools[tool.name] = tool
+            check_modes({name: tool.mode for name, tool in self.tools.items()}, durable=self._durable)
+        except ValueError as error:
+            raise WorkflowError(str(error)) from error
+
+    @property
+    def names(self) -> set[str]:
+        return self.tools.keys() | self.withheld
+
+    @property
+    def at_most_once(self) -> set[str]:
+        return {name for name, tool in self.tools.items() if tool.mode == "at_most_once"}
+
+    def describe(self) -> dict[str, ev.ToolInfo]:
+        return {
+            name: {"platform": tool.platform, "agent": tool.agent, "mode": tool.mode}
+            for name, tool in self.tools.items()
+        }
+
+    def with_tools(self, tools: Iterable[Tool]) -> Self:
+        """A catalog of these tools instead."""
+        other = copy.copy(self)
+        other.tools = {tool.name: tool for tool in tools}
+        return other
+
+    async def _tools_of(self, entry: WorkflowTool) -> list[Tool]:
+        source = entry.tool
+        if isinstance(source, AbstractAgent):
+            return [AgentTool(entry, source, self._agents)]
+        if isinstance(source, BaseManagedAgentToolset):
+            for member in (source, *source.fallback):
+                await self._resources.enter_async_context(member)
+            return [ManagedTool(entry, source)]
+        for agent in leaves(source, CommonAgentToolset):
+            if agent is not source and (entry.mode == "at_most_once" or getattr(agent, "shared", False)):
+                raise ValueError(
+                    f"{agent.id} cannot be at_most_once or shared inside {type(source).__name__}, which hides how its "
+                    "calls end. List the toolset itself, and rename it with WorkflowTool(toolset, name=...)."
+                )
+        with as_part_of_a_workflow():
+            toolset = await source.for_run(self._ctx)
+        toolset = await self._resources.enter_async_context(toolset)
+        toolset = await toolset.for_run_step(self._ctx)
+        found = await toolset.get_tools(self._ctx)
+        if len(found) != 1 and (entry.name or entry.description):
+            raise ValueError(
+                f"WorkflowTool's name and description are for one tool, but {toolset.label} has {len(found)}. "
+                "Use toolset.renamed({...}) or toolset.prefixed(...)."
+            )
+        return [FunctionTool(entry, toolset, tool, self._ctx) for tool in found.values()]

@@ -1,0 +1,53 @@
+"""A managed agent as a tool."""
+
+from typing import Any
+
+from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
+from airflow_managed_agents.options import WorkflowTool
+from airflow_managed_agents.tools.base import PromptTool
+from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
+from airflow_managed_agents.toolsets.common_ai import ref_of
+from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
+from airflow_managed_agents.values import to_plain, well_formed
+
+
+class ManagedTool(PromptTool):
+    def __init__(self, entry: WorkflowTool, toolset: BaseManagedAgentToolset) -> None:
+        ref = ref_of(toolset)
+        super().__init__(
+            entry,
+            name=toolset.tool_name,
+            description=toolset.description,
+            platform=ref.platform,
+            agent=f"{ref.name}@{ref.version}" if ref.version else ref.name,
+        )
+        self._toolset, self._caller = toolset, Caller(toolset)
+        self.shared = toolset.shared if entry.shared is None else entry.shared
+        self.holds_conversations = toolset.holds_conversations
+        self.conversation_lifetime = toolset.conversation_lifetime
+        self.max_concurrency = toolset.max_concurrency
+        self.returns = self._caller.output.schema if self._caller.output else self.TEXT
+
+    async def send(self, arguments: dict[str, Any], call: AgentCall) -> str:
+        return await self._caller.send(arguments["prompt"], call, at_most_once=self.mode == "at_most_once")
+
+    def classify(self, error: BaseException, call: AgentCall) -> Failure:
+        own = isinstance(error, AgentRejected | AgentFailed)
+        return classify_by_type(error) if own else self._caller.member(call).classify(error)
+
+    def prepare(self) -> None:
+        for toolset in (self._toolset, *self._toolset.fallback):
+            try:
+                toolset.prepare()
+            except Exception as error:
+                if not toolset.classify(error).is_outage:  # An outage may pass, or not matter to a replay.
+                    raise
+
+    def stand_in(self, call: AgentCall) -> str | None:
+        return ref_of(self._caller.member(call)).name if call.served_by else None
+
+    def read(self, answer: Any) -> Any:
+        text = well_formed(answer)
+        return text if self._caller.output is None else to_plain(self._caller.read(text), "The answer")

@@ -1,0 +1,33 @@
+"""A tool that passes everything on to another, for a subclass to change one part."""
+
+from typing import Any
+
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.tools.base import CallArguments, Tool
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.failures import Failure
+
+
+class ToolWrapper(Tool):
+    def __init__(self, inner: Tool) -> None:
+        # It starts with the inner tool's name, mode, limits and origin, two of which a class may hold.
+        vars(self).update(vars(inner), signature=inner.signature, holds_conversations=inner.holds_conversations)
+        self.inner = inner
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
+        return self.inner.bind(args, kwargs)
+
+    async def send(self, arguments: dict[str, Any], call: AgentCall) -> Any:
+        return await self.inner.send(arguments, call)
+
+    def classify(self, error: BaseException, call: AgentCall) -> Failure:
+        return self.inner.classify(error, call)
+
+    def prepare(self) -> None:
+        self.inner.prepare()
+
+    def stand_in(self, call: AgentCall) -> str | None:
+        return self.inner.stand_in(call)
+
+    def result_of(self, ending: ev.CallAnswered | ev.CallFailed) -> Any:
+        return self.inner.result_of(ending)

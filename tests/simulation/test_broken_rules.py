@@ -1,0 +1,66 @@
+"""The simulation fails when the engine is broken on purpose, one rule at a time."""
+
+import pytest
+
+from airflow_managed_agents.engine.inbox import Inbox
+from airflow_managed_agents.engine.sender import Sender
+from airflow_managed_agents.replay import rules
+from airflow_managed_agents.replay.conversations import Conversations
+from airflow_managed_agents.replay.history import History
+from tests.simulation import audit
+from tests.simulation.scenario import simulate
+
+
+def deliver_before_committing(patch):
+    take = Inbox.take
+    patch(Inbox, "take", lambda *args: (delivery := take(*args)) and delivery._replace(unstored=False))
+
+
+def deliver_in_any_order(patch):
+    patch(History, "order", lambda history, scope: [])
+
+
+def send_without_a_stored_mark(patch):
+    patch(Sender, "_needs_a_write", lambda *args: False)
+
+
+def send_an_unknown_outcome_again(patch):
+    decide = rules.decide
+    patch(
+        rules,
+        "decide",
+        lambda record, mode, **facts: decide(record, mode.replace("at_most_once", "replayable"), **facts),
+    )
+
+
+def hold_nothing_back(patch):
+    patch(History, "must_match", lambda history, scope, tools: {})
+
+
+def carry_on_any_conversation(patch):
+    patch(Conversations, "broken", lambda *args: [])
+    patch(Conversations, "why_start_over", lambda *args: None)
+
+
+@pytest.mark.parametrize(
+    ("switch_off", "invariant"),
+    [
+        (deliver_before_committing, audit.PAID_AGAIN),
+        (deliver_in_any_order, audit.PAID_AGAIN),
+        (deliver_in_any_order, audit.UNFINISHED),
+        (send_without_a_stored_mark, audit.SENT_TWICE),
+        (send_an_unknown_outcome_again, audit.SENT_TWICE),
+        (hold_nothing_back, audit.SENT_TWICE),
+        (carry_on_any_conversation, audit.WRONG_RESULT),
+    ],
+)
+def test_it_fails_without_a_rule(monkeypatch, switch_off, invariant):
+    def broken(seed):
+        try:
+            simulate(seed)
+        except audit.Violation as violation:
+            return violation.invariant
+        return None
+
+    switch_off(monkeypatch.setattr)
+    assert invariant in map(broken, range(300))
