@@ -10,6 +10,7 @@ from airflow_managed_agents import AgentRejected, AgentWorkflowOperator
 from airflow_managed_agents.observe.metrics import Metrics
 from airflow_managed_agents.observe.spans import Spans
 from airflow_managed_agents.testing.fake_agent import FakeAgent
+from tests.support.metrics import collect_metrics
 from tests.support.tries import Task
 
 SCRIPT = "await ask('private')\ntry:\n    await ask('bad')\nexcept AgentRejected:\n    pass\nawait ask('down')"
@@ -36,18 +37,7 @@ def run_twice(task, make_observer):
 
 @pytest.fixture
 def emitted(monkeypatch):
-    from airflow.sdk._shared.observability.metrics import stats
-
-    class Backend:
-        def incr(self, name, count=1, *, tags):
-            seen.append((name, count, tags))
-
-        def timing(self, name, duration, *, tags):
-            seen.append((name, type(duration).__name__, tags))
-
-    seen = []
-    monkeypatch.setattr(stats, "_backend", Backend())
-    return seen
+    return collect_metrics(monkeypatch)
 
 
 def test_metrics(task, emitted):

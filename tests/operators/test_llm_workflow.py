@@ -2,14 +2,11 @@
 
 import subprocess
 import sys
-import uuid
 from types import SimpleNamespace
 
 import pytest
-from airflow.providers.common.ai.hooks.pydantic_ai import PydanticAIHook
 from airflow.sdk import DAG, task
-from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
-from airflow.sdk.execution_time import task_runner
+from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
 from pydantic import BaseModel
 from pydantic_ai import ModelRetry
@@ -19,10 +16,10 @@ from pydantic_ai.messages import ToolCallPart
 from airflow_managed_agents import LLMWorkflowOperator, Workflow
 from airflow_managed_agents.inspection.account import fold
 from airflow_managed_agents.journal import streams
-from airflow_managed_agents.journal.memory import MemoryStore
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome
-from tests.support.models import ScriptedModel, say, status, write
+from tests.support.instance import Instance
+from tests.support.models import say, status, write
 
 OUTAGE = ModelHTTPError(503, "scripted")
 
@@ -31,68 +28,14 @@ class Report(BaseModel):
     total: int
 
 
-class Instance:
-    """One task instance: its store, its tries, and its one human-in-the-loop request."""
-
-    def __init__(self):
-        self.store, self.request = MemoryStore(), None
-        self.ti = SimpleNamespace(
-            id=uuid.uuid4(), dag_id="d", run_id="r", task_id="t", map_index=-1, try_number=0, max_tries=9
-        )
-
-    def define(self, *turns, **options):
-        self.model = ScriptedModel(*turns)
-        self.options = {"prompt": "Go.", "llm_conn_id": "llm", "toolsets": [], "durable": True, **options}
-        return self.model
-
-    def get(self, key):
-        return self.store.get(key)
-
-    def set(self, key, value, retention):
-        self.store.set(key, value, keep=retention is not None)
-
-    def send(self, message):
-        if message.type == "CreateHITLDetailPayload":
-            self.request = self.request or message
-        return self.request
-
-    @property
-    def context(self):
-        return {"ti": self.ti, "task_state_store": self}
-
-    def run(self, **changes):
-        self.options |= changes
-        self.ti.try_number += 1
-        return LLMWorkflowOperator(task_id="t", **self.options).execute(self.context)
-
-    def fail(self, kind=ModelHTTPError, match=None, **changes):
-        with pytest.raises(kind, match=match) as raised:
-            self.run(**changes)
-        return raised.value
-
-    def pause(self, **changes):
-        self.paused = self.fail(TaskAwaitingInput, require_approval=True, **changes)
-
-    def answer(self, option="Approve", **event):
-        event = event or {"chosen_options": [option], "responded_by_user": {"name": "admin"}}
-        operator = LLMWorkflowOperator(task_id="t", **self.options)
-        return operator.resume_execution(self.paused.method_name, {**self.paused.kwargs, "event": event}, self.context)
-
-    def clear(self):
-        self.ti.max_tries = self.ti.try_number + 9
-
-    def record(self, number):
-        events = streams.read_stream(self.get, streams.try_stream(number)).events
-        return fold(number, events, durable=self.options["durable"], running=False)
+def record(ti, number):
+    events = streams.read_stream(ti.get, streams.try_stream(number)).events
+    return fold(number, events, durable=ti.options["durable"], running=False)
 
 
 @pytest.fixture
-def ti(add_connection, monkeypatch):
-    add_connection("llm", conn_type="pydanticai", extra={"model": "test"})
-    instance = Instance()
-    monkeypatch.setattr(PydanticAIHook, "get_conn", lambda hook: instance.model.model)
-    monkeypatch.setattr(task_runner, "SUPERVISOR_COMMS", instance, raising=False)
-    return instance
+def ti(monkeypatch):
+    return Instance(monkeypatch)
 
 
 class TestOperator:
@@ -130,7 +73,7 @@ class TestOperator:
 
         ti.run()
 
-        assert [script.source for script in ti.record(1).scripts] == scripts
+        assert [script.source for script in record(ti, 1).scripts] == scripts
         logged = lines[lines.index("The model wrote script 3:") + 1]
         assert Workflow(logged, toolsets=[FakeAgent("ask")]).run_sync() == model.told[-1]["result"]
 
@@ -169,7 +112,7 @@ class TestDurable:
 
         assert (model.asked, fresh.prompts, ask.prompts) == ([1, 2, 3, 4], ["x"], ["1", "2", "2"])
         assert (model.told[0]["result"], model.told[2]) == ("first", {"result": ["a", "b"], "calls_left": 0})
-        assert [script.source for script in ti.record(2).scripts] == scripts
+        assert [script.source for script in record(ti, 2).scripts] == scripts
 
     def test_without_durable_it_pays_again_and_stores_no_turn(self, ti):
         model = ti.define('await ask("x")', OUTAGE, toolsets=[ask := FakeAgent("ask", replayable=True)], durable=False)
@@ -301,7 +244,7 @@ class TestApproval:
         ti.model.turns[1:] = [[write('await ask("x")'), write('await ask("y")')], 'await ask("x")', 'await ask("z")']
         ti.pause()
         assert ('```python\nawait ask("x")\n```' in ti.request.body, ask.prompts) == (True, [])
-        assert ti.record(1).outcome == "paused"
+        assert record(ti, 1).outcome == "paused"
 
         assert ti.answer() == "done"
 
@@ -324,19 +267,17 @@ class TestApproval:
         assert ti.run() == "done"
 
         ti.clear()
-        for key in [key for key in ti.store.values if key.startswith(streams.PREFIX)]:
-            del ti.store.values[key]  # As `reset` does.
+        for key in [key for key in ti.values if key.startswith(streams.PREFIX)]:
+            del ti.values[key]  # As `reset` does.
         ti.pause()
         ti.answer()
 
         assert (set(ask.prompts), ti.model.asked.count(1)) == ({"x"}, 1)
-        assert (
-            set(ti.store.values) - {key for key in ti.store.values if key.startswith(streams.PREFIX)} == ti.store.kept
-        )
+        assert set(ti.values) - {key for key in ti.values if key.startswith(streams.PREFIX)} == ti.kept
 
     def test_a_request_whose_script_was_lost_approves_no_other(self, ti, ask):
         ti.pause()
-        ti.store.values.clear()
+        ti.values.clear()
         ti.model.turns = ['await ask("other")']
         with pytest.raises(AirflowFailException, match="no longer stored"):
             ti.answer()
