@@ -49,7 +49,7 @@ def consult(toolset, prompt="hi", call=None):
 
 
 def reattach(toolset, call):
-    return asyncio.run(toolset._attempt(call, reattach=True))
+    return asyncio.run(Caller(toolset).send(call.prompt, call))
 
 
 class Cortex(CortexServer):

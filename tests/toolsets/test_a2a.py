@@ -79,7 +79,7 @@ def ask(toolset, prompt="hi", call=None):
 
 
 def reattach(toolset, call):
-    return asyncio.run(toolset._attempt(call, reattach=True))
+    return asyncio.run(Caller(toolset).send(call.prompt, call))
 
 
 def outcome(toolset, call=None):

@@ -16,7 +16,7 @@ from airflow_managed_agents.exceptions import (
     TransientAgentError,
 )
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.calling import Caller
+from airflow_managed_agents.toolsets.calling import Caller, _cancel
 from airflow_managed_agents.toolsets.foundry import _responses
 from tests.support.foundry import USAGE, error_reply
 from tests.support.foundry_fixtures import *  # noqa: F403
@@ -65,7 +65,7 @@ def stop_midway(server, toolset, call, prompt="hi"):
 
 
 def reattach(call):
-    return asyncio.run(agent()._attempt(call, reattach=True))
+    return asyncio.run(Caller(agent()).send(call.prompt, call))
 
 
 @both_modes
@@ -225,7 +225,7 @@ def test_a_later_try_collects_a_stopped_turn_and_goes_on_from_it(server, gate):
     later = AgentCall(durable=True, in_conversation=True, run_id=call.run_id)
 
     async def main():
-        collected = asyncio.create_task(agent()._attempt(later, reattach=True))
+        collected = asyncio.create_task(Caller(agent()).send(later.prompt, later))
         await until(lambda: server.count("poll") > polls + 2)
         gate.set()
         return await collected
@@ -295,7 +295,7 @@ def test_a_run_that_someone_else_cancels_is_transient(server, gate):
 def test_cancelling_a_completed_run_is_not_reported_as_done():
     toolset, call = agent(), AgentCall(durable=True)
     ask(toolset, call=call)
-    assert asyncio.run(toolset._cancel(call)) is False
+    assert asyncio.run(_cancel(toolset, call)) is False
 
 
 def test_passing_poll_errors_are_ridden_out(server):
