@@ -59,8 +59,8 @@ def served(folder: Path) -> Iterator[Agents]:
 
 class _Servers:
     def __init__(self) -> None:
-        from airflow_managed_agents.demo.agentcore_server import AgentCoreServer
-        from airflow_managed_agents.demo.cortex_server import CortexServer
+        from airflow_managed_agents._rig.agentcore_server import AgentCoreServer
+        from airflow_managed_agents._rig.cortex_server import CortexServer
 
         self.agentcore = AgentCoreServer(self._respond, refuse=self._refuse)
         self.cortex = CortexServer(self._respond)
@@ -83,7 +83,7 @@ class _Servers:
         return answer(prompt)
 
     def _refuse(self, prompt: str) -> Any:
-        from airflow_managed_agents.demo.agentcore_server import GatewayError
+        from airflow_managed_agents._rig.agentcore_server import GatewayError
 
         if self._refused or len(self.agentcore.prompts) != self._refuse_after:
             return None
@@ -94,7 +94,7 @@ class _Servers:
 def _serve(pipe: Connection, authority_file: Path) -> None:
     import trustme
 
-    from airflow_managed_agents.demo.loopback import serve
+    from airflow_managed_agents._rig.loopback import serve
 
     servers, authority = _Servers(), trustme.CA()
     authority.cert_pem.write_to_path(str(authority_file))

@@ -10,8 +10,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from airflow_managed_agents.demo.airflow_client import DagRun
-from airflow_managed_agents.demo.local_airflow import LocalAirflow
+from airflow_managed_agents._rig.airflow_client import DagRun
+from airflow_managed_agents._rig.local_airflow import LocalAirflow
 from benchmarks.agents import Agents, served
 from benchmarks.meter import Sample, sandbox_memory
 from benchmarks.results import Unfinished

@@ -13,8 +13,8 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
+from airflow_managed_agents._rig.airflow_client import AirflowClient, DagRun
 from airflow_managed_agents.cli.demo import demo
-from airflow_managed_agents.demo.airflow_client import AirflowClient, DagRun
 from airflow_managed_agents.demo.claims import CLAIMS
 from airflow_managed_agents.demo.tally import Count, Tally
 from tests.support.airflow import survivors

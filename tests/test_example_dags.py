@@ -8,11 +8,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from airflow_managed_agents.demo.agentcore_server import ARN, AgentCoreServer
-from airflow_managed_agents.demo.airflow_client import wait_until
+from airflow_managed_agents._rig.agentcore_server import ARN, AgentCoreServer
+from airflow_managed_agents._rig.airflow_client import wait_until
+from airflow_managed_agents._rig.cortex_server import CortexServer
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.demo.claims import Analyst, TicketDesk
-from airflow_managed_agents.demo.cortex_server import CortexServer
-from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.replay import events as ev
 from tests.support import a2a_agent, foundry, vertex
 

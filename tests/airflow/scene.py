@@ -7,10 +7,10 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-from airflow_managed_agents.demo.agentcore_server import AgentCoreServer
-from airflow_managed_agents.demo.airflow_client import wait_until
-from airflow_managed_agents.demo.cortex_server import CortexServer
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.agentcore_server import AgentCoreServer
+from airflow_managed_agents._rig.airflow_client import wait_until
+from airflow_managed_agents._rig.cortex_server import CortexServer
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.replay import events as ev
 from tests.support.ledger import Ledger
 

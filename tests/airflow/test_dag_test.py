@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from airflow_managed_agents.demo.agentcore_server import AgentCoreServer, GatewayError
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.agentcore_server import AgentCoreServer, GatewayError
+from airflow_managed_agents._rig.loopback import serve
 from tests.support.ledger import Ledger
 
 MAIN = """

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from airflow_managed_agents.demo.agentcore_server import GatewayError
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents.replay import events as ev
 from tests.airflow.scene import log, printed_command, run_again, stored_values, warnings
 

@@ -5,9 +5,9 @@ import re
 import uuid
 from collections import Counter
 
-from airflow_managed_agents.demo.agentcore_server import ARN, GatewayError
-from airflow_managed_agents.demo.airflow_client import wait_until
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.agentcore_server import ARN, GatewayError
+from airflow_managed_agents._rig.airflow_client import wait_until
+from airflow_managed_agents._rig.loopback import serve
 from tests.airflow.scene import log, stored_values
 from tests.support.models import ChatServer
 

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from airflow_managed_agents.demo.airflow_client import wait_until
+from airflow_managed_agents._rig.airflow_client import wait_until
 from airflow_managed_agents.replay import events as ev
 from tests.airflow.scene import log, run_again
 from tests.support.airflow import survivors

@@ -12,8 +12,8 @@ from airflow.sdk.log import mask_secret
 from pydantic import BaseModel, field_validator
 from pydantic_ai import FunctionToolset, ModelRetry
 
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents.authoring.scrub import scrubbed
-from airflow_managed_agents.demo.agentcore_server import GatewayError
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from tests.support import agentcore
 from tests.support.models import ScriptedModel

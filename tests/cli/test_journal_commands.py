@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from pydantic_ai.toolsets import FunctionToolset
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse
 
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.cli import main, rest
-from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from airflow_managed_agents.demo.airflow_client import wait_until
-from airflow_managed_agents.demo.local_airflow import PRELOAD, LocalAirflow, _answers, _members
+from airflow_managed_agents._rig.airflow_client import wait_until
+from airflow_managed_agents._rig.local_airflow import PRELOAD, LocalAirflow, _answers, _members
 
 WORKERS, SLOTS_EACH = 2, 2
 

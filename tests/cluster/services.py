@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from airflow_managed_agents.demo.airflow_client import wait_until
+from airflow_managed_agents._rig.airflow_client import wait_until
 
 
 def free_port():

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 
 from click.testing import CliRunner
 
+from airflow_managed_agents._rig.agentcore_server import AgentCoreServer, GatewayError
+from airflow_managed_agents._rig.airflow_client import wait_until
+from airflow_managed_agents._rig.cortex_server import CortexServer
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.cli import main
-from airflow_managed_agents.demo.agentcore_server import AgentCoreServer, GatewayError
-from airflow_managed_agents.demo.airflow_client import wait_until
-from airflow_managed_agents.demo.cortex_server import CortexServer
-from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.replay import events as ev
 from tests.cluster.cluster import SLOTS_EACH, WORKERS
 from tests.support.ledger import Ledger

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from airflow_managed_agents.demo.airflow_client import LocalAirflowError, wait_until
-from airflow_managed_agents.demo.local_airflow import LocalAirflow
+from airflow_managed_agents._rig.airflow_client import LocalAirflowError, wait_until
+from airflow_managed_agents._rig.local_airflow import LocalAirflow
 from tests.support.airflow import survivors
 
 
@@ -61,7 +61,7 @@ def test_a_failed_start_quotes_airflow_and_leaves_no_folder(tmp_path):
 
 OWNER = """
 import json, pathlib, sys, time
-from airflow_managed_agents.demo.local_airflow import LocalAirflow
+from airflow_managed_agents._rig.local_airflow import LocalAirflow
 
 with LocalAirflow(pathlib.Path(sys.argv[1]), env={"AIRFLOW__API__BASE_URL": "/under/here"}) as airflow:
     task = airflow.api.trigger("plumbing", {"sleep": 600}).task("act")

@@ -13,7 +13,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from airflow_managed_agents.demo.airflow_client import AirflowClient, wait_until
+from airflow_managed_agents._rig.airflow_client import AirflowClient, wait_until
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

@@ -10,8 +10,8 @@ import pytest
 from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
 
-from airflow_managed_agents.demo.agentcore_server import AgentCoreServer
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.agentcore_server import AgentCoreServer
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.replay import events as ev

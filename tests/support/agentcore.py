@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from bedrock_agentcore import BedrockAgentCoreApp
 from starlette.requests import Request
 
-from airflow_managed_agents.demo.agentcore_server import ARN, AgentCoreServer
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.agentcore_server import ARN, AgentCoreServer
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 
 JSON, EVENTS = "application/json", "text/event-stream"

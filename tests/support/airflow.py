@@ -20,7 +20,7 @@ import psutil
 import pytest
 import trustme
 
-from airflow_managed_agents.demo.local_airflow import PRELOAD, LocalAirflow
+from airflow_managed_agents._rig.local_airflow import PRELOAD, LocalAirflow
 
 ROOT = Path(__file__).parents[2]
 

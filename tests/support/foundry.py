@@ -24,7 +24,7 @@ from azure.ai.agentserver.responses import (
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.loopback import serve
 from tests.support.scripted import ScriptedServer, echo
 
 AGENT_NAME = "analyst"

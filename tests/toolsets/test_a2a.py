@@ -17,7 +17,7 @@ from a2a.utils.errors import A2AError
 from starlette.responses import HTMLResponse, JSONResponse
 
 from airflow_managed_agents import Workflow
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.a2a import A2AAgentToolset, _client

@@ -16,7 +16,7 @@ from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.models.test import TestModel as ToolCallingModel
 from starlette.requests import Request
 
-from airflow_managed_agents.demo.agentcore_server import ARN, GatewayError
+from airflow_managed_agents._rig.agentcore_server import ARN, GatewayError
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.testing import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset

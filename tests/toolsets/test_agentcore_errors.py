@@ -11,8 +11,8 @@ import trustme
 from botocore.exceptions import ClientError, ConnectionClosedError, EndpointConnectionError
 from starlette.responses import Response
 
-from airflow_managed_agents.demo.agentcore_server import ARN, AgentCoreServer, GatewayError
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.agentcore_server import ARN, AgentCoreServer, GatewayError
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller

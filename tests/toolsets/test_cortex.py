@@ -11,7 +11,7 @@ from pydantic_ai import Agent
 from pydantic_ai.models.test import TestModel
 from starlette.responses import HTMLResponse, JSONResponse
 
-from airflow_managed_agents.demo.cortex_server import NeedsInput
+from airflow_managed_agents._rig.cortex_server import NeedsInput
 from airflow_managed_agents.exceptions import (
     AgentFailed,
     AgentRejected,

@@ -7,7 +7,7 @@ import pytest
 import requests
 from starlette.responses import JSONResponse
 
-from airflow_managed_agents.demo.cortex_server import NeedsInput
+from airflow_managed_agents._rig.cortex_server import NeedsInput
 from airflow_managed_agents.exceptions import (
     AgentFailed,
     AgentRejected,

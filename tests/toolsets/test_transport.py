@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, RedirectResponse
 from starlette.routing import Route
 
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.toolsets._session import pooled_session
 from airflow_managed_agents.toolsets._transport import classify_transport

@@ -20,7 +20,7 @@ from google.oauth2.credentials import Credentials
 from starlette.responses import JSONResponse
 
 from airflow_managed_agents import Workflow
-from airflow_managed_agents.demo.loopback import serve
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.call import AgentCall

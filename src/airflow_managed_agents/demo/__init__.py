@@ -1,1 +1,1 @@
-"""The demo, and the loopback stand-ins for vendors that it runs against."""
+"""The demo: two agents review claims, a worker is lost, and the retry pays for nothing twice."""

@@ -6,7 +6,7 @@ import re
 import statistics
 from collections.abc import Collection
 
-from airflow_managed_agents.demo.cortex_server import NeedsInput
+from airflow_managed_agents._rig.cortex_server import NeedsInput
 
 #: The kind of each claim, and the amount paid.
 CLAIMS: dict[str, tuple[str, int | None]] = {

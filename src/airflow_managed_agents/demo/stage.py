@@ -8,12 +8,12 @@ from pathlib import Path
 
 import trustme
 
-from airflow_managed_agents.demo.agentcore_server import AgentCoreServer
-from airflow_managed_agents.demo.airflow_client import LocalAirflowError, TaskInstance, wait_until
+from airflow_managed_agents._rig.agentcore_server import AgentCoreServer
+from airflow_managed_agents._rig.airflow_client import LocalAirflowError, TaskInstance, wait_until
+from airflow_managed_agents._rig.cortex_server import CortexServer
+from airflow_managed_agents._rig.local_airflow import PRELOAD, LocalAirflow
+from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.demo.claims import CLAIMS, Analyst, TicketDesk
-from airflow_managed_agents.demo.cortex_server import CortexServer
-from airflow_managed_agents.demo.local_airflow import PRELOAD, LocalAirflow
-from airflow_managed_agents.demo.loopback import serve
 from airflow_managed_agents.demo.tally import Count, Tally
 from airflow_managed_agents.replay import events as ev
 

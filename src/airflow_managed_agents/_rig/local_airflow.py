@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import httpx
 import psutil
 
-from airflow_managed_agents.demo.airflow_client import AirflowClient, LocalAirflowError, wait_until
+from airflow_managed_agents._rig.airflow_client import AirflowClient, LocalAirflowError, wait_until
 
 __all__ = ["PRELOAD", "LocalAirflow", "LocalAirflowError"]
 
