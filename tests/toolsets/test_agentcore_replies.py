@@ -14,7 +14,7 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._custom.replies import decode_reply, read_reply
+from airflow_managed_agents.toolsets._replies.reader import decode_reply, read_reply
 from airflow_managed_agents.toolsets.call import AgentCall
 from tests.support.agentcore import EVENTS, JSON, sse
 

@@ -16,8 +16,8 @@ from starlette.routing import Route
 
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import TerminalAgentError
-from airflow_managed_agents.toolsets._session import pooled_session
-from airflow_managed_agents.toolsets._transport import classify_transport
+from airflow_managed_agents.toolsets._http.session import pooled_session
+from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.failures import Bucket, Reached
 
 OK = b"HTTP/1.1 200 OK\r\n"

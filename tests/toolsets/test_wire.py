@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._http.wire import server_events, silence_limit, watched
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.wire import server_events, silence_limit, watched
 
 
 def pieces(data, size):

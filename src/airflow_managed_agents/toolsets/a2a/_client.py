@@ -25,12 +25,12 @@ from a2a.utils.errors import InternalError, InvalidAgentResponseError, TaskNotFo
 from google.protobuf.json_format import ParseError
 
 from airflow_managed_agents.exceptions import AgentFailed, RunLost, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
 from airflow_managed_agents.toolsets.a2a._connection import HttpConnection
 from airflow_managed_agents.toolsets.a2a._errors import FOLLOWING_TASK, READING_CARD, classify_a2a, excerpt
 from airflow_managed_agents.toolsets.a2a._replies import Turn
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Failure
-from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS
 
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0

@@ -13,9 +13,9 @@ from airflow.providers.http.hooks.http import HttpHook
 from airflow.sdk.log import mask_secret
 
 from airflow_managed_agents.exceptions import TerminalAgentError
-from airflow_managed_agents.toolsets._session import SOCKET_OPTIONS
+from airflow_managed_agents.toolsets._http.session import SOCKET_OPTIONS
+from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, silence_limit
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES, answer_too_large
-from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, silence_limit
 
 _SECRET_HEADER = re.compile(r"auth|key|token|secret|password|cookie|signature", re.IGNORECASE)
 _BAD_HOST = "The connection's host must look like https://agent.example.com, with no login and no query."

@@ -12,7 +12,7 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets._transport import classify_transport
+from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type, read_retry_after
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_managed_agents.toolsets._transport import classify_transport
+from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
 _CREDENTIALS = "Check the connection's credentials, and that they have not expired."

@@ -8,14 +8,14 @@ from typing import Any
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._custom.callables import check_callables, pick_answer, write_payload
-from airflow_managed_agents.toolsets._custom.replies import decode_reply, read_reply
+from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, POOL_SIZE, silence_limit
+from airflow_managed_agents.toolsets._replies.callables import check_callables, pick_answer, write_payload
+from airflow_managed_agents.toolsets._replies.reader import decode_reply, read_reply
 from airflow_managed_agents.toolsets.agentcore._errors import classify_aws, credentials_quoted_in
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
-from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, POOL_SIZE, silence_limit
 
 _ARN = re.compile(r"arn:[a-z-]+:bedrock-agentcore:(?P<region>[a-z0-9-]+):\d+:runtime/[\w/-]+", re.ASCII)
 _OWN_PARAMETERS = {"agentRuntimeArn", "payload", "qualifier", "runtimeSessionId"}

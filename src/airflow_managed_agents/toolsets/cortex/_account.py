@@ -14,7 +14,7 @@ from airflow.sdk.log import mask_secret
 
 from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.threads import supervisor_lock
-from airflow_managed_agents.toolsets._transport import classify_transport
+from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.cortex._errors import classify_error, mark_unsent, status_of
 from airflow_managed_agents.toolsets.failures import Bucket
 

@@ -9,13 +9,13 @@ from urllib.parse import quote
 import requests
 
 from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
-from airflow_managed_agents.toolsets._session import pooled_session
+from airflow_managed_agents.toolsets._http.session import pooled_session
+from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, server_events, silence_limit, watched
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.cortex._account import Account
 from airflow_managed_agents.toolsets.cortex._errors import mark_unsent, status_of
 from airflow_managed_agents.toolsets.cortex._replies import Reply, read_complaint, read_thread_id
-from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, server_events, silence_limit, watched
 
 #: A stream carries its answer three times: as deltas, as a finished item, and in the closing event.
 _MAX_REPLY_BYTES = 4 * MAX_ANSWER_BYTES

@@ -19,10 +19,10 @@ from azure.identity import get_bearer_token_provider
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import supervisor_lock
-from airflow_managed_agents.toolsets._session import pooled_session
+from airflow_managed_agents.toolsets._http.session import pooled_session
+from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, watched
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, watched
 
 if TYPE_CHECKING:
     from azure.core.credentials import TokenCredential

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_managed_agents.toolsets._transport import classify_transport
+from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
 # The gateway found no room for a sandbox, so no container saw the request.

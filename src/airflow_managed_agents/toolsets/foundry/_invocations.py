@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
-from airflow_managed_agents.toolsets._custom.callables import pick_answer
-from airflow_managed_agents.toolsets._custom.envelopes import unwrap
-from airflow_managed_agents.toolsets._custom.replies import decode_reply, require_answer
-from airflow_managed_agents.toolsets._custom.signals import failure_in
-from airflow_managed_agents.toolsets._custom.stream import Stream
+from airflow_managed_agents.toolsets._replies.callables import pick_answer
+from airflow_managed_agents.toolsets._replies.envelopes import unwrap
+from airflow_managed_agents.toolsets._replies.reader import decode_reply, require_answer
+from airflow_managed_agents.toolsets._replies.signals import failure_in
+from airflow_managed_agents.toolsets._replies.stream import Stream
 from airflow_managed_agents.toolsets.call import AgentCall
 
 _EVENTS = "text/event-stream"

@@ -12,7 +12,7 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets.wire import server_events
+from airflow_managed_agents.toolsets._http.wire import server_events
 
 Json = dict[str, Any]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
@@ -19,7 +20,6 @@ from airflow_managed_agents.toolsets.foundry._replies import (
     read_response,
     read_usage,
 )
-from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS
 
 if TYPE_CHECKING:
     from airflow_managed_agents.toolsets.foundry._client import FoundryClient

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._custom.callables import check_callables, write_payload
+from airflow_managed_agents.toolsets._http.wire import silence_limit
+from airflow_managed_agents.toolsets._replies.callables import check_callables, write_payload
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.failures import Failure
@@ -14,7 +15,6 @@ from airflow_managed_agents.toolsets.foundry import _responses
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
 from airflow_managed_agents.toolsets.foundry._invocations import read_invocation
 from airflow_managed_agents.toolsets.vendor import VendorToolset
-from airflow_managed_agents.toolsets.wire import silence_limit
 
 if TYPE_CHECKING:
     from airflow_managed_agents.toolsets.foundry._client import FoundryClient

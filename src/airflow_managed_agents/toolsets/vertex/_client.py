@@ -18,10 +18,10 @@ from google.auth.transport.requests import Request
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import supervisor_lock
-from airflow_managed_agents.toolsets._session import pooled_session
+from airflow_managed_agents.toolsets._http.session import pooled_session
+from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, silence_limit, watched
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.vertex._errors import read_error
-from airflow_managed_agents.toolsets.wire import CONNECT_SECONDS, silence_limit, watched
 
 _CHUNK_BYTES = 2**16
 

@@ -6,14 +6,15 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from airflow_managed_agents.exceptions import TransientAgentError
-from airflow_managed_agents.toolsets._custom.envelopes import (
+from airflow_managed_agents.toolsets._http.wire import server_events
+from airflow_managed_agents.toolsets._replies.envelopes import (
     add_usage,
     at,
     is_message,
     message_text,
     unwrap,
 )
-from airflow_managed_agents.toolsets._custom.signals import (
+from airflow_managed_agents.toolsets._replies.signals import (
     METADATA_KEYS,
     check_report,
     check_stop_reason,
@@ -23,7 +24,6 @@ from airflow_managed_agents.toolsets._custom.signals import (
     unreadable,
 )
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.wire import server_events
 
 _PIECE_KEYS = ("data", "text", "delta", "chunk", "token", "content")
 _PIECE_TYPES = (None, "text_delta", *_PIECE_KEYS)

@@ -14,7 +14,7 @@ from urllib3.connection import HTTPConnection
 from urllib3.util import create_urllib3_context
 
 from airflow_managed_agents.exceptions import TerminalAgentError
-from airflow_managed_agents.toolsets.wire import POOL_SIZE
+from airflow_managed_agents.toolsets._http.wire import POOL_SIZE
 
 # NAT gateways and load balancers drop a connection that stays silent for minutes while an agent thinks.
 SOCKET_OPTIONS = [

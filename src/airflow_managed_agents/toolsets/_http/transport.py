@@ -2,7 +2,7 @@
 Sorting the failures that look the same for every vendor: names, sockets, TLS and broken replies.
 
 Errors are matched by class name, so no HTTP library is imported. The verdicts hold for a client that
-resends nothing and follows no redirect, such as ``_session.pooled_session``.
+resends nothing and follows no redirect, such as ``session.pooled_session``.
 """
 
 from collections.abc import Iterator

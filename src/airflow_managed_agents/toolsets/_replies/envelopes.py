@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from airflow_managed_agents.toolsets._custom.signals import (
+from airflow_managed_agents.toolsets._replies.signals import (
     ANSWER_KEYS,
     METADATA_KEYS,
     check_report,

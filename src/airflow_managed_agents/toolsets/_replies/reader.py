@@ -11,16 +11,16 @@ from email.message import Message
 from typing import Any
 
 from airflow_managed_agents.exceptions import AgentFailed, TransientAgentError
-from airflow_managed_agents.toolsets._custom.envelopes import (
+from airflow_managed_agents.toolsets._http.wire import watched
+from airflow_managed_agents.toolsets._replies.envelopes import (
     unwrap,
 )
-from airflow_managed_agents.toolsets._custom.signals import (
+from airflow_managed_agents.toolsets._replies.signals import (
     unreadable,
 )
-from airflow_managed_agents.toolsets._custom.stream import Stream, events_in
+from airflow_managed_agents.toolsets._replies.stream import Stream, events_in
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.wire import watched
 
 # Escapes and envelopes make a reply larger than its answer. A raw Strands stream repeats the whole
 # conversation with every token.

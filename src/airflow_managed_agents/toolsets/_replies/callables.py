@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
-from airflow_managed_agents.toolsets._custom.replies import require_answer
+from airflow_managed_agents.toolsets._replies.reader import require_answer
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 

@@ -1,0 +1,1 @@
+"""What the vendors share on the way to an agent: the session, tokens, polling, and the errors of the network."""
