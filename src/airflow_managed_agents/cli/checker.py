@@ -206,8 +206,7 @@ def _connection_problem(agent: BaseManagedAgentToolset) -> str | None:
         if not any(templated(getattr(agent, name)) for name in agent.agent_template_fields):
             agent.prepare()
         elif isinstance(agent, VendorToolset) and not templated(agent.conn_id):
-            with agent._sorted_errors():
-                agent._require_connection()
+            agent.check_connection()
     except Exception as error:
         return " ".join(str(error).split())
     return None

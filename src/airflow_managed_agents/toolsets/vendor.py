@@ -58,6 +58,11 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
         with self._sorted_errors():
             self._connected()
 
+    def check_connection(self) -> None:
+        """Raise if the connection does not exist. Unlike :meth:`prepare`, this uses no other templated field."""
+        with self._sorted_errors():
+            self._require_connection()
+
     async def invoke(self, prompt: str) -> Any:
         call = self.current_call
         call.prompt = prompt
