@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import trustme
@@ -264,7 +265,7 @@ def test_passing_poll_errors_are_ridden_out(server, make):
     ],
 )
 def test_a_failed_poll_never_says_that_the_agent_was_not_reached(server, make, monkeypatch, reply, meaning):
-    monkeypatch.setattr(_client, "_OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(_client, "_PACE", replace(_client._PACE, patience=0))
     server.script(reply, kind="poll")
     assert outcome(make(background=True))[1:] == (meaning, YES)
     assert server.count() == 1

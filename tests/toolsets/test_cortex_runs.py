@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 import requests
@@ -24,14 +25,14 @@ from tests.support.cortex import consult, event, reattach, response, served, str
 
 @pytest.fixture
 def cortex(monkeypatch):
-    monkeypatch.setattr(_runs, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(_runs, "_PACE", replace(_runs._PACE, shortest_pause=0.01))
     with served(monkeypatch) as server:
         yield server
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_runs, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(_runs, "_PACE", replace(_runs._PACE, patience=0.2))
 
 
 def interrupted(cortex, call, **options):

@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from starlette.responses import JSONResponse
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
+from airflow_managed_agents.toolsets._http import tokens
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
-from airflow_managed_agents.toolsets.cortex import _account
 from tests.support.cortex import Cortex, consult, served
 
 PAT = {"authenticator": "programmatic_access_token"}
@@ -61,7 +61,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(sql_api_generate_jwt, "datetime", Moved)
     monkeypatch.setattr(hook_module, "timezone", SimpleNamespace(utcnow=Moved.now))
-    monkeypatch.setattr(_account, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(tokens, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
     return clock
 
 
@@ -71,7 +71,7 @@ def ask_at(toolset, clock, *moments):
 
 
 def test_oauth_token_is_kept_renewed_masked_and_never_logged(cortex, oauth, clock, caplog, monkeypatch):
-    monkeypatch.setattr(_account, "mask_secret", (masked := []).append)
+    monkeypatch.setattr(tokens, "mask_secret", (masked := []).append)
     caplog.set_level(logging.DEBUG)
     cortex.script["token"] += [JSONResponse({"access_token": f"hush{n}", "expires_in": 60}) for n in (1, 2)]
     ask_at(oauth, clock, 0, 1, 120)

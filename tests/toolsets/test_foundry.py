@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 from airflow.providers.microsoft.azure.hooks.base_azure import _AZURE_CLOUD_ENVIRONMENTS
@@ -340,7 +341,8 @@ def test_calls_that_wait_for_one_token_share_its_refusal(server):
 
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"protocol": "invocations"}], ids=json.dumps)
 def test_100_calls_are_in_flight_at_once(server, options, caplog, monkeypatch):
-    monkeypatch.setattr(_responses, "_FIRST_PAUSE", 2)  # The server shares this process's CPU.
+    # The server shares this process's CPU.
+    monkeypatch.setattr(_responses, "_PACE", replace(_responses._PACE, shortest_pause=2))
     barrier = asyncio.Barrier(100)
 
     async def respond(prompt):

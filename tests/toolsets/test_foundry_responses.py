@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from dataclasses import replace
 
 import pytest
 from starlette.responses import JSONResponse, Response
@@ -27,7 +28,7 @@ both_modes = pytest.mark.parametrize("background", [False, True], ids=["plain", 
 
 @pytest.fixture(autouse=True)
 def _quick_polls(monkeypatch):
-    monkeypatch.setattr(_responses, "_FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(_responses, "_PACE", replace(_responses._PACE, shortest_pause=0.01))
 
 
 @pytest.fixture
@@ -317,7 +318,7 @@ def test_passing_poll_errors_are_ridden_out(server):
     ],
 )
 def test_a_poll_that_keeps_failing_has_reached_the_agent(server, gate, monkeypatch, durable, reply, raised):
-    monkeypatch.setattr(_responses, "_PATIENCE", 0.1)
+    monkeypatch.setattr(_responses, "_PACE", replace(_responses._PACE, patience=0.1))
     server.script(*[reply] * 100, kind="poll")
     error, failure = failure_of(agent(background=True), AgentCall(durable=durable))
     assert (type(error), failure.reached, failure.throttled) == (raised, Reached.YES, False)

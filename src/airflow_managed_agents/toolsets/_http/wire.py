@@ -25,6 +25,11 @@ def silence_limit(timeout: float | None) -> float | None:
     return None if timeout is None else timeout + 5
 
 
+def end_if_abandoned(call: AgentCall) -> None:
+    if call.abandoned:
+        raise TransientAgentError("The call was abandoned.")
+
+
 def watched(chunks: Iterable[bytes], call: AgentCall, limit: int = MAX_ANSWER_BYTES) -> Iterator[bytes]:
     """Pass a reply's chunks on until they exceed ``limit`` bytes or the call is abandoned."""
     size = 0
@@ -32,8 +37,7 @@ def watched(chunks: Iterable[bytes], call: AgentCall, limit: int = MAX_ANSWER_BY
         size += len(chunk)
         if size > limit:
             raise answer_too_large()
-        if call.abandoned:
-            raise TransientAgentError("The call was abandoned.")
+        end_if_abandoned(call)
         yield chunk
 
 

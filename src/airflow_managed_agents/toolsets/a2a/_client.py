@@ -1,7 +1,5 @@
 """The requests of one A2A call: read the card, send the message once, follow the task."""
 
-import asyncio
-import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -25,6 +23,7 @@ from a2a.utils.errors import InternalError, InvalidAgentResponseError, TaskNotFo
 from google.protobuf.json_format import ParseError
 
 from airflow_managed_agents.exceptions import AgentFailed, RunLost, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
 from airflow_managed_agents.toolsets.a2a._connection import HttpConnection
 from airflow_managed_agents.toolsets.a2a._errors import FOLLOWING_TASK, READING_CARD, classify_a2a, excerpt
@@ -33,9 +32,7 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Failure
 
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
-#: How long polls may fail in a row before the outage is Airflow's to retry.
-_OUTAGE_SECONDS = 60.0
+_PACE = Pace(shortest_pause=0.05, longest_pause=5.0, patience=60.0, share_of_wait=0.2, pause_first=True)
 
 
 class RemoteAgent:
@@ -174,21 +171,19 @@ async def _send(client: Client, request: SendMessageRequest, turn: Turn) -> None
 async def _follow(client: Client, turn: Turn) -> None:
     """Poll the task until it is over."""
     request = GetTaskRequest(id=turn.task.id, history_length=0)
-    began = last_heard = time.monotonic()
-    retry_after = 0.0
-    while not turn.is_over:
-        pause = min(max((time.monotonic() - began) / 5, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        await asyncio.sleep(max(pause, retry_after))
+
+    async def ask() -> Poll:
         try:
             task = await client.get_task(request, context=ClientCallContext(timeout=CONNECT_SECONDS))
         except Exception as error:
-            outage = _outage(error)
-            retry_after = (outage and outage.retry_after) or 0.0
-            if not outage or time.monotonic() + retry_after - last_heard > _OUTAGE_SECONDS:
+            if not (failure := _outage(error)):
                 raise
-        else:
-            last_heard, retry_after = time.monotonic(), 0.0
-            turn.take(StreamResponse(task=task))
+            return Poll(RunState.UNKNOWN, error, failure.retry_after)
+        turn.take(StreamResponse(task=task))
+        return Poll(RunState.ENDED if turn.is_over else RunState.RUNNING)
+
+    if not turn.is_over and (outage := (await poll_until_ended(ask, _PACE)).outage):
+        raise outage
 
 
 def _outage(error: Exception) -> Failure | None:

@@ -1,19 +1,14 @@
 """A Snowflake connection's address and tokens. The only module that uses the provider's private names."""
 
-import math
 import re
-import threading
-import time
-from contextlib import nullcontext
 from typing import Any
 
 from airflow.providers.snowflake.hooks.snowflake import SnowflakeHook
 from airflow.providers.snowflake.utils._rest_auth import SnowflakeRestTokenProvider, get_cortex_base_url
 from airflow.sdk.exceptions import AirflowNotFoundException
-from airflow.sdk.log import mask_secret
 
 from airflow_managed_agents.exceptions import TerminalAgentError
-from airflow_managed_agents.threads import supervisor_lock
+from airflow_managed_agents.toolsets._http.tokens import Token, TokenCache
 from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.cortex._errors import classify_error, mark_unsent, status_of
 from airflow_managed_agents.toolsets.failures import Bucket
@@ -23,7 +18,7 @@ _AZURE_TOKEN_SECONDS = 60.0
 
 
 class Account:
-    """Thread-safe. Build it under ``supervisor_lock``; that reads the connection and sends nothing."""
+    """Thread-safe. Building it reads the connection and sends nothing."""
 
     def __init__(self, conn_id: str) -> None:
         hook = SnowflakeHook(snowflake_conn_id=conn_id)
@@ -36,34 +31,22 @@ class Account:
         if is_oauth and not config.get("token_endpoint") and "_" in config["account"]:
             config["token_endpoint"] = _base_url({"account": config["account"]}) + "/oauth/token-request"
         self._provider = SnowflakeRestTokenProvider(hook)
-        self._uses_azure = bool(config.get("azure_conn_id"))
-        self._lock = threading.Lock()
-        self._token = self._token_type = ""
-        self._fetched_at = -math.inf
-        self._failure: tuple[float, Exception] | None = None
-        if not is_oauth:
-            self.credentials()
+        uses_azure = bool(config.get("azure_conn_id"))
+        keep_for = _AZURE_TOKEN_SECONDS if uses_azure else 0.0
+        self._tokens = TokenCache(self._fetch_token, keep_for=keep_for, reads_connection=uses_azure)
+        if not is_oauth:  # Such a token takes no request, so a bad one is found before any call.
+            self.token()
 
-    def credentials(self) -> tuple[str, str]:
-        """Return a valid token and its type, renewed if that is due."""
-        asked_at = time.monotonic()
-        with self._lock:
-            # Calls that waited for a failed renewal share its error, and do not each try in turn.
-            if self._failure and self._failure[0] > asked_at:
-                raise self._failure[1]
-            if not self._uses_azure or asked_at - self._fetched_at > _AZURE_TOKEN_SECONDS:
-                try:
-                    self._renew()
-                except Exception as error:
-                    mark_unsent(error)
-                    self._failure = time.monotonic(), error
-                    raise
-            return self._token, self._token_type
-
-    def _renew(self) -> None:
+    def token(self) -> Token:
         try:
-            with supervisor_lock if self._uses_azure else nullcontext():
-                fetched = self._provider.get_token()
+            return self._tokens.get()
+        except Exception as error:
+            mark_unsent(error)
+            raise
+
+    def _fetch_token(self) -> Token:
+        try:
+            fetched = self._provider.get_token()
         except Exception as error:
             if not _is_refusal(error):
                 raise
@@ -71,12 +54,10 @@ class Account:
                 f"No token could be had ({type(error).__name__}: {error}). The connection needs a "
                 "programmatic access token, a private key or working OAuth credentials."
             ) from error
-        if (token := str(fetched.token).strip()) != self._token:
-            if not re.fullmatch(r"[!-~]+", token):
-                raise TerminalAgentError("The token holds a space, a line break or a non-ASCII character.")
-            with supervisor_lock:
-                mask_secret(token)
-        self._token, self._token_type, self._fetched_at = token, fetched.token_type, time.monotonic()
+        if not re.fullmatch(r"[!-~]+", secret := str(fetched.token).strip()):
+            raise TerminalAgentError("The token holds a space, a line break or a non-ASCII character.")
+        headers = {"Authorization": f"Bearer {secret}", "X-Snowflake-Authorization-Token-Type": fetched.token_type}
+        return Token(secret, headers)
 
 
 def _base_url(config: dict[str, Any]) -> str:

@@ -10,7 +10,13 @@ import requests
 
 from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._http.session import pooled_session
-from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, server_events, silence_limit, watched
+from airflow_managed_agents.toolsets._http.wire import (
+    CONNECT_SECONDS,
+    end_if_abandoned,
+    server_events,
+    silence_limit,
+    watched,
+)
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.cortex._account import Account
@@ -83,21 +89,20 @@ class CortexClient:
     def _request(
         self, call: AgentCall, method: str, path: str, body: object = None, *, streamed: bool = False
     ) -> Iterator[requests.Response]:
-        token, token_type = self._account.credentials()
+        token = self._account.token()
         headers = {
-            "Authorization": f"Bearer {token}",
-            "X-Snowflake-Authorization-Token-Type": token_type,
+            **token.headers,
             "Content-Type": "application/json",
             "Accept": "text/event-stream" if streamed else "application/json",
             "User-Agent": "airflow-provider-managed-agents",
         }
         data = None if body is None else json.dumps(body).encode()
         request = requests.Request(method, self._account.url + path, headers, data=data).prepare()
-        _end_if_abandoned(call)
+        end_if_abandoned(call)
         with self._session.send(request, **self._options) as response:
             if response.status_code >= 300:
                 call.request_id = call.request_id or _request_id(response)
-                said = read_complaint(_error_body(response).replace(token.encode(), b"***"))
+                said = read_complaint(_error_body(response).replace(token.secret.encode(), b"***"))
                 message = f"Snowflake answered {response.status_code}: {said}"
                 raise requests.HTTPError(message, response=response)
             yield response
@@ -122,12 +127,7 @@ def _chunks(response: requests.Response, call: AgentCall) -> Iterator[bytes]:
     # An abandoned call still gets the chunk in hand, which may hold the id of a run to cancel.
     for chunk in watched(response.iter_content(_CHUNK_BYTES), AgentCall(), _MAX_REPLY_BYTES):
         yield chunk
-        _end_if_abandoned(call)
-
-
-def _end_if_abandoned(call: AgentCall) -> None:
-    if call.abandoned:
-        raise TransientAgentError("The call was abandoned.")
+        end_if_abandoned(call)
 
 
 def _error_body(response: requests.Response) -> bytes:

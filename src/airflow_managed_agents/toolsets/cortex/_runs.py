@@ -1,8 +1,7 @@
-"""One call to a Cortex agent, from its thread to its answer. Everything here blocks."""
+"""One call to a Cortex agent, from its thread to its answer."""
 
 import logging
 import math
-import random
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,9 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
+from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
+from airflow_managed_agents.toolsets._http.wire import end_if_abandoned
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.cortex._errors import classify_error, status_of
 from airflow_managed_agents.toolsets.cortex._replies import ID_PAIR, Reply
@@ -24,10 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-#: How long attaching to a background run may keep failing before the try is given up.
-PATIENCE_SECONDS = 120.0
-FIRST_PAUSE_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 10.0
+_PACE = Pace(shortest_pause=0.5, longest_pause=10.0, patience=120.0, growth=2.0, jitter=0.5)
 
 
 class Run:
@@ -42,26 +41,29 @@ class Run:
         self._thread_id: str | None = None
         #: Set only for a background run, since no other outlives its connection.
         self._run_id: str | None = None
+        #: How many events the latest stream has brought. Each stream repeats the run's events from the first.
         self._events = 0
+        #: How many it had brought when the run last showed that it is alive.
+        self._events_seen = 0
 
-    def start(self, background: bool) -> str:
+    async def start(self, background: bool) -> str:
         """Send the prompt, once, and return the answer."""
         self._background = background
         try:
-            self._send()
+            await in_thread(self._send)
             if self._run_id and not self._reply.ended:
-                self._follow_own(self._run_id)
+                await self._follow_own(self._run_id)
         finally:
             self._report()
         return self._answer()
 
-    def collect(self, run_id: str) -> str:
+    async def collect(self, run_id: str) -> str:
         """Return the answer of a run that an earlier try started, or raise ``RunLost``."""
         if not (ids := ID_PAIR.fullmatch(run_id)):
             raise RunLost(f"{run_id!r} is not the id of a Cortex run.")
         self._thread_id, self._run_id = ids[1], run_id
         try:
-            self._follow(run_id)
+            await self._follow(run_id)
         finally:
             self._report()
         try:
@@ -100,40 +102,39 @@ class Run:
             if self._call.abandoned:  # The id came too late for the caller to cancel or store it.
                 self._cancel(run_id)
 
-    def _follow_own(self, run_id: str) -> None:
+    async def _follow_own(self, run_id: str) -> None:
+        """Follow the run that this call has started."""
         try:
-            self._follow(run_id)
+            await self._follow(run_id)
         except RunLost as lost:
             raise TransientAgentError(str(lost)) from lost
         except Exception:
             if not self._call.durable and not self._call.abandoned:  # No later try will collect it.
-                self._cancel(run_id)
+                await in_thread(self._cancel, run_id)
             raise
 
-    def _follow(self, run_id: str) -> None:
+    async def _follow(self, run_id: str) -> None:
         """Attach until the run has ended. The agent was reached, whatever fails here."""
-        pause, seen, alive_at = FIRST_PAUSE_SECONDS, self._events, time.monotonic()
-        while not self._call.abandoned:
-            self._events, attached_at = 0, time.monotonic()
-            trouble = self._poll(run_id)
-            if self._reply.ended:
-                return
-            now = time.monotonic()
-            if self._events > seen or (self._events and now - attached_at > _LONGEST_PAUSE_SECONDS):
-                pause, seen, alive_at = FIRST_PAUSE_SECONDS, self._events, now
-            asked = classify_error(trouble).retry_after if trouble else None
-            wait = max(pause * random.uniform(0.5, 1), asked or 0)
-            spent = now + wait > alive_at + PATIENCE_SECONDS
-            if spent and not trouble:
-                raise RunLost(f"Run {run_id} cannot be attached to, and its thread holds no answer.")
-            # An outage must not run into the call's timeout, which a script can catch.
-            if spent or (trouble and now + wait + FIRST_PAUSE_SECONDS > self._deadline):
-                raise TransientAgentError(f"Lost touch with run {run_id}: {trouble}") from trouble
-            time.sleep(wait)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        raise TransientAgentError("The call was abandoned.")
+        self._events_seen = self._events
+        last = await poll_until_ended(lambda: in_thread(self._poll, run_id), _PACE, deadline=self._deadline)
+        if last.outage:
+            raise TransientAgentError(f"Lost touch with run {run_id}: {last.outage}") from last.outage
+        if last.state is not RunState.ENDED:
+            raise RunLost(f"Run {run_id} cannot be attached to, and its thread holds no answer.")
 
-    def _poll(self, run_id: str) -> Exception | None:
+    def _poll(self, run_id: str) -> Poll:
+        end_if_abandoned(self._call)
+        self._events, attached_at = 0, time.monotonic()
+        outage = self._read(run_id)
+        if self._reply.ended:
+            return Poll(RunState.ENDED)
+        state = RunState.UNKNOWN
+        stayed_open = self._events and time.monotonic() - attached_at > _PACE.longest_pause
+        if self._events > self._events_seen or stayed_open:
+            state, self._events_seen = RunState.ADVANCING, self._events
+        return Poll(state, outage, classify_error(outage).retry_after if outage else None)
+
+    def _read(self, run_id: str) -> Exception | None:
         """Read the run's stream, or else its thread. Return an error that may pass."""
         try:
             unknown = self._attach(run_id) == 404

@@ -82,10 +82,10 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
         background = self.background
         if background is None:
             background = call.durable or self.timeout is None or self.timeout > _PLAIN_RUN_SECONDS
-        return await in_thread(Run(client, call, self.timeout).start, background)
+        return await Run(client, call, self.timeout).start(background)
 
     async def _collect(self, client: "CortexClient", call: AgentCall, run_id: str) -> str:
-        return await in_thread(Run(client, call, self.timeout).collect, run_id)
+        return await Run(client, call, self.timeout).collect(run_id)
 
     async def _stop(self, client: "CortexClient", run_id: str) -> None:
         await in_thread(client.cancel, run_id)

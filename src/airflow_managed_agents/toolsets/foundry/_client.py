@@ -1,7 +1,5 @@
 """Single requests to one Foundry agent's endpoint. This module loads the SDK, so import it on first use."""
 
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,7 +7,6 @@ from urllib.parse import quote, urlencode
 
 from airflow.providers.microsoft.azure.hooks.ai_agents import AzureAIAgentsHook
 from airflow.sdk import Connection
-from airflow.sdk.log import mask_secret
 from azure.ai.projects import AIProjectClient
 from azure.core.exceptions import HttpResponseError
 from azure.core.pipeline.policies import RequestIdPolicy, UserAgentPolicy
@@ -18,8 +15,8 @@ from azure.core.rest import HttpRequest
 from azure.identity import get_bearer_token_provider
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
-from airflow_managed_agents.threads import supervisor_lock
 from airflow_managed_agents.toolsets._http.session import pooled_session
+from airflow_managed_agents.toolsets._http.tokens import Token, TokenCache
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, watched
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
@@ -48,32 +45,6 @@ class _Hook(AzureAIAgentsHook):
         return self._get_endpoint(connection), self._get_credential(connection)
 
 
-class _Tokens:
-    """Azure's cached token, fetched by one thread at a time. Those that waited share its failure too."""
-
-    def __init__(self, credential: "TokenCredential") -> None:
-        self._fetch = get_bearer_token_provider(credential, _SCOPE)
-        self._lock = threading.Lock()
-        self._masked = ""
-        self._failure: tuple[float, Exception] | None = None
-
-    def get(self) -> str:
-        asked = time.monotonic()
-        with self._lock:
-            if self._failure and self._failure[0] > asked:
-                raise self._failure[1]
-            try:
-                token = self._fetch()
-            except Exception as error:
-                self._failure = (time.monotonic(), error)
-                raise
-            if token != self._masked:
-                with supervisor_lock:
-                    mask_secret(token)
-                self._masked = token
-            return token
-
-
 class FoundryClient:
     """Thread-safe. Both protocols go through the project client's pipeline, so they fail the same way."""
 
@@ -99,7 +70,8 @@ class FoundryClient:
             raise TerminalAgentError(
                 "The project endpoint must look like https://RESOURCE.services.ai.azure.com/api/projects/NAME."
             )
-        self._tokens = _Tokens(credential)
+        bearer = get_bearer_token_provider(credential, _SCOPE)
+        self._tokens = TokenCache(lambda: Token(secret := bearer(), {"Authorization": f"Bearer {secret}"}))
         self._project = AIProjectClient(
             endpoint,
             credential,
@@ -138,7 +110,7 @@ class FoundryClient:
         :param outlive: Whether the reply can still be read once the call is abandoned.
         """
         query = {"api-version": self._api_version} | ({"agent_session_id": session_id} if session_id else {})
-        headers = {**self._headers, "Authorization": f"Bearer {self._tokens.get()}"}
+        headers = {**self._headers, **self._tokens.get().headers}
         if call.abandoned:
             raise TransientAgentError("The call was abandoned before it was sent.", reached=Reached.NO)
         request = HttpRequest(method, f"{self._base}/{path}?{urlencode(query)}", headers=headers, content=body)

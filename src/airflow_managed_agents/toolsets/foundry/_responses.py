@@ -3,11 +3,11 @@
 import asyncio
 import json
 import logging
-import time
 from typing import TYPE_CHECKING
 
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
@@ -27,9 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PATH = "openai/responses"
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 5.0
-#: The seconds for which polls may fail in a row.
-_PATIENCE = 120.0
+_PACE = Pace(shortest_pause=0.2, longest_pause=5.0, patience=120.0, growth=1.5)
 
 
 async def run(client: "FoundryClient", call: AgentCall, *, background: bool, silence: float | None) -> str:
@@ -37,7 +35,7 @@ async def run(client: "FoundryClient", call: AgentCall, *, background: bool, sil
     response = await in_thread(_start, client, call, background, silence)
     if is_running(response):
         run_id = read_id(response)
-        await asyncio.sleep(_FIRST_PAUSE)
+        await asyncio.sleep(_PACE.shortest_pause)
         try:
             response = await _wait(client, call, run_id, is_new=True)
         except Exception:
@@ -85,9 +83,11 @@ def _start(client: "FoundryClient", call: AgentCall, background: bool, silence: 
 
 async def _wait(client: "FoundryClient", call: AgentCall, run_id: str, *, is_new: bool) -> Json:
     """Poll until the response ends. The run exists, so whatever is raised has reached the agent."""
-    pause, last_seen = _FIRST_PAUSE, time.monotonic()
-    while True:
-        asked_pause = 0.0
+    response: Json = {}
+    problem = ""
+
+    async def ask() -> Poll:
+        nonlocal response, problem
         try:
             response = await in_thread(_fetch, client, call, run_id)
         except Exception as error:
@@ -99,15 +99,12 @@ async def _wait(client: "FoundryClient", call: AgentCall, run_id: str, *, is_new
             problem = f"Response {run_id} was started but cannot be read: {failure.message or error}"
             if failure.bucket is not Bucket.TRANSIENT:
                 raise TerminalAgentError(problem, reached=Reached.YES) from error
-            asked_pause = failure.retry_after or 0.0
-            if time.monotonic() + asked_pause - last_seen > _PATIENCE:
-                raise TransientAgentError(problem) from error
-        else:
-            if not is_running(response):
-                return response
-            last_seen = time.monotonic()
-        await asyncio.sleep(max(pause, asked_pause))
-        pause = min(pause * 1.5, _LONGEST_PAUSE)
+            return Poll(RunState.UNKNOWN, error, failure.retry_after)
+        return Poll(RunState.RUNNING if is_running(response) else RunState.ENDED)
+
+    if outage := (await poll_until_ended(ask, _PACE)).outage:
+        raise TransientAgentError(problem) from outage
+    return response
 
 
 def _fetch(client: "FoundryClient", call: AgentCall, run_id: str) -> Json:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,15 +9,14 @@ from urllib.parse import urlsplit
 
 from airflow.providers.google.common.hooks.base_google import GoogleBaseHook
 from airflow.sdk import Connection
-from airflow.sdk.log import mask_secret
 from google.api_core.exceptions import from_http_status
 from google.auth.credentials import Credentials
 from google.auth.exceptions import RefreshError, TransportError
 from google.auth.transport.requests import Request
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
-from airflow_managed_agents.threads import supervisor_lock
 from airflow_managed_agents.toolsets._http.session import pooled_session
+from airflow_managed_agents.toolsets._http.tokens import Token, TokenCache
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, silence_limit, watched
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.vertex._errors import read_error
@@ -80,9 +78,8 @@ class EngineClient:
         self._url = url
         self._credentials = credentials
         self._timeout = (CONNECT_SECONDS, silence_limit(timeout))
-        self._fetch_token = partial(Request(), timeout=CONNECT_SECONDS)
-        self._token_lock = threading.Lock()
-        self._masked_token: str | None = None
+        self._token_request = partial(Request(), timeout=CONNECT_SECONDS)
+        self._tokens = TokenCache(self._fetch_token)
         self._session = pooled_session()
 
     @contextmanager
@@ -90,7 +87,7 @@ class EngineClient:
         self, verb: str, class_method: str, arguments: Mapping[str, str], call: AgentCall
     ) -> Iterator[Iterator[bytes]]:
         """Call one of the agent's methods and yield the reply's chunks, or raise Google's own exception."""
-        headers = self._authorization()
+        headers = self._tokens.get().headers
         if call.abandoned:
             raise TransientAgentError("The call was abandoned.", reached=Reached.NO)
         with self._session.post(
@@ -106,12 +103,7 @@ class EngineClient:
                 raise from_http_status(response.status_code, message, response=response)  # type: ignore[no-untyped-call]
             yield watched(chunks, call)
 
-    def _authorization(self) -> dict[str, str]:
+    def _fetch_token(self) -> Token:
         headers: dict[str, str] = {}
-        with self._token_lock:  # One thread renews the token for all.
-            self._credentials.before_request(self._fetch_token, "POST", self._url, headers)  # type: ignore[no-untyped-call]
-            if (token := self._credentials.token) != self._masked_token:
-                with supervisor_lock:
-                    mask_secret(token)
-                self._masked_token = token
-        return headers
+        self._credentials.before_request(self._token_request, "POST", self._url, headers)  # type: ignore[no-untyped-call]
+        return Token(self._credentials.token or "", headers)
