@@ -14,8 +14,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-__all__ = ["ARN", "AgentCoreServer", "GatewayError"]
-
 #: A server answers to any ARN. This one is for a caller that needs just one.
 ARN = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/demo-0123456789"
 

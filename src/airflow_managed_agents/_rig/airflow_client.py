@@ -12,8 +12,6 @@ import httpx
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.replay.events import Event
 
-__all__ = ["AirflowClient", "DagRun", "LocalAirflowError", "TaskInstance", "wait_until"]
-
 Json = dict[str, Any]
 T = TypeVar("T")
 

@@ -37,6 +37,8 @@ class CortexServer:
     """
     Serves any agent name, with threads, background runs, re-attach and cancel. Serve :attr:`app` over TLS.
 
+    It has only what the toolset asks for: a run is always streamed, and a stream starts at its first event.
+
     :param respond: The agent's job. It returns the answer's text, or a list of content items. If it raises,
         the run fails inside its 200.
     :param token: The programmatic access token that :meth:`connection` holds.
@@ -105,7 +107,7 @@ class CortexServer:
     async def _describe_thread(self, request: Request) -> Response:
         if (thread_id := request.path_params["thread_id"]) not in self.threads:
             return _error(404, "No such thread.")
-        newest = self.threads[thread_id][::-1][: int(request.query_params.get("page_size", 20))]
+        newest = self.threads[thread_id][::-1][:20]  # Snowflake's default page size.
         return JSONResponse({"metadata": {"thread_id": thread_id}, "messages": newest})
 
     async def _start(self, request: Request) -> Response:
@@ -126,12 +128,7 @@ class CortexServer:
         self.max_in_flight = max(self.max_in_flight, len(self._tasks))
         run.task = task
         task.add_done_callback(self._tasks.discard)
-        if body.get("stream", True):
-            return _stream(run)
-        if body.get("background"):
-            return JSONResponse({"role": "assistant", "status": "in_progress", "metadata": run.ids})
-        await run.ended.wait()
-        return JSONResponse(run.response, headers={"X-Snowflake-Request-ID": run.request_id})
+        return _stream(run)
 
     def _check(self, body: Json) -> Response | None:
         if "thread_id" not in body:
@@ -148,7 +145,7 @@ class CortexServer:
             return _error(404, "No such run.")
         if time.monotonic() - run.ended_at >= self.stream_lifetime:
             return _error(409, "The run's stream has expired.")
-        return _stream(run, int(request.query_params.get("starting_after", -1)))
+        return _stream(run)
 
     async def _cancel(self, request: Request) -> Response:
         if not (run := self._runs.get(request.path_params["run_id"])):
@@ -207,12 +204,11 @@ async def _events(run: _Run) -> AsyncIterator[tuple[str, Json]]:
     yield "response", run.response
 
 
-def _stream(run: _Run, starting_after: int = -1) -> Response:
+def _stream(run: _Run) -> Response:
     async def frames() -> AsyncIterator[str]:
         numbers = itertools.count()
         async for name, data in _events(run):
-            if (number := next(numbers)) > starting_after:
-                yield f"event: {name}\ndata: {json.dumps(data | {'sequence_number': number})}\n\n"
+            yield f"event: {name}\ndata: {json.dumps(data | {'sequence_number': next(numbers)})}\n\n"
         yield "event: done\ndata: [DONE]\n\n"
 
     headers = {"Content-Type": "text/event-stream", "X-Snowflake-Request-ID": run.request_id}

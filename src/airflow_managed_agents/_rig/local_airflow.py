@@ -20,8 +20,6 @@ import psutil
 
 from airflow_managed_agents._rig.airflow_client import AirflowClient, LocalAirflowError, wait_until
 
-__all__ = ["PRELOAD", "LocalAirflow", "LocalAirflowError"]
-
 #: For ``preload``: what an AgentCore or Cortex task would otherwise spend its first seconds importing.
 PRELOAD = (
     "airflow_managed_agents.operators.agent_workflow",
@@ -149,7 +147,7 @@ class LocalAirflow:
     def check(self) -> None:
         """Raise if a process that should be running has ended."""
         for command, process in list(self._processes.items()):
-            # Not poll(): until it is reaped, no other process can take the id that _stop goes by.
+            # process.poll() would reap it and free its id, by which _stop could then kill a stranger's processes.
             with suppress(psutil.NoSuchProcess):
                 if psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE:
                     raise self._ended(command)
@@ -189,7 +187,7 @@ class LocalAirflow:
         env = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "_AIRFLOW"))},
             **_SETTINGS,
-            "PYTHONDONTWRITEBYTECODE": None,  # With it, every process compiles Airflow anew.
+            "PYTHONDONTWRITEBYTECODE": None,  # If this is set, every process compiles Airflow anew.
             **dict.fromkeys(("NO_PROXY", "no_proxy"), f"{_HOST},localhost"),
             "AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps(bundles),
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(map(":".join, self._users.items())),

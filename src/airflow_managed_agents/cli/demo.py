@@ -35,7 +35,7 @@ def demo(ui: bool) -> None:
     a call was paid for twice or a ticket was not opened exactly once.
     """
     _require_extra()
-    from airflow_managed_agents._rig.local_airflow import LocalAirflowError
+    from airflow_managed_agents._rig.airflow_client import LocalAirflowError
     from airflow_managed_agents.demo.claims import CLAIMS
     from airflow_managed_agents.demo.stage import DAG_FILE, staged
 

@@ -1,7 +1,6 @@
 """Sets the demo up (two agents on loopback, and an Airflow that calls them) and loses a worker on cue."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,13 +77,12 @@ def staged() -> Iterator[Stage]:
     with (
         serve(cortex.app, authority=authority) as cortex_port,
         serve(agentcore.app) as agentcore_port,
-        tempfile.NamedTemporaryFile(suffix=".pem") as bundle,
+        authority.cert_pem.tempfile() as bundle,
     ):
-        authority.cert_pem.write_to_path(bundle.name)
         # The user's own AWS settings, such as a profile, have no part in this.
         env: dict[str, str | None] = {name: None for name in os.environ if name.startswith("AWS_")}
         env |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
-        env |= {"AWS_EC2_METADATA_DISABLED": "true", "REQUESTS_CA_BUNDLE": bundle.name}
+        env |= {"AWS_EC2_METADATA_DISABLED": "true", "REQUESTS_CA_BUNDLE": bundle}
         connections = {
             "snowflake_default": cortex.connection(cortex_port),
             "aws_default": agentcore.connection(agentcore_port),

@@ -2,19 +2,20 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 from airflow.sdk import Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, RunLost, TerminalAgentError
 from airflow_managed_agents.threads import in_thread, supervisor_lock
+from airflow_managed_agents.toolsets._http.stages import at_its_stage
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.call import AgentCall, current_call
 from airflow_managed_agents.toolsets.common_ai import ref_of
-from airflow_managed_agents.toolsets.failures import Bucket
+from airflow_managed_agents.toolsets.failures import Bucket, Failure
 
 Client = TypeVar("Client")
 
@@ -31,13 +32,15 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
 
     #: The extra that installs the vendor's provider.
     extra: ClassVar[str]
+    #: The attribute that holds the connection's id, as on Airflow's hooks.
+    conn_name_attr: ClassVar[str]
 
     _client: Client | None = None
 
-    @property
+    @staticmethod
     @abstractmethod
-    def conn_id(self) -> str | None:
-        """The Airflow connection's id. ``None`` asks for the machine's own credentials."""
+    def _classify(error: BaseException) -> Failure | None:
+        """Sort an error of the vendor's SDK or of the network. ``None`` leaves it to its type."""
 
     @abstractmethod
     def _connect(self) -> Client:
@@ -53,6 +56,19 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
 
     async def _stop(self, client: Client, run_id: str) -> None:
         """Cancel a run."""
+
+    @property
+    def conn_id(self) -> str | None:
+        """The Airflow connection's id. ``None`` asks for the machine's own credentials."""
+        return cast("str | None", getattr(self, self.conn_name_attr))
+
+    @property
+    def _output_fields(self) -> Collection[str]:
+        """The ``output_type``'s fields, which a reader must not take for an envelope around the answer."""
+        return list(self._output.schema.get("properties", ())) if self._output else []
+
+    def classify(self, error: BaseException) -> Failure:
+        return at_its_stage(self._classify(error) or super().classify(error), error)
 
     def prepare(self) -> None:
         with self._sorted_errors():

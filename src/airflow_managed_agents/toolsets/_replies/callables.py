@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from airflow_managed_agents.exceptions import Reached, TerminalAgentError
+from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.toolsets._replies.reader import require_answer
+from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
@@ -39,7 +40,6 @@ def pick_answer(read_answer: Callable[[Any], Any], reply: Any) -> Any:
         failure = classify_by_type(error)
         if failure.bucket is Bucket.REPHRASE or failure.agent_failed:
             raise
-        raise TerminalAgentError(
-            f"read_answer failed on the reply, a {type(reply).__name__} ({type(error).__name__}: {error}).",
-            reached=Reached.YES,
+        raise unusable(
+            f"read_answer failed on the reply, a {type(reply).__name__} ({type(error).__name__}: {error})."
         ) from error

@@ -4,6 +4,10 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+from airflow_managed_agents.toolsets._replies.shapes import (
+    as_count,
+    at,
+)
 from airflow_managed_agents.toolsets._replies.signals import (
     ANSWER_KEYS,
     METADATA_KEYS,
@@ -13,12 +17,6 @@ from airflow_managed_agents.toolsets._replies.signals import (
     sent_a_repr,
 )
 from airflow_managed_agents.toolsets.call import AgentCall
-
-
-def at(value: Any, *path: str) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def unwrap(value: Any, call: AgentCall, fields: Collection[str] = (), *, inner: bool = False) -> Any:
@@ -36,7 +34,8 @@ def unwrap(value: Any, call: AgentCall, fields: Collection[str] = (), *, inner: 
         add_usage(at(value, "metadata", "usage"), call)
     elif len(keys) == 1 and (not inner or is_message(value[keys[0]])):
         answer = unwrap(value[keys[0]], call, inner=True)
-        # {"answer": "42"} is data when output_type has that field, unless the field comes again inside.
+        # If output_type has the field "answer", then {"answer": "42"} is the data itself. It is an envelope only
+        # if that field comes again inside it, as in {"answer": {"answer": "42"}}.
         is_field = keys[0] in fields and f'"{keys[0]}"' not in (str(answer) + json.dumps(answer))
         if is_field or not value.keys() - keys <= METADATA_KEYS:
             answer = value
@@ -66,7 +65,7 @@ def message_text(message: dict[str, Any]) -> str:
 
 def add_usage(usage: Any, call: AgentCall) -> None:
     def count(*names: str) -> int:
-        return next((n for name in names if isinstance(n := at(usage, name), int) and n > 0), 0)
+        return next((n for name in names if (n := as_count(at(usage, name)))), 0)
 
     call.input_tokens += count("inputTokens", "input_tokens")
     call.output_tokens += count("outputTokens", "output_tokens")

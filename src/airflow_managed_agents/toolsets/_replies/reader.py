@@ -12,12 +12,8 @@ from typing import Any
 
 from airflow_managed_agents.exceptions import AgentFailed, TransientAgentError
 from airflow_managed_agents.toolsets._http.wire import watched
-from airflow_managed_agents.toolsets._replies.envelopes import (
-    unwrap,
-)
-from airflow_managed_agents.toolsets._replies.signals import (
-    unreadable,
-)
+from airflow_managed_agents.toolsets._replies.envelopes import unwrap
+from airflow_managed_agents.toolsets._replies.signals import unreadable
 from airflow_managed_agents.toolsets._replies.stream import Stream, events_in
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
@@ -47,7 +43,7 @@ def decode_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall) ->
     with _bounded_depth():
         if not _is_stream(content_type):
             body = _body(content_type, chunks, call)
-            unwrap(body, call)
+            unwrap(body, call)  # This counts the tokens, and raises if the body reports a failure.
             return body
         stream, events = Stream(call), []
         for event in events_in(watched(chunks, call, _STREAM_BYTES)):
@@ -57,9 +53,9 @@ def decode_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall) ->
         return events
 
 
-def require_answer(answer: Any) -> Any:
+def require_answer(answer: Any, complaint: str = "the agent's answer is empty.") -> Any:
     if answer is None or (isinstance(answer, str) and not answer.strip()):
-        raise AgentFailed("other: the agent's answer is empty.")
+        raise AgentFailed(f"other: {complaint}")
     return answer
 
 

@@ -26,8 +26,13 @@ _OUTAGE = re.compile("Throttl(ing|ed)Exception|ServiceUnavailableException|Model
 _UNSERIALISABLE = re.compile(r"""[:,] (b['"]|<|[A-Za-z_][\w.]*\()""")
 
 
+def unusable(message: str) -> TerminalAgentError:
+    """Return the error for a reply that a retry would only bring again. The message names the fix."""
+    return TerminalAgentError(message, reached=Reached.YES)
+
+
 def unreadable(problem: str, fix: str = "Set read_answer to pick the answer out.") -> TerminalAgentError:
-    return TerminalAgentError(f"{problem} {fix}", reached=Reached.YES)
+    return unusable(f"{problem} {fix}")
 
 
 def failure_in(report: Any) -> Exception:

@@ -7,12 +7,9 @@ from typing import Any
 
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.toolsets._http.wire import server_events
-from airflow_managed_agents.toolsets._replies.envelopes import (
-    add_usage,
+from airflow_managed_agents.toolsets._replies.envelopes import add_usage, is_message, message_text, unwrap
+from airflow_managed_agents.toolsets._replies.shapes import (
     at,
-    is_message,
-    message_text,
-    unwrap,
 )
 from airflow_managed_agents.toolsets._replies.signals import (
     METADATA_KEYS,
@@ -90,7 +87,7 @@ class Stream:
         elif event.get("type") in _PIECE_TYPES and (piece := _piece(event)) is not None:
             self._pieces.append(piece)
             self._add_metadata(event)
-        elif event.keys() <= METADATA_KEYS | {"message"}:  # Progress, or the closing figures.
+        elif event.keys() <= METADATA_KEYS | {"message"}:  # A progress report, or the closing token counts.
             self._add_metadata(event)
         else:
             self._unknown.append(event)
@@ -100,7 +97,8 @@ class Stream:
         self._stop_reason = event.get("stop_reason") or event.get("stopReason") or self._stop_reason
 
     def _add_text(self, text: str) -> None:
-        if result := _STRANDS_RESULT.match(text):  # The only place where a limit or an interrupt shows.
+        # Strands' result comes as a repr, and is the only event to say that a limit or an interrupt ended the run.
+        if result := _STRANDS_RESULT.match(text):
             self._stop_reason, self._unfinished, self._saw_repr = result[1], False, True
         elif is_repr(text):
             self._saw_repr = True
@@ -139,7 +137,7 @@ class Stream:
             raise TransientAgentError("The agent's stream ended before its model had finished.")
         check_stop_reason(self._stop_reason, "".join(self._deltas))
         for final in self._finals:
-            unwrap(final, AgentCall())  # For the failures that it raises.
+            unwrap(final, AgentCall())  # This raises if the result reports a failure.
 
     def answer(self) -> Any:
         self.check_end()

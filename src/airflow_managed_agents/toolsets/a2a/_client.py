@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from typing import cast
 
 import httpx
@@ -72,23 +72,20 @@ class RemoteAgent:
                     f"The agent no longer knows task {turn.task.id}. If its replicas share no task store, "
                     "pass background=False."
                 ) from error
-            except Exception as error:
-                if turn.task.id:
-                    error.add_note(FOLLOWING_TASK)
-                raise
+            except Exception:
+                with FOLLOWING_TASK if turn.task.id else nullcontext():
+                    raise
         return turn.answer()
 
     async def collect(self, call: AgentCall, task_id: str) -> str:
         turn, handle = Turn(call, task_id), call.handle
         try:
-            async with self._open() as client:
-                await _follow(client, turn)
+            with FOLLOWING_TASK:
+                async with self._open() as client:
+                    await _follow(client, turn)
         except TaskNotFoundError as error:
             call.handle = handle
             raise RunLost(f"The agent no longer knows task {task_id}.") from error
-        except Exception as error:
-            error.add_note(FOLLOWING_TASK)
-            raise
         if turn.is_lost:
             call.handle = handle
             raise RunLost(turn.describe())
@@ -104,14 +101,11 @@ class RemoteAgent:
             yield _client(await self._read_card(http), http, background=True)
 
     async def _read_card(self, http: httpx.AsyncClient) -> AgentCard:
-        # Not in prepare(): an agent that is down must fail in its call, where a fallback can take over.
+        # prepare() does not read the card: an agent that is down must fail in a call, where a fallback can take over.
         if self._card is None:
-            try:
+            with READING_CARD:
                 response = await http.get(self._card_url, timeout=CONNECT_SECONDS)
                 self._card = self._usable_card(response.raise_for_status())
-            except Exception as error:
-                error.add_note(READING_CARD)
-                raise
         return self._card
 
     def _usable_card(self, response: httpx.Response) -> AgentCard:
@@ -162,7 +156,7 @@ async def _send(client: Client, request: SendMessageRequest, turn: Turn) -> None
     except Exception as error:
         if turn.task.id and isinstance(error, InternalError | InvalidAgentResponseError):
             raise AgentFailed(f"crashed: task {turn.task.id} failed: {excerpt(error)}") from error
-        if not (turn.task.id and _outage(error)):  # A task outlives its stream.
+        if not (turn.task.id and _outage(error)):  # A task outlives a broken stream, and can be polled.
             raise
     if not turn.task.id:
         raise TransientAgentError("The agent's stream ended with no answer and no task.")

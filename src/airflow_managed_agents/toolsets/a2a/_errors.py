@@ -1,26 +1,17 @@
 """The errors of A2A agents, sorted into buckets. Nothing here does I/O."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import httpx
 
-from airflow_managed_agents.exceptions import (
-    AgentFailed,
-    AgentRejected,
-    Reached,
-    TerminalAgentError,
-    TransientAgentError,
-)
+from airflow_managed_agents.toolsets._http.stages import Stage
 from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.common_ai import mask_secrets
-from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type, read_retry_after
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
-# Notes on an error. They tell ``classify_a2a`` how far the call had got, which the error's type does not.
-READING_CARD = "This happened while reading the agent card."
-FOLLOWING_TASK = "This happened after the agent had started a task."
+READING_CARD = Stage("This happened while reading the agent card.", Reached.NO)
+FOLLOWING_TASK = Stage("This happened after the agent had started a task.", Reached.YES)
 
-_OURS = (AgentRejected, AgentFailed, TerminalAgentError, TransientAgentError)
 _CHECK_PROTOCOL = "Check that the agent speaks the A2A version and binding that its card gives."
 _HTTP_FIXES = {
     401: "Check the connection's credentials.",
@@ -56,9 +47,9 @@ def classify_status(status: int, body: str, headers: Mapping[str, str]) -> Failu
 
 def classify_code(code: int, words: str) -> Failure:
     """Sort one of the protocol's errors, by its JSON-RPC code."""
-    if code in (-32603, -32006):
+    if code in (-32603, -32006):  # An internal error, or an invalid response from the agent.
         return Failure(Bucket.TRANSIENT, Reached.MAYBE)
-    # The agent's own code may raise these two about a message that it has begun to work on.
+    # The agent's own code may raise -32602 (invalid params) or -32005 (content type) in mid-work.
     reached = Reached.MAYBE if code in (-32602, -32005) else Reached.NO
     message = f"A2A error {code}: {excerpt(words)}. {_CODE_FIXES.get(code, _CHECK_PROTOCOL)}"
     return Failure(Bucket.TERMINAL, reached, message=message)
@@ -66,16 +57,8 @@ def classify_code(code: int, words: str) -> Failure:
 
 def classify_a2a(error: BaseException) -> Failure | None:
     """Sort an error of a2a-sdk or of the network. ``None`` leaves it to its type."""
-    failure = None if isinstance(error, _OURS) else _classify(error)
-    notes = getattr(error, "__notes__", ())
-    if FOLLOWING_TASK in notes:
-        return replace(failure or classify_by_type(error), reached=Reached.YES)
-    if READING_CARD in notes:
-        return replace(failure or classify_by_type(error), reached=Reached.NO)
-    return failure
-
-
-def _classify(error: BaseException) -> Failure | None:
+    if hasattr(error, "reached"):  # This provider's own errors have been sorted already, whatever caused them.
+        return None
     try:
         from a2a.utils.errors import JSON_RPC_ERROR_CODE_MAP, A2AError
         from google.protobuf.json_format import ParseError
@@ -90,7 +73,7 @@ def _classify(error: BaseException) -> Failure | None:
     if failure := classify_transport(error):
         return failure
     if isinstance(error, A2AError) and not str(error).startswith(("Invalid JSON-RPC", "JSON Decode Error")):
-        return Failure(Bucket.TRANSIENT, Reached.MAYBE)  # A code of the host's own.
+        return Failure(Bucket.TRANSIENT, Reached.MAYBE)  # The host sent an error code that A2A does not define.
     # On JSON of the wrong shape, the SDK's parsers raise whatever they run into.
     if isinstance(error, A2AError | ParseError | ValueError | TypeError | LookupError | AttributeError):
         message = f"The reply is not A2A ({type(error).__name__}). {_CHECK_PROTOCOL}"

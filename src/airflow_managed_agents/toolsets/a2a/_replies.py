@@ -11,10 +11,11 @@ from google.protobuf.json_format import MessageToDict
 from airflow_managed_agents.exceptions import (
     AgentFailed,
     AgentRejected,
-    Reached,
     TerminalAgentError,
     TransientAgentError,
 )
+from airflow_managed_agents.toolsets._replies.reader import require_answer
+from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.a2a._errors import excerpt
 from airflow_managed_agents.toolsets.call import AgentCall
 
@@ -60,9 +61,7 @@ class Turn:
                 self._call.request_id = self._call.request_id or reply.message.message_id or None
             case "task":
                 if not reply.task.id:
-                    raise TerminalAgentError(
-                        "The agent sent a task with no id. Check that it speaks A2A.", reached=Reached.YES
-                    )
+                    raise unusable("The agent sent a task with no id. Check that it speaks A2A.")
                 self.task.CopyFrom(reply.task)
                 context_id = reply.task.context_id
             case "status_update":
@@ -79,7 +78,8 @@ class Turn:
             question = (self.task.id, _fingerprint(self.task.status)) if asks else ()
             self._call.handle = json.dumps(Handle(self.task.context_id, *question))
         elif self._call.in_conversation and self.task.context_id:
-            self._call.handle = json.dumps(Handle(self.task.context_id))  # For the turn after a timeout.
+            # Should this turn time out, the next one can still go on in the same context.
+            self._call.handle = json.dumps(Handle(self.task.context_id))
         if self.task.id:
             self._call.request_id = self.task.id
             self._call.started(self.task.id)
@@ -118,10 +118,7 @@ class Turn:
             case TaskState.TASK_STATE_FAILED:
                 raise AgentFailed(f"crashed: {self.describe()}")
             case TaskState.TASK_STATE_AUTH_REQUIRED:
-                raise TerminalAgentError(
-                    f"{self.describe()}. Give the agent or the connection the credentials that it asks for.",
-                    reached=Reached.YES,
-                )
+                raise unusable(f"{self.describe()}. Give the agent or the connection the credentials that it asks for.")
         raise TransientAgentError(self.describe())
 
     def _add_artifact(self, update: TaskArtifactUpdateEvent) -> None:
@@ -158,16 +155,13 @@ class Turn:
                 return part.raw.decode()
             except UnicodeDecodeError:
                 pass
-        raise TerminalAgentError(
+        raise unusable(
             f"The agent sent a binary file ({excerpt(part.filename or part.media_type)!r}), and an answer is "
-            "text. Have it store the file and send its URL.",
-            reached=Reached.YES,
+            "text. Have it store the file and send its URL."
         )
 
     def _not_empty(self, answer: str) -> str:
-        if not answer.strip():
-            raise AgentFailed(f"other: the agent finished {self.task.id or 'its reply'} with no answer.")
-        return answer
+        return str(require_answer(answer, f"the agent finished {self.task.id or 'its reply'} with no answer."))
 
 
 def _json_text(data: object) -> str:

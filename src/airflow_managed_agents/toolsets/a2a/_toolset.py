@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from airflow_managed_agents.toolsets.a2a._errors import classify_a2a
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
-from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:
@@ -31,6 +30,8 @@ class A2AAgentToolset(VendorToolset["RemoteAgent"]):
     """
 
     extra = "a2a"
+    conn_name_attr = "http_conn_id"
+    _classify = staticmethod(classify_a2a)
     default_timeout = 600.0
     holds_conversations = True
     agent_template_fields: Sequence[str] = ("http_conn_id", "endpoint")
@@ -61,18 +62,11 @@ class A2AAgentToolset(VendorToolset["RemoteAgent"]):
         self.conversation_lifetime = conversation_lifetime
 
     @property
-    def conn_id(self) -> str:
-        return self.http_conn_id
-
-    @property
     def agent_ref(self) -> ManagedAgentRef:
         parts = [self.http_conn_id, str(self.endpoint or "").strip("/")]
         if not self.card_path.lstrip("/").startswith(".well-known/"):
             parts.append(self.card_path.strip("/"))
         return ManagedAgentRef("a2a", "/".join(filter(None, parts)))
-
-    def classify(self, error: BaseException) -> Failure:
-        return classify_a2a(error) or super().classify(error)
 
     def _connect(self) -> "RemoteAgent":
         from airflow_managed_agents.toolsets.a2a._client import RemoteAgent

@@ -30,7 +30,7 @@ _BAD_CREDENTIALS = {"UnrecognizedClientException", "ExpiredTokenException", "Inv
 _BAD_SIGNATURE = {"InvalidSignatureException", "IncompleteSignatureException", "SignatureDoesNotMatch"}
 _THROTTLES = {"Throttling", "ThrottlingException", "ServiceQuotaExceededException"}
 
-#: botocore's errors from before anything is sent, by class name: older releases lack some.
+#: The errors that botocore raises before it sends anything. They go by name, since older releases lack some.
 _FIX_BY_CLASS = {
     "NoCredentialsError": "Put credentials in the connection, or give the worker an IAM role.",
     "PartialCredentialsError": _CREDENTIALS,

@@ -14,7 +14,6 @@ from airflow_managed_agents.toolsets._replies.reader import decode_reply, read_r
 from airflow_managed_agents.toolsets.agentcore._errors import classify_aws, credentials_quoted_in
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
-from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 _ARN = re.compile(r"arn:[a-z-]+:bedrock-agentcore:(?P<region>[a-z0-9-]+):\d+:runtime/[\w/-]+", re.ASCII)
@@ -44,6 +43,8 @@ class AgentCoreToolset(VendorToolset[Any]):
     """
 
     extra = "amazon"
+    conn_name_attr = "aws_conn_id"
+    _classify = staticmethod(classify_aws)
     default_timeout = 900.0
     holds_conversations = True
     agent_template_fields = (
@@ -94,13 +95,6 @@ class AgentCoreToolset(VendorToolset[Any]):
         # An ARN names its account and region, so the connection adds nothing to the agent's identity.
         return ManagedAgentRef("aws.bedrock_agentcore", self.agent_runtime_arn, self.qualifier or None)
 
-    @property
-    def conn_id(self) -> str | None:
-        return self.aws_conn_id
-
-    def classify(self, error: BaseException) -> Failure:
-        return classify_aws(error) or super().classify(error)
-
     def _connect(self) -> Any:
         from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
         from botocore.config import Config
@@ -111,7 +105,7 @@ class AgentCoreToolset(VendorToolset[Any]):
             )
         defaults = Config(connect_timeout=CONNECT_SECONDS, tcp_keepalive=True)
         fixed = Config(
-            retries={"mode": "standard", "total_max_attempts": 1},  # max_attempts=1 would send twice.
+            retries={"mode": "standard", "total_max_attempts": 1},  # botocore's max_attempts=1 would send twice.
             read_timeout=silence_limit(self.timeout),
             max_pool_connections=POOL_SIZE,
         )
@@ -129,7 +123,7 @@ class AgentCoreToolset(VendorToolset[Any]):
             ) from error
 
     async def _send(self, client: Any, call: AgentCall) -> Any:
-        # Never the call id: a call that is sent again must not find its first attempt in the agent's memory.
+        # A new session's id is random. With the call's id, a resent call would find itself in the agent's memory.
         session_id = (call.in_conversation and call.handle) or f"airflow-{uuid.uuid4().hex}"
         answer = await in_thread(self._exchange, client, call, session_id)
         if call.in_conversation:
@@ -141,8 +135,7 @@ class AgentCoreToolset(VendorToolset[Any]):
         content_type = response.get("contentType", "")
         with closing(response["response"]) as body:
             if self.read_answer is None:
-                fields = self._output.schema.get("properties", ()) if self._output else ()
-                return read_reply(content_type, _chunks(body), call, fields)
+                return read_reply(content_type, _chunks(body), call, self._output_fields)
             reply = decode_reply(content_type, _chunks(body), call)
         return pick_answer(self.read_answer, reply)
 
@@ -179,7 +172,8 @@ def _chunks(body: Any) -> Iterator[bytes]:
     from urllib3.exceptions import HTTPError
 
     with body as raw:
-        raw.enforce_content_length = True  # botocore turns this off, and checks in the read that we bypass.
+        # botocore turns urllib3's check for a short body off, and makes its own in body.read, which is not used here.
+        raw.enforce_content_length = True
         try:
             yield from raw.stream(2**16)
         except HTTPError as error:

@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.toolsets._http.tokens import Token, TokenCache
 from airflow_managed_agents.toolsets._http.transport import classify_transport
-from airflow_managed_agents.toolsets.cortex._errors import classify_error, mark_unsent, status_of
+from airflow_managed_agents.toolsets.cortex._errors import BEFORE_THE_RUN, classify_error, status_of
 from airflow_managed_agents.toolsets.failures import Bucket
 
 #: The hook keeps every other token until it is due, but asks Entra ID for a new one each time.
@@ -38,11 +38,8 @@ class Account:
             self.token()
 
     def token(self) -> Token:
-        try:
+        with BEFORE_THE_RUN:
             return self._tokens.get()
-        except Exception as error:
-            mark_unsent(error)
-            raise
 
     def _fetch_token(self) -> Token:
         try:

@@ -20,7 +20,7 @@ from airflow_managed_agents.toolsets._http.wire import (
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.cortex._account import Account
-from airflow_managed_agents.toolsets.cortex._errors import mark_unsent, status_of
+from airflow_managed_agents.toolsets.cortex._errors import BEFORE_THE_RUN, status_of
 from airflow_managed_agents.toolsets.cortex._replies import Reply, read_complaint, read_thread_id
 
 #: A stream carries its answer three times: as deltas, as a finished item, and in the closing event.
@@ -52,12 +52,8 @@ class CortexClient:
         }
 
     def create_thread(self, call: AgentCall) -> str:
-        try:
-            with self._request(call, "POST", _THREADS, {"origin_application": "airflow"}) as response:
-                return read_thread_id(b"".join(_chunks(response, call)))
-        except Exception as error:
-            mark_unsent(error)
-            raise
+        with BEFORE_THE_RUN:
+            return read_thread_id(self._fetch(call, "POST", _THREADS, {"origin_application": "airflow"}))
 
     def run(self, call: AgentCall, body: dict[str, Any], reply: Reply, on_news: Callable[[], None]) -> None:
         """Start a run and fill ``reply`` until the stream ends. ``on_news`` is called after each addition."""
@@ -73,17 +69,18 @@ class CortexClient:
     def look_up(self, call: AgentCall, run_id: str, reply: Reply) -> None:
         """Fill ``reply`` from the run's thread, if its answer is among the newest messages there."""
         thread_id, _, message_id = run_id.partition("-")
-        with self._request(call, "GET", f"{_THREADS}/{thread_id}") as response:
-            reply.add_thread(b"".join(_chunks(response, call)), message_id)
+        reply.add_thread(self._fetch(call, "GET", f"{_THREADS}/{thread_id}"), message_id)
 
     def cancel(self, run_id: str) -> None:
-        call = AgentCall()
         try:
-            with self._request(call, "POST", f"{_RUNS}/{_segment('run_id', run_id)}/cancel") as response:
-                b"".join(_chunks(response, call))
+            self._fetch(AgentCall(), "POST", f"{_RUNS}/{_segment('run_id', run_id)}/cancel")
         except requests.HTTPError as error:
-            if status_of(error) != 409:  # It had ended already.
+            if status_of(error) != 409:  # A 409 says that the run has ended already.
                 raise
+
+    def _fetch(self, call: AgentCall, method: str, path: str, body: object = None) -> bytes:
+        with self._request(call, method, path, body) as response:
+            return b"".join(_chunks(response, call))
 
     @contextmanager
     def _request(

@@ -1,18 +1,13 @@
 """What Snowflake's HTTP errors mean. Nothing here does I/O."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
+from airflow_managed_agents.toolsets._http.stages import Stage
 from airflow_managed_agents.toolsets._http.transport import classify_transport
-from airflow_managed_agents.toolsets.failures import (
-    Bucket,
-    Failure,
-    Reached,
-    classify_by_type,
-    read_retry_after,
-)
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, classify_by_type, read_retry_after
 
-_BEFORE_THE_RUN = "This happened before the prompt was sent."
+#: The requests for a token and for a thread.
+BEFORE_THE_RUN = Stage("This happened before the prompt was sent.", Reached.NO)
 
 _FIXES = {
     400: "Check the agent's definition, and that the user's default role may use its tools. Where Snowflake "
@@ -24,12 +19,6 @@ _FIXES = {
 }
 
 
-def mark_unsent(error: BaseException) -> None:
-    """Record that an error came from a request ahead of the run, for a token or a thread."""
-    if not _is_unsent(error):
-        error.add_note(_BEFORE_THE_RUN)
-
-
 def status_of(error: BaseException) -> int | None:
     """The status of a ``requests.HTTPError``."""
     status = getattr(getattr(error, "response", None), "status_code", None)
@@ -38,13 +27,11 @@ def status_of(error: BaseException) -> int | None:
 
 def classify_error(error: BaseException) -> Failure:
     """Sort any error of a call to a Cortex agent."""
-    failure = classify_by_type(error)
-    if not hasattr(error, "reached"):  # Ours say it themselves, whatever caused them.
-        if status := status_of(error):
-            failure = _classify_status(status, str(error), error.response.headers)  # type: ignore[attr-defined]
-        else:
-            failure = classify_transport(error) or failure
-    return replace(failure, reached=Reached.NO) if _is_unsent(error) else failure
+    if hasattr(error, "reached"):  # This provider's own errors have been sorted already, whatever caused them.
+        return classify_by_type(error)
+    if status := status_of(error):
+        return _classify_status(status, str(error), error.response.headers)  # type: ignore[attr-defined]
+    return classify_transport(error) or classify_by_type(error)
 
 
 def _classify_status(status: int, said: str, headers: Mapping[str, str]) -> Failure:
@@ -57,7 +44,3 @@ def _classify_status(status: int, said: str, headers: Mapping[str, str]) -> Fail
     fix = _FIXES.get(status, "Check the connection's account and host.")
     reached = Reached.NO if status >= 400 else Reached.MAYBE  # A redirect may follow a request that ran.
     return Failure(Bucket.TERMINAL, reached, message=f"{said.rstrip('.')}. {fix}")
-
-
-def _is_unsent(error: BaseException) -> bool:
-    return _BEFORE_THE_RUN in getattr(error, "__notes__", ())

@@ -1,6 +1,5 @@
 """Reading a Cortex agent's reply, from a stream, a plain body or a thread. Nothing here does I/O."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,17 +7,18 @@ from typing import Any
 from airflow_managed_agents.exceptions import (
     AgentFailed,
     AgentRejected,
-    Reached,
     TerminalAgentError,
     TransientAgentError,
 )
-from airflow_managed_agents.toolsets.cortex._text import as_list, as_object, write_answer
+from airflow_managed_agents.toolsets._replies.shapes import as_count, as_list, as_object, as_objects, at, load_json
+from airflow_managed_agents.toolsets._replies.signals import unusable
+from airflow_managed_agents.toolsets.cortex._text import write_answer
 
 #: An ``error`` event with this code is not the run's: the attach came too early or too late.
 _NOT_ATTACHABLE = "399528"
 _NO_STATUS = "The answer was read from its thread, with no status: a cancelled run would leave a partial one."
 _ID = re.compile(r"[0-9]{1,30}")
-#: A run id is a thread's id and a user message's; a conversation's handle has the agent's message instead.
+#: A run's id is ``<thread id>-<the user's message id>``. A conversation's handle ends in the agent's message id.
 ID_PAIR = re.compile(rf"({_ID.pattern})-({_ID.pattern})")
 
 
@@ -59,7 +59,7 @@ class Reply:
 
     def add_thread(self, body: bytes, user_message_id: str) -> None:
         """Take the agent's reply to one message from a thread's description, if it is there."""
-        for message in map(as_object, as_list(_load_object(body).get("messages"))):
+        for message in as_objects(_load_object(body).get("messages")):
             is_reply = message.get("role") == "assistant" and message.get("message_type") != "compaction"
             if is_reply and _read_id(message.get("parent_id")) == user_message_id:
                 outcome = {name: message[name] for name in ("status", "error") if message.get(name)}
@@ -108,9 +108,9 @@ class Reply:
             self.run_id = run_id
         name = "message_id" if metadata.get("role") == "assistant" else "assistant_message_id"
         self.message_id = _read_id(metadata.get(name)) or self.message_id
-        if models := as_list(as_object(metadata.get("usage")).get("tokens_consumed")):
-            self.input_tokens = sum(_total(model, "input_tokens") for model in models)
-            self.output_tokens = sum(_total(model, "output_tokens") for model in models)
+        if models := as_list(at(metadata, "usage", "tokens_consumed")):
+            self.input_tokens = sum(as_count(at(model, "input_tokens", "total")) for model in models)
+            self.output_tokens = sum(as_count(at(model, "output_tokens", "total")) for model in models)
 
     def _add_warning(self, warning: dict[str, Any]) -> None:
         if (text := describe(warning)) not in self.warnings:
@@ -124,7 +124,7 @@ class Reply:
 
 def read_thread_id(body: bytes) -> str:
     """Return a new thread's id, which comes in an object or bare."""
-    value = _load(body)
+    value = load_json(body)
     if thread_id := _read_id(as_object(value).get("thread_id", value)):
         return thread_id
     raise TerminalAgentError("Snowflake gave no id for a new thread. Check the connection's host.")
@@ -146,12 +146,11 @@ def describe(complaint: dict[str, Any]) -> str:
 def _refuse_waiting_tools(content: list[dict[str, Any]]) -> None:
     answered = [as_object(item["tool_result"]).get("tool_use_id") for item in content if "tool_result" in item]
     for use in (as_object(item.get("tool_use")) for item in content):
-        asks = use.get("client_side_execute") or as_object(use.get("permission")).get("options")
+        asks = use.get("client_side_execute") or at(use, "permission", "options")
         if asks and use.get("tool_use_id") not in answered:
-            raise TerminalAgentError(
+            raise unusable(
                 f"The agent waits for its caller to run or approve the tool {use.get('name')!r:.100}. "
-                "Give the agent only tools that Snowflake runs without approval.",
-                reached=Reached.YES,
+                "Give the agent only tools that Snowflake runs without approval."
             )
 
 
@@ -163,21 +162,14 @@ def _stored_response(payload: Any) -> dict[str, Any]:
     return {"content": [{"type": "text", "text": payload}]}
 
 
-def _load(text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-
-
 def _load_object(text: str | bytes) -> dict[str, Any]:
-    if not isinstance(value := _load(text), dict):
+    if not isinstance(value := load_json(text), dict):
         raise _unreadable("it is not a JSON object")
     return value
 
 
 def _complaint(text: str) -> dict[str, Any]:
-    value = as_object(_load(text))
+    value = as_object(load_json(text))
     value = as_object(value.get("error")) or value
     return value if value.get("message") else value | {"message": text}
 
@@ -186,13 +178,5 @@ def _read_id(value: Any) -> str | None:
     return str(value) if _ID.fullmatch(str(value)) else None
 
 
-def _total(model: Any, name: str) -> int:
-    count = as_object(as_object(model).get(name)).get("total")
-    return count if type(count) is int and count > 0 else 0
-
-
-def _unreadable(why: str) -> TerminalAgentError:
-    return TerminalAgentError(
-        f"Snowflake's reply cannot be read: {why}. Check the connection's host, and any proxy on the way.",
-        reached=Reached.YES,
-    )
+def _unreadable(why: str) -> Exception:
+    return unusable(f"Snowflake's reply cannot be read: {why}. Check the connection's host, and any proxy on the way.")

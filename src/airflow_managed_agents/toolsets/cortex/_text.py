@@ -8,17 +8,13 @@ document or a row can pass for the JSON that an ``output_type`` asks for.
 from itertools import groupby
 from typing import Any
 
-from airflow_managed_agents.exceptions import Reached, TerminalAgentError
+from airflow_managed_agents.toolsets._replies.shapes import (
+    as_list,
+    as_object,
+)
+from airflow_managed_agents.toolsets._replies.signals import unusable
 
 _CELL_ESCAPES = str.maketrans({"\\": "\\\\", "|": "\\|", "\n": "\\n", "\r": "\\r"})
-
-
-def as_object(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
 
 
 def write_answer(content: list[dict[str, Any]]) -> str:
@@ -76,8 +72,5 @@ def _one_line(value: Any) -> str:
     return "" if value is None else " ".join(str(value).split())
 
 
-def _malformed(kind: str) -> TerminalAgentError:
-    return TerminalAgentError(
-        f"Snowflake's reply holds a {kind} in a form that cannot be read. Upgrade this provider.",
-        reached=Reached.YES,
-    )
+def _malformed(kind: str) -> Exception:
+    return unusable(f"Snowflake's reply holds a {kind} in a form that cannot be read. Upgrade this provider.")

@@ -7,7 +7,6 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.cortex._errors import classify_error
 from airflow_managed_agents.toolsets.cortex._runs import Run
-from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:
@@ -34,6 +33,8 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
     """
 
     extra = "snowflake"
+    conn_name_attr = "snowflake_conn_id"
+    _classify = staticmethod(classify_error)
     default_timeout = _PLAIN_RUN_SECONDS
     holds_conversations = True
     agent_template_fields = ("database", "schema", "agent_name", "snowflake_conn_id")
@@ -61,17 +62,10 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
             raise ValueError(f"background must be True, False or None, not {background!r}.")
 
     @property
-    def conn_id(self) -> str:
-        return self.snowflake_conn_id
-
-    @property
     def agent_ref(self) -> ManagedAgentRef:
         # Two accounts may each have an agent of this name, and only the connection tells them apart.
         name = f"{self.snowflake_conn_id}/{self.database}.{self.schema}.{self.agent_name}"
         return ManagedAgentRef("snowflake.cortex", name)
-
-    def classify(self, error: BaseException) -> Failure:
-        return classify_error(error)
 
     def _connect(self) -> "CortexClient":
         from airflow_managed_agents.toolsets.cortex._client import CortexClient

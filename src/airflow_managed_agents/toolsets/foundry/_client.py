@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from airflow.providers.microsoft.azure.hooks.ai_agents import AzureAIAgentsHook
 from airflow.sdk import Connection
 from azure.ai.projects import AIProjectClient
+from azure.core.credentials import TokenCredential
 from azure.core.exceptions import HttpResponseError
 from azure.core.pipeline.policies import RequestIdPolicy, UserAgentPolicy
 from azure.core.pipeline.transport import RequestsTransport
@@ -20,9 +21,6 @@ from airflow_managed_agents.toolsets._http.tokens import Token, TokenCache
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, watched
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
-
-if TYPE_CHECKING:
-    from azure.core.credentials import TokenCredential
 
 _SCOPE = "https://ai.azure.com/.default"
 # Escapes and envelopes make a reply larger than its answer.
@@ -38,7 +36,7 @@ class Reply(NamedTuple):
 
 
 class _Hook(AzureAIAgentsHook):
-    def resolve(self, conn_id: str | None) -> tuple[str, "TokenCredential"]:
+    def resolve(self, conn_id: str | None) -> tuple[str, TokenCredential]:
         """Return the project endpoint and the credential. ``get_conn`` has no way to set a transport."""
         blank = Connection(conn_id="", conn_type=self.conn_type)
         connection = blank if conn_id is None else self.get_connection(conn_id)
@@ -76,7 +74,7 @@ class FoundryClient:
             endpoint,
             credential,
             allow_preview=True,
-            # Of the usual policies, three resend a request and one logs its headers at INFO.
+            # The SDK's default policies are left out: three of them resend a request, and one logs its headers.
             policies=[RequestIdPolicy(), UserAgentPolicy(sdk_moniker="airflow-provider-managed-agents")],
             transport=RequestsTransport(session=pooled_session(), connection_data_block_size=2**16),
         )

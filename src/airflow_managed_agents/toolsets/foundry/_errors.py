@@ -1,14 +1,14 @@
 """What an HTTP error from Foundry, or a failure to get a token for it, means. Nothing here does I/O."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from airflow_managed_agents.toolsets._http.transport import classify_transport
+from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
-# The gateway found no room for a sandbox, so no container saw the request.
+# With these codes the gateway found no room for a sandbox, so no container saw the request.
 _NO_SESSION = frozenset({"session_quota_exceeded", "regional_session_quota_exceeded", "subnet_exhausted"})
 # Azure's server libraries put these on a reply. The gateway may drop them, so their absence proves little.
 _CONTAINER_HEADERS = ("x-platform-error-source", "x-platform-server")
@@ -93,11 +93,8 @@ def _classify_token_failure(error: BaseException, status: int | None) -> Failure
 
 def _read_error(body: str) -> tuple[str, str]:
     """Return an error body's code, in lower case, and its message."""
-    try:
-        parsed = json.loads(body)
-    except (ValueError, RecursionError):
-        parsed = None
-    error = parsed.get("error", parsed) if isinstance(parsed, dict) else None
+    parsed = as_object(load_json(body))
+    error = parsed.get("error", parsed)
     fields = error if isinstance(error, dict) else {"message": error}
     code, message = fields.get("code"), fields.get("message")
     words = (message if isinstance(message, str) else body).strip()[:2000] or "(no message)"

@@ -9,11 +9,14 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.toolsets._replies.callables import pick_answer
 from airflow_managed_agents.toolsets._replies.envelopes import unwrap
 from airflow_managed_agents.toolsets._replies.reader import decode_reply, require_answer
-from airflow_managed_agents.toolsets._replies.signals import failure_in
+from airflow_managed_agents.toolsets._replies.shapes import (
+    at,
+)
+from airflow_managed_agents.toolsets._replies.signals import failure_in, unreadable, unusable
 from airflow_managed_agents.toolsets._replies.stream import Stream
 from airflow_managed_agents.toolsets.call import AgentCall
 
@@ -42,21 +45,17 @@ def read_invocation(
     if read_answer is not None:
         return pick_answer(read_answer, reply)
     if isinstance(reply, bytes):
-        raise TerminalAgentError(
-            f"The reply's content type is {content_type!r}, not JSON, text or events. Set read_answer to "
-            "pick the answer out.",
-            reached=Reached.YES,
-        )
-    tally = AgentCall(warnings=call.warnings)  # The tokens have been counted.
+        raise unreadable(f"The reply's content type is {content_type!r}, not JSON, text or events.")
+    tally = AgentCall(warnings=call.warnings)  # decode_reply has counted the tokens; these are thrown away.
     if not content_type.startswith(_EVENTS):
         data = _without_ids(reply, fields)
         only_ids = reply and not data
         return require_answer(None if only_ids else unwrap(data, tally, fields))
-    if _kind(reply[-1]) == "token" and not body.rstrip().endswith(b"[DONE]"):
+    if at(reply[-1], "type") == "token" and not body.rstrip().endswith(b"[DONE]"):
         raise TransientAgentError("The agent's stream of tokens ended without its done event.")
     stream = Stream(tally, fields)
     for event in reply:
-        if _kind(event) == "done" and isinstance(event.get("full_text"), str):
+        if at(event, "type") == "done" and isinstance(event.get("full_text"), str):
             event = {"result": event["full_text"]}
         stream.add(_without_ids(event, fields))
     return require_answer(stream.answer())
@@ -90,19 +89,14 @@ def _as_events(body: bytes) -> bytes:
     return b"".join(b"data: %b\n\n" % line for line in lines)
 
 
-def _kind(event: Any) -> Any:
-    return event.get("type") if isinstance(event, dict) else None
-
-
 def _without_ids(value: Any, fields: Collection[str]) -> Any:
     if not isinstance(value, dict):
         return value
     return {key: item for key, item in value.items() if key in fields or key not in _IDS}
 
 
-def _only_accepted() -> TerminalAgentError:
-    return TerminalAgentError(
+def _only_accepted() -> Exception:
+    return unusable(
         "The agent accepted the request and is still working, but Invocations has no standard way to collect "
-        "a result. Have it answer in its reply, or serve the Responses protocol.",
-        reached=Reached.YES,
+        "a result. Have it answer in its reply, or serve the Responses protocol."
     )

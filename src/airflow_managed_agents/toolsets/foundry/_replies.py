@@ -3,18 +3,21 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from airflow_managed_agents.exceptions import (
     AgentFailed,
     AgentRejected,
-    Reached,
-    TerminalAgentError,
     TransientAgentError,
 )
 from airflow_managed_agents.toolsets._http.wire import server_events
-
-Json = dict[str, Any]
+from airflow_managed_agents.toolsets._replies.shapes import (
+    Json,
+    as_count,
+    as_object,
+    as_objects,
+    at,
+)
+from airflow_managed_agents.toolsets._replies.signals import unusable
 
 _CLOSING_EVENTS = ("response.completed", "response.failed", "response.incomplete")
 _REJECTIONS = {
@@ -25,7 +28,7 @@ _REJECTIONS = {
 }
 # Agent frameworks pass their model's throttle on as a server_error, with its text.
 _THROTTLE = re.compile(r"rate.?limit|too many requests|(code|status|HTTP)\W+429\b", re.IGNORECASE)
-# Each is run by the caller, unless the agent ran it itself and added an item with the result.
+# Items that ask the caller to run a tool, unless a later item holds the result because the agent ran it itself.
 _TOOL_CALLS = (
     "function_call",
     "custom_tool_call",
@@ -46,7 +49,7 @@ def read_response(content_type: str, chunks: Iterable[bytes]) -> Json:
         if kind == "error":
             raise _failure(fields.get("error") or fields)
         if kind in _CLOSING_EVENTS:
-            return _object(fields.get("response"))
+            return as_object(fields.get("response"))
     raise TransientAgentError("The reply's stream ended before the response did.")
 
 
@@ -63,26 +66,23 @@ def read_id(response: Json) -> str:
 
 def read_usage(response: Json) -> tuple[int, int]:
     """Return the input and output tokens, or zeros where the agent reported none."""
-    usage = _object(response.get("usage"))
-    sent, received = (usage.get(name) for name in ("input_tokens", "output_tokens"))
-    return _count(sent), _count(received)
+    return as_count(at(response, "usage", "input_tokens")), as_count(at(response, "usage", "output_tokens"))
 
 
 def read_answer(response: Json) -> str:
     """Return a finished response's text, followed by its sources, or raise why it has no answer."""
-    status, items = response.get("status"), _objects(response.get("output"))
+    status, items = response.get("status"), as_objects(response.get("output"))
     if status == "failed" or response.get("error"):
         raise _failure(response.get("error"))
     if status == "cancelled":
         raise TransientAgentError("The response was cancelled before it finished.")
-    reason = _text(_object(response.get("incomplete_details")).get("reason"))
+    reason = _text(at(response, "incomplete_details", "reason"))
     if status == "incomplete" and reason in _REJECTIONS:
         raise AgentRejected(f"{_REJECTIONS[reason]}: the response was cut short ({reason}).")
     if (wanted := _waits_for(items)) or status == "requires_action":
-        raise TerminalAgentError(
+        raise unusable(
             f"The agent waits for its caller to {wanted or 'act'}, which a task cannot do. Have the agent "
-            "run its tools itself, with no approval or sign-in.",
-            reached=Reached.YES,
+            "run its tools itself, with no approval or sign-in."
         )
     if status == "incomplete":
         raise AgentFailed(f"other: the response is incomplete ({reason or 'no reason was given'}).")
@@ -93,7 +93,7 @@ def read_answer(response: Json) -> str:
 
 def _completed_answer(items: list[Json]) -> str:
     messages = list(filter(_is_answer, items))
-    parts = [part for message in messages for part in _objects(message.get("content"))]
+    parts = [part for message in messages for part in as_objects(message.get("content"))]
     if refusal := next((part for part in parts if part.get("type") == "refusal"), None):
         raise AgentRejected(f"content_filter: {_text(refusal.get('refusal')) or 'the agent refused.'}")
     if messages and messages[-1].get("status") == "incomplete":
@@ -107,7 +107,7 @@ def _completed_answer(items: list[Json]) -> str:
     pieces += filter(str.strip, map(_message_text, messages))
     if not pieces:
         raise AgentFailed("other: the response completed with no answer. The cause is in the agent's logs.")
-    sources = dict.fromkeys(_source(note) for part in parts for note in _objects(part.get("annotations")))
+    sources = dict.fromkeys(_source(note) for part in parts for note in as_objects(part.get("annotations")))
     if lines := [f"- {source}" for source in sources if source]:
         pieces.append("\n".join(["Sources:", *lines]))
     return "\n\n".join(pieces)
@@ -122,7 +122,7 @@ def _is_answer(item: Json) -> bool:
 
 
 def _message_text(message: Json) -> str:
-    parts = _objects(message.get("content"))
+    parts = as_objects(message.get("content"))
     return "".join(_text(part.get("text")) for part in parts if part.get("type") in ("output_text", "text"))
 
 
@@ -163,7 +163,7 @@ def _failure(error: object) -> Exception:
     if _THROTTLE.search(said):
         return TransientAgentError(f"The agent's model is throttled: {said}")
     if code == "data_residency_mismatch":
-        return TerminalAgentError(f"{said} Use a model deployed in the project's region.", reached=Reached.YES)
+        return unusable(f"{said} Use a model deployed in the project's region.")
     return AgentFailed(f"crashed: {said}")
 
 
@@ -181,24 +181,11 @@ def _parse(body: bytes | str) -> Json:
     return parsed
 
 
-def _unreadable(why: str) -> TerminalAgentError:
-    return TerminalAgentError(
-        f"The reply does not follow the Responses protocol: {why}. Check the project endpoint and protocol.",
-        reached=Reached.YES,
+def _unreadable(why: str) -> Exception:
+    return unusable(
+        f"The reply does not follow the Responses protocol: {why}. Check the project endpoint and protocol."
     )
-
-
-def _object(value: object) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def _objects(value: object) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def _text(value: object) -> str:
     return value if isinstance(value, str) else ""
-
-
-def _count(value: object) -> int:
-    return max(value, 0) if type(value) is int else 0

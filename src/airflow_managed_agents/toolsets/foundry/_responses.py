@@ -9,17 +9,13 @@ from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentErr
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
+from airflow_managed_agents.toolsets._replies.shapes import (
+    Json,
+)
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
-from airflow_managed_agents.toolsets.foundry._replies import (
-    Json,
-    is_running,
-    read_answer,
-    read_id,
-    read_response,
-    read_usage,
-)
+from airflow_managed_agents.toolsets.foundry._replies import is_running, read_answer, read_id, read_response, read_usage
 
 if TYPE_CHECKING:
     from airflow_managed_agents.toolsets.foundry._client import FoundryClient
@@ -30,7 +26,7 @@ _PATH = "openai/responses"
 _PACE = Pace(shortest_pause=0.2, longest_pause=5.0, patience=120.0, growth=1.5)
 
 
-async def run(client: "FoundryClient", call: AgentCall, *, background: bool, silence: float | None) -> str:
+async def run_response(client: "FoundryClient", call: AgentCall, *, background: bool, silence: float | None) -> str:
     """Start a response and return its answer."""
     response = await in_thread(_start, client, call, background, silence)
     if is_running(response):
@@ -46,7 +42,7 @@ async def run(client: "FoundryClient", call: AgentCall, *, background: bool, sil
     return _answer(response, call)
 
 
-async def collect(client: "FoundryClient", call: AgentCall, run_id: str) -> str:
+async def collect_response(client: "FoundryClient", call: AgentCall, run_id: str) -> str:
     """Return the answer of a response that an earlier try started."""
     response = await _wait(client, call, run_id, is_new=False)
     _count_tokens(response, call)
@@ -55,7 +51,7 @@ async def collect(client: "FoundryClient", call: AgentCall, run_id: str) -> str:
     return _answer(response, call)
 
 
-def cancel(client: "FoundryClient", run_id: str) -> None:
+def cancel_response(client: "FoundryClient", run_id: str) -> None:
     """Blocking. Foundry refuses to cancel a response that has completed, and that is raised."""
     with client.open("POST", f"{_PATH}/{run_id}/cancel", AgentCall(), silence=CONNECT_SECONDS):
         pass
@@ -117,7 +113,7 @@ def _fetch(client: "FoundryClient", call: AgentCall, run_id: str) -> Json:
 
 def _cancel_orphan(client: "FoundryClient", run_id: str) -> None:
     try:
-        cancel(client, run_id)
+        cancel_response(client, run_id)
     except Exception as error:
         log.warning("Could not cancel response %s: %r", run_id, error)
 
@@ -131,7 +127,7 @@ def _count_tokens(response: Json, call: AgentCall) -> None:
 def _answer(response: Json, call: AgentCall) -> str:
     answer = read_answer(response)
     if call.in_conversation:
-        # The first field carries the history. Without the second, each turn would get a new sandbox.
+        # previous_response_id carries the history. Without agent_session_id, each turn would get a new sandbox.
         next_turn = {"previous_response_id": read_id(response)}
         if isinstance(session_id := response.get("agent_session_id"), str):
             next_turn["agent_session_id"] = session_id

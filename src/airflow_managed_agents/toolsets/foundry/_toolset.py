@@ -4,16 +4,15 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._http.wire import silence_limit
 from airflow_managed_agents.toolsets._replies.callables import check_callables, write_payload
+from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
-from airflow_managed_agents.toolsets.failures import Failure
-from airflow_managed_agents.toolsets.foundry import _responses
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
 from airflow_managed_agents.toolsets.foundry._invocations import read_invocation
+from airflow_managed_agents.toolsets.foundry._responses import cancel_response, collect_response, run_response
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:
@@ -49,6 +48,8 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
     """
 
     extra = "azure"
+    conn_name_attr = "azure_ai_agents_conn_id"
+    _classify = staticmethod(classify_sdk_error)
     default_timeout = _PLAIN_REQUEST_SECONDS
     holds_conversations = True
     agent_template_fields: Sequence[str] = (
@@ -100,19 +101,12 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
         self.conversation_lifetime = _CONVERSATION_SECONDS[protocol]
 
     @property
-    def conn_id(self) -> str | None:
-        return self.azure_ai_agents_conn_id
-
-    @property
     def agent_ref(self) -> ManagedAgentRef:
         # A recorded run or conversation means nothing in another project or protocol, or to another user.
         name = f"{(self.endpoint or self.conn_id or '').rstrip('/')}/agents/{self.agent_name}/{self.protocol}"
         if self.user_isolation_key is not None:
             name += f"#{hashlib.sha256(str(self.user_isolation_key).encode()).hexdigest()[:12]}"
         return ManagedAgentRef("azure.foundry", name)
-
-    def classify(self, error: BaseException) -> Failure:
-        return classify_sdk_error(error) or super().classify(error)
 
     def _connect(self) -> "FoundryClient":
         from airflow_managed_agents.toolsets.foundry._client import FoundryClient
@@ -132,30 +126,28 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
         background = self.background
         if background is None:
             background = call.durable or self.timeout is None or self.timeout > _PLAIN_REQUEST_SECONDS
-        return await _responses.run(client, call, background=background, silence=silence)
+        return await run_response(client, call, background=background, silence=silence)
 
     async def _collect(self, client: "FoundryClient", call: AgentCall, run_id: str) -> Any:
-        return await _responses.collect(client, call, run_id)
+        return await collect_response(client, call, run_id)
 
     async def _stop(self, client: "FoundryClient", run_id: str) -> None:
-        await in_thread(_responses.cancel, client, run_id)
+        await in_thread(cancel_response, client, run_id)
 
     def _invoke(self, client: "FoundryClient", call: AgentCall, silence: float | None) -> Any:
         session_id = call.handle if call.in_conversation else None
         payload = write_payload(call, self.build_payload, "message")
         with client.open("POST", "invocations", call, silence=silence, body=payload, session_id=session_id) as reply:
             body = b"".join(reply.chunks)
-        fields = self._output.schema.get("properties", ()) if self._output else ()
         answer = read_invocation(
-            reply.status, reply.content_type, body, call, read_answer=self.read_answer, fields=fields
+            reply.status, reply.content_type, body, call, read_answer=self.read_answer, fields=self._output_fields
         )
         if call.in_conversation:
             served_in = reply.session_id or session_id
             if served_in is None or session_id not in (None, served_in):
-                raise TerminalAgentError(
+                raise unusable(
                     "The reply names no session, or not this conversation's, so turns would be lost. "
-                    "Have the agent return the x-agent-session-id header, as Azure's server library does.",
-                    reached=Reached.YES,
+                    "Have the agent return the x-agent-session-id header, as Azure's server library does."
                 )
             call.handle = served_in
         return answer

@@ -5,19 +5,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from airflow_managed_agents.exceptions import (
-    AgentFailed,
-    AgentRejected,
-    Reached,
-    TerminalAgentError,
-    TransientAgentError,
-)
+from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._http.stages import Stage
 from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.common_ai import mask_secrets
-from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type, read_retry_after
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
-#: A note on an error, which tells ``classify_vertex`` that the prompt had not gone out yet.
-OPENING_SESSION = "This happened while opening a session. The prompt was not sent."
+OPENING_SESSION = Stage("This happened while opening a session. The prompt was not sent.", Reached.NO)
 
 _FILTERED = re.compile(r"(IMAGE_)?(SAFETY|PROHIBITED_CONTENT|RECITATION)|BLOCKLIST|SPII|MODEL_ARMOR|JAILBREAK")
 _TOO_LONG = re.compile(r"^MAX_TOKENS:|input token count .{0,40}exceeds|ContextWindowExceeded")
@@ -89,15 +83,7 @@ def classify_status(status: int, message: str, headers: Mapping[str, str]) -> Fa
 
 def classify_vertex(error: BaseException) -> Failure | None:
     """Sort an error of Google's libraries or of the network. ``None`` leaves it to its type."""
-    failure = _classify(error)
-    if OPENING_SESSION in getattr(error, "__notes__", ()):
-        failure = failure or classify_by_type(error)
-        return replace(failure, reached=Reached.NO, agent_failed=False)
-    return failure
-
-
-def _classify(error: BaseException) -> Failure | None:
-    if isinstance(error, AgentRejected | AgentFailed | TerminalAgentError | TransientAgentError):
+    if hasattr(error, "reached"):  # This provider's own errors have been sorted already, whatever caused them.
         return None
     try:
         from google.api_core.exceptions import GoogleAPICallError

@@ -1,14 +1,17 @@
 """What Agent Engine's replies mean. Nothing here does I/O of its own."""
 
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from airflow_managed_agents.exceptions import AgentFailed, Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._replies.reader import require_answer
+from airflow_managed_agents.toolsets._replies.shapes import Json, as_count, as_object, as_objects, at, load_json
+from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.vertex._errors import error_in_reply
 
 _ASKS_A_PERSON = ("adk_request_credential", "adk_request_confirmation", "adk_request_input")
+_NO_ANSWER = "the agent finished with no final answer."
 _SSE_FIELDS = (b":", b"event:", b"id:", b"retry:")
 
 
@@ -16,16 +19,16 @@ def read_output(chunks: Iterable[bytes]) -> Any:
     """Return the answer in a ``:query`` reply."""
     reply = _parse(b"".join(chunks), may_be_cut=True)
     output = reply.get("output")
-    if error := _reported_error(reply) or _reported_error({"error": _object(output).get("error")}):
+    if error := _reported_error(reply) or _reported_error({"error": at(output, "error")}):
         raise error
     if isinstance(output, dict) and isinstance(output.get("output", 0), str | None):
         output = output["output"]  # LangChain's envelope, which also repeats the input.
-    return _not_empty(output)
+    return require_answer(output, _NO_ANSWER)
 
 
 def read_session(chunks: Iterable[bytes]) -> str:
     """Return the id in the reply to ``async_create_session``."""
-    session_id = _object(_parse(b"".join(chunks), may_be_cut=True).get("output")).get("id")
+    session_id = at(_parse(b"".join(chunks), may_be_cut=True), "output", "id")
     if not (isinstance(session_id, str) and session_id):
         raise TerminalAgentError("async_create_session returned no session id. Is this an ADK agent?")
     return session_id
@@ -66,15 +69,15 @@ class _Run:
         if event.get("partial"):
             self.finished = False
             return
-        usage = _object(event.get("usage_metadata"))
+        usage = as_object(event.get("usage_metadata"))
         self.call.input_tokens += _count(usage, "prompt_token_count", "tool_use_prompt_token_count")
         self.call.output_tokens += _count(usage, "candidates_token_count", "thoughts_token_count")
 
-        parts = _objects(_object(event.get("content")).get("parts"))
-        calls = _objects([part.get("function_call") for part in parts])
-        results = _objects([part.get("function_response") for part in parts])
+        parts = as_objects(at(event, "content", "parts"))
+        calls = as_objects([part.get("function_call") for part in parts])
+        results = as_objects([part.get("function_response") for part in parts])
         text = "".join(p["text"] for p in parts if isinstance(p.get("text"), str) and not p.get("thought"))
-        actions = _object(event.get("actions"))
+        actions = as_object(event.get("actions"))
         if calls or (parts and parts[-1].keys() & {"executable_code", "code_execution_result"}):
             self.finished = False
             if isinstance(ids := event.get("long_running_tool_ids"), list):
@@ -84,7 +87,7 @@ class _Run:
             # A tool's result stands as the answer, unless the tool only ended a loop of agents.
             if self.finished and not actions.get("escalate"):
                 result = results[-1].get("response")
-                self.answer = _object(result)["result"] if _object(result).keys() == {"result"} else result
+                self.answer = as_object(result)["result"] if as_object(result).keys() == {"result"} else result
         elif event.get("output") is not None:
             self.answer, self.finished = event["output"], True
         elif text.strip() and event.get("author") != "user":
@@ -98,17 +101,16 @@ class _Run:
         if self.error:
             raise self.error
         if self.awaited and (not self.finished or any(name in _ASKS_A_PERSON for name in self.awaited)):
-            raise TerminalAgentError(
+            raise unusable(
                 f"The agent waits for its caller to answer {', '.join(self.awaited)}, which a task cannot do. "
-                "Deploy it without tools that need a confirmation, a sign-in or a later result.",
-                reached=Reached.YES,
+                "Deploy it without tools that need a confirmation, a sign-in or a later result."
             )
         if not self.finished:
             raise TransientAgentError(
                 "The agent's stream ended with no final answer. Its logs in Cloud Logging may say why."
             )
         self.call.warnings += [f"The long-running tool {name} may not have finished." for name in self.awaited]
-        return _not_empty(self.answer)
+        return require_answer(self.answer, _NO_ANSWER)
 
 
 def _events(chunks: Iterable[bytes]) -> Iterator[dict[str, Any]]:
@@ -130,23 +132,16 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
 
 
 def _parse(text: bytes, *, may_be_cut: bool) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        if may_be_cut and text.lstrip()[:1] in (b"{", b""):
-            raise TransientAgentError("The reply was cut off, with no final answer.") from None
-        value = None
-    if not isinstance(value, dict):
-        raise TerminalAgentError(
-            "The reply is not made of JSON objects. Check adk, class_method and api_endpoint.",
-            reached=Reached.YES,
-        )
-    return value
+    if isinstance(value := load_json(text), dict):
+        return value
+    if may_be_cut and text.lstrip()[:1] in (b"{", b""):
+        raise TransientAgentError("The reply was cut off, with no final answer.")
+    raise unusable("The reply is not made of JSON objects. Check adk, class_method and api_endpoint.")
 
 
 def _reported_error(event: dict[str, Any]) -> Exception | None:
     if error := event.get("error"):
-        details = _object(error)
+        details = as_object(error)
         return error_in_reply(details.get("status") or details.get("code"), details.get("message") or error)
     code = event.get("error_code") or event.get("errorCode")
     if code in ("OK", "0", "STOP"):
@@ -160,27 +155,13 @@ def _reported_error(event: dict[str, Any]) -> Exception | None:
 
 
 def _sources(event: dict[str, Any]) -> str:
-    chunks = _objects(_object(event.get("grounding_metadata")).get("grounding_chunks"))
-    cited = _objects([source for chunk in chunks for source in chunk.values()])
-    cited += _objects(_object(event.get("citation_metadata")).get("citations"))
+    chunks = as_objects(at(event, "grounding_metadata", "grounding_chunks"))
+    cited = as_objects([source for chunk in chunks for source in chunk.values()])
+    cited += as_objects(at(event, "citation_metadata", "citations"))
     names = (" ".join(str(source[key]) for key in ("title", "uri") if source.get(key)) for source in cited)
     lines = [f"- {name}" for name in dict.fromkeys(names) if name]
     return "\n".join(["\n\nSources:", *lines]) if lines else ""
 
 
-def _not_empty(answer: Any) -> Any:
-    if answer is None or (isinstance(answer, str) and not answer.strip()):
-        raise AgentFailed("other: the agent finished with no final answer.")
-    return answer
-
-
-def _count(usage: dict[str, Any], *keys: str) -> int:
-    return sum(count for key in keys if isinstance(count := usage.get(key), int) and count > 0)
-
-
-def _object(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _objects(value: Any) -> list[dict[str, Any]]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+def _count(usage: Json, *keys: str) -> int:
+    return sum(as_count(usage.get(key)) for key in keys)

@@ -7,7 +7,6 @@ from urllib.parse import urlencode
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
-from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 from airflow_managed_agents.toolsets.vertex._errors import OPENING_SESSION, classify_vertex
 from airflow_managed_agents.toolsets.vertex._replies import read_events, read_output, read_session
@@ -36,6 +35,8 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
     """
 
     extra = "google"
+    conn_name_attr = "gcp_conn_id"
+    _classify = staticmethod(classify_vertex)
     default_timeout = 600.0
     agent_template_fields: Sequence[str] = (
         "project_id",
@@ -77,18 +78,11 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
         self.impersonation_chain = impersonation_chain
 
     @property
-    def conn_id(self) -> str | None:
-        return self.gcp_conn_id
-
-    @property
     def agent_ref(self) -> ManagedAgentRef:
         name = f"projects/{self.project_id}/locations/{self.location}/reasoningEngines/{self.agent_engine_id}"
         # Another method gives other answers, and another user has other sessions.
         chosen = {key: value for key in ("class_method", "user_id") if (value := getattr(self, key))}
         return ManagedAgentRef("gcp.vertex_agent_engine", f"{name}?{urlencode(chosen)}".rstrip("?"))
-
-    def classify(self, error: BaseException) -> Failure:
-        return classify_vertex(error) or super().classify(error)
 
     def _connect(self) -> "EngineClient":
         from airflow_managed_agents.toolsets.vertex._client import EngineClient, engine_url, load_credentials
@@ -114,10 +108,6 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
             return read_events(reply, call)
 
     def _open_session(self, client: "EngineClient", user: dict[str, str], call: AgentCall) -> str:
-        # A query without a session opens one too, but its events never say which.
-        try:
-            with client.post("query", "async_create_session", user, call) as reply:
-                return read_session(reply)
-        except Exception as error:
-            error.add_note(OPENING_SESSION)
-            raise
+        # A query without a session opens one too, but its events never give the id that the next turn needs.
+        with OPENING_SESSION, client.post("query", "async_create_session", user, call) as reply:
+            return read_session(reply)

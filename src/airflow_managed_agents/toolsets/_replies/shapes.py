@@ -1,0 +1,37 @@
+"""Reading JSON whose shape cannot be trusted. A value of the wrong type counts as an empty one."""
+
+import json
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def load_json(text: str | bytes) -> Any:
+    """Return the value, or ``None`` if the text is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def at(value: Any, *path: str) -> Any:
+    """Return what lies under these keys of nested objects, or ``None``."""
+    for key in path:
+        value = as_object(value).get(key)
+    return value
+
+
+def as_object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def as_objects(value: object) -> list[Json]:
+    return [item for item in as_list(value) if isinstance(item, dict)]
+
+
+def as_count(value: object) -> int:
+    return max(value, 0) if type(value) is int else 0
