@@ -2,9 +2,9 @@
 
 import keyword
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from inspect import iscoroutinefunction
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.toolsets import AbstractToolset
@@ -15,10 +15,16 @@ from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
 
 __all__ = ["WorkflowTool"]
 
+T = TypeVar("T")
 ResourceLimits = Mapping[str, float] | Literal["unlimited"] | None
 
 EXCEPTION_NAMES = ("AgentRejected", "AgentFailed")
 _DEFAULT_LIMITS = {"max_memory": 256 * 2**20, "max_duration_secs": 60.0}
+
+
+def picked(kind: type[T], arguments: Mapping[str, Any]) -> T:
+    """Build a dataclass of options from those of a constructor's ``arguments`` that are its fields."""
+    return kind(**{field.name: arguments[field.name] for field in fields(kind) if field.name in arguments})  # type: ignore[arg-type]
 
 
 def check_name(name: object, what: str, fix: str) -> None:

@@ -11,7 +11,7 @@ from pydantic_ai.usage import UsageLimits
 
 from airflow_managed_agents.authoring.settings import MAX_CALLS, Settings
 from airflow_managed_agents.exceptions import WorkflowError
-from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries
+from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries, picked
 from airflow_managed_agents.replay.events import Observer
 from airflow_managed_agents.toolsets.common_ai import AirflowToolset
 from airflow_managed_agents.toolsets.leaves import leaves, template_fields, with_templates
@@ -68,25 +68,7 @@ class WorkflowToolset(AirflowToolset):
         on_event: Observer | None = None,
         resource_limits: ResourceLimits = None,
     ) -> None:
-        self._settings = Settings(
-            tool_name=tool_name,
-            max_retries=max_retries,
-            defer_loading=defer_loading,
-            forward_usage=forward_usage,
-            inherit_model=inherit_model,
-            sub_agent_usage_limits=sub_agent_usage_limits,
-            inline_agents=inline_agents,
-            background=background,
-        )
-        self._options = Options(
-            max_calls=max_calls,
-            max_concurrency=max_concurrency,
-            max_tokens=max_tokens,
-            throttle_wait=throttle_wait,
-            max_failures=max_failures,
-            on_event=on_event,
-            resource_limits=resource_limits,
-        )
+        self._settings, self._options = picked(Settings, locals()), picked(Options, locals())
         self._entries = refuse_nesting(as_entries(toolsets))
         # Shared with the copy that an operator renders, and with every run.
         self._revealed: list[WorkflowTool] = []

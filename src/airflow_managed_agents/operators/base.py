@@ -11,7 +11,7 @@ from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_managed_agents.exceptions import WorkflowError
-from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries
+from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries, picked
 from airflow_managed_agents.replay.events import Observer, OnClear
 from airflow_managed_agents.threads import BlockingRunner
 from airflow_managed_agents.toolsets import leaves
@@ -109,7 +109,7 @@ class BaseWorkflowOperator(BaseOperator):
         return as_entries(self.toolsets, durable=self.durable)
 
     def _options(self) -> Options:
-        return Options(**{name: getattr(self, name) for name in Options.__dataclass_fields__})
+        return picked(Options, vars(self))
 
     def _run_blocking(self, main: Coroutine[Any, Any, Any]) -> Any:
         """Run a workflow to its end, and turn an error that no retry can mend into Airflow's own."""

@@ -16,6 +16,7 @@ from airflow_managed_agents.authoring.settings import MAX_CALLS, Settings
 from airflow_managed_agents.authoring.toolset import refuse_nesting
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
+from airflow_managed_agents.options import picked
 from airflow_managed_agents.toolsets.common_ai import coerce_usage_limits, mask_secrets
 
 if TYPE_CHECKING:
@@ -101,15 +102,7 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
         self.usage_limits = usage_limits
         self.require_approval = require_approval
         self.approval_timeout = approval_timeout
-        self._settings = Settings(
-            tool_name=tool_name,
-            max_retries=max_retries,
-            forward_usage=forward_usage,
-            inherit_model=inherit_model,
-            sub_agent_usage_limits=sub_agent_usage_limits,
-            inline_agents=inline_agents,
-            background=background,
-        )
+        self._settings = picked(Settings, locals())
         refuse_nesting(self._entries())
 
     def execute(self, context: Context) -> Any:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Coroutine, Mapping
 from typing import Any, Protocol
 
-from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, as_entries
+from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, as_entries, picked
 from airflow_managed_agents.replay.events import Observer
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.threads import BlockingRunner
@@ -54,15 +54,7 @@ class Workflow:
     ) -> None:
         self._script = Script.load(script, script_file)
         self._entries = as_entries(toolsets)
-        self._options = Options(
-            max_calls=max_calls,
-            max_concurrency=max_concurrency,
-            max_tokens=max_tokens,
-            throttle_wait=throttle_wait,
-            max_failures=max_failures,
-            on_event=on_event,
-            resource_limits=resource_limits,
-        )
+        self._options = picked(Options, locals())
 
     async def run(self, inputs: Mapping[str, Any] | None = None) -> Any:
         """Run the script with each key of ``inputs`` as a variable, and return its value as JSON data."""
