@@ -12,7 +12,7 @@ from airflow_managed_agents.cli.checker import check_file
 from airflow_managed_agents.testing import FakeAgent
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 SAMPLES = {
     f"{page.relative_to(ROOT)}:{number}": code
     for page in PAGES
