@@ -14,9 +14,10 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
+from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket
 from airflow_managed_agents.toolsets.foundry._errors import classify_status
-from airflow_managed_agents.toolsets.foundry._replies import read_answer, read_id, read_response, read_usage
+from airflow_managed_agents.toolsets.foundry._replies import add_tokens, read_answer, read_id, read_response
 
 OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 CALL = {"type": "function_call", "name": "look_up", "call_id": "c1"}
@@ -142,7 +143,8 @@ responses = shaped(
 
 @given(responses)
 def test_odd_json_gives_an_answer_or_one_of_our_errors(response):
-    assert all(type(count) is int and count >= 0 for count in read_usage(response))
+    add_tokens(response, call := AgentCall())
+    assert all(type(count) is int and count >= 0 for count in (call.input_tokens, call.output_tokens))
     with suppress(*OURS):
         assert read_answer(response).strip()
         assert response["status"] == "completed"

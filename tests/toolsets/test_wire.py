@@ -27,25 +27,25 @@ def test_events_survive_any_line_ending_and_chunking(newline, size):
 )
 def test_any_text_comes_back_as_sent(texts, newline, size):
     stream = "".join(f"data: {text}{newline * 2}" for text in texts).encode()
-    assert [event.data for event in server_events(pieces(stream, size))] == texts
+    assert [data for _, data in server_events(pieces(stream, size))] == texts
 
 
 def test_event_of_32_mb_in_small_chunks():
     text = "é" * (MAX_ANSWER_BYTES // 2)
-    (event,) = server_events(pieces(f"data: {text}\n\n".encode(), 1024))
-    assert event.data == text
+    ((_, data),) = server_events(pieces(f"data: {text}\n\n".encode(), 1024))
+    assert data == text
 
 
 def test_stream_cut_inside_a_line_fails_without_yielding_the_fragment():
     events = server_events([b"data: 1\n\ndata: 4", b""])
-    assert next(events).data == "1"
+    assert next(events) == ("message", "1")
     with pytest.raises(TransientAgentError, match="middle of an event"):
         next(events)
 
 
 def test_event_is_delivered_before_the_next_chunk_is_asked_for():
     chunks = iter([b"data: 1\r\n\r\n", b"data: 2\r\n\r\n"])
-    assert next(server_events(chunks)).data == "1"
+    assert next(server_events(chunks)) == ("message", "1")
     assert list(chunks) == [b"data: 2\r\n\r\n"]
 
 

@@ -82,15 +82,10 @@ async def _check_lone_script(script: Script, tools: Collection[str], inputs: Col
             yield Problem(script.filename, 1, message, is_error=False)
     async with AsyncExitStack() as resources:
         catalog = Catalog(resources, durable=False, context=None)
-        await catalog.add(WorkflowTool(_AnyAgent(name)) for name in tools)
+        # Only the name of each agent is known, so it may hold conversations.
+        await catalog.add(WorkflowTool(FakeAgent(name, conversations=True)) for name in tools)
         async for problem in _check_script(script, catalog, inputs):
             yield problem
-
-
-class _AnyAgent(FakeAgent):
-    """Stands for an agent of which only the name is known."""
-
-    holds_conversations = True
 
 
 def _undefined_names(script: Script) -> set[str]:
@@ -148,14 +143,10 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         if found := _script_of(path, task, catalog):
             script, inputs = found
             async for in_script in _check_script(script, catalog, inputs):
-                located = in_script.file != "script"
-                yield (
-                    in_script
-                    if located
-                    else about_task(
-                        f"line {in_script.line} of its script: {in_script.message}", is_error=in_script.is_error
-                    )
-                )
+                if in_script.file == "script":
+                    message = f"line {in_script.line} of its script: {in_script.message}"
+                    in_script = about_task(message, is_error=in_script.is_error)
+                yield in_script
 
 
 def _script_of(path: Path, task: Task, catalog: Catalog) -> tuple[Script, Collection[str]] | None:

@@ -11,6 +11,7 @@ import httpx
 from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.text import one_line
+from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
 
 _PAGE = 100
 _TIMEOUT = httpx.Timeout(60, connect=10)
@@ -64,7 +65,7 @@ class RemoteTask:
         self._request("DELETE", f"/state-store/{_segment(key)}", {"map_index": self.key.map_index})
 
     def _get(self, path: str, query: dict[str, int], *fields: str) -> dict[str, Any]:
-        body = _json_object(self._request("GET", path, query))
+        body = as_object(load_json(self._request("GET", path, query).content))
         if not all(name in body for name in fields):
             raise self._not_airflow()
         return body
@@ -83,7 +84,7 @@ class RemoteTask:
 
     def _refusal(self, method: str, response: httpx.Response) -> click.ClickException:
         status, key = response.status_code, self.key
-        detail = one_line(str(_json_object(response).get("detail", response.reason_phrase)))
+        detail = one_line(str(as_object(load_json(response.content)).get("detail", response.reason_phrase)))
         if response.is_redirect:
             target = one_line(response.headers.get("location", "")).partition("/api/v2/")[0]
             text = f"{self._url} redirects to {target}, and the token is not sent on. Give the final address in --url."
@@ -116,11 +117,3 @@ class RemoteTask:
 def _segment(text: str) -> str:
     # Dots too, or a client would resolve a name such as "..".
     return quote(text, safe="", errors="replace").replace(".", "%2E")
-
-
-def _json_object(response: httpx.Response) -> dict[str, Any]:
-    try:
-        body = response.json()
-    except ValueError:
-        return {}
-    return body if isinstance(body, dict) else {}

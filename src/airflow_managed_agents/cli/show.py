@@ -1,7 +1,6 @@
 """``managed-agents show``."""
 
 import json
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -31,7 +30,9 @@ def show(task: RemoteTask, every: bool, as_json: bool) -> None:
     if view.custom_backend:
         raise Refused(CUSTOM_BACKEND)
     if as_json:
-        click.echo(json.dumps(_finite(_as_data(view, task.key)), indent=2))
+        # NaN and infinity are spelled as strings: an answer may hold them, and JSON may not.
+        data = json.loads(json.dumps(_as_data(view, task.key)), parse_constant=lambda name: str(float(name)))
+        click.echo(json.dumps(data, indent=2))
     else:
         # Whatever a line holds, no agent gets to move the cursor or start a line of its own.
         click.echo("\n".join(one_line(line, len(line)) for line in _report(view, task.key, every)))
@@ -127,12 +128,3 @@ def _as_data(view: View, key: TaskInstanceKey) -> dict[str, Any]:
         "damage": view.damage,
         "tries": tries,
     }
-
-
-def _finite(value: Any) -> Any:
-    """Spell NaN and infinity as strings: an answer may hold them, and JSON may not."""
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -24,8 +24,6 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 
-__all__ = ["Play", "Scenario", "ToolsetConformance"]
-
 
 class Scenario(Enum):
     """What the server does with every request, in the vendor's own protocol."""

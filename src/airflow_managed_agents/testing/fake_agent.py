@@ -20,8 +20,6 @@ from airflow_managed_agents.exceptions import (
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 
-__all__ = ["Fail", "FakeAgent", "FakeCall"]
-
 
 class Fail(Enum):
     """Given in place of an answer, it makes the call fail in that way."""

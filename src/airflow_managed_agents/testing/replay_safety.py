@@ -23,8 +23,6 @@ from airflow_managed_agents.text import counted, one_line
 from airflow_managed_agents.threads import BlockingRunner
 from airflow_managed_agents.workflow.api import Workflow
 
-__all__ = ["assert_replay_safe"]
-
 _MARK = (
     "Mark it replayable=True if it only reads, or at_most_once=True if it changes things. A tool that is not a "
     "managed agent is marked with WorkflowTool(tool, ...)."

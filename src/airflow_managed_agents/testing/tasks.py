@@ -19,8 +19,6 @@ from airflow_managed_agents.testing._swap import swapped
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
-__all__ = ["run_task"]
-
 
 def run_task(
     task: Any,

@@ -4,7 +4,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from airflow.sdk import Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
@@ -94,13 +94,8 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
     async def cancel(self, run_id: str) -> None:
         await self._with_client(lambda client: self._stop(client, run_id))
 
-    def __copy__(self) -> Self:
-        # Operators render templates on a copy, which may then name another connection.
-        clone = object.__new__(type(self))
-        vars(clone).update(self.__getstate__())
-        return clone
-
     def __getstate__(self) -> dict[str, Any]:
+        # Copies use this too. Operators render templates on a copy, which may then name another connection.
         return {**vars(self), "_client": None}
 
     async def _with_client(self, work: Callable[[Client], Awaitable[Any]]) -> Any:

@@ -1,13 +1,13 @@
 """
-Sorting the failures that look the same for every vendor: names, sockets, TLS and broken replies.
+Sorting the failures that look the same for every vendor: names, sockets, TLS, broken replies and plain statuses.
 
 Errors are matched by class name, so no HTTP library is imported. The verdicts hold for a client that
 resends nothing and follows no redirect, such as ``session.pooled_session``.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
 _NOT_SENT = Failure(Bucket.TRANSIENT, Reached.NO)
 _NO_REPLY = Failure(Bucket.TRANSIENT, Reached.MAYBE)
@@ -93,6 +93,18 @@ def classify_transport(error: BaseException) -> Failure | None:
                 return _BY_TEXT[name][1]
             verdict = verdict or _UNLESS_CERTAIN.get(name)
     return verdict
+
+
+def classify_http(status: int, headers: Mapping[str, str], said: str, *, advice: str) -> Failure:
+    """Sort a status that means only what HTTP says it does. ``advice`` is the message if no retry can help."""
+    if status == 429:
+        return Failure(Bucket.TRANSIENT, Reached.NO, throttled=True, retry_after=read_retry_after(headers))
+    if status in (408, 409) or status >= 500:
+        return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=read_retry_after(headers))
+    if status == 413:
+        return Failure(Bucket.REPHRASE, Reached.NO, message=f"too_long: {said}")
+    reached = Reached.NO if status >= 400 else Reached.MAYBE  # A redirect may follow a request that ran.
+    return Failure(Bucket.TERMINAL, reached, message=advice)
 
 
 def _class_names(error: BaseException) -> Iterator[str]:

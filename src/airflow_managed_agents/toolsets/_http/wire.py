@@ -1,7 +1,6 @@
 """Reading an HTTP reply's bytes, the same way for every vendor."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from sseclient import SSEClient
 
@@ -13,11 +12,6 @@ from airflow_managed_agents.toolsets.call import AgentCall
 #: the workflow's ``max_concurrency`` stays the only limit.
 POOL_SIZE = 1024
 CONNECT_SECONDS = 30.0
-
-
-class ServerEvent(NamedTuple):
-    name: str
-    data: str
 
 
 def silence_limit(timeout: float | None) -> float | None:
@@ -41,8 +35,8 @@ def watched(chunks: Iterable[bytes], call: AgentCall, limit: int = MAX_ANSWER_BY
         yield chunk
 
 
-def server_events(chunks: Iterable[bytes]) -> Iterator[ServerEvent]:
-    """Parse server-sent events as UTF-8. A stream that ends in the middle of a line is a failure."""
+def server_events(chunks: Iterable[bytes]) -> Iterator[tuple[str, str]]:
+    """Yield each server-sent event's name and data, as UTF-8. A stream that ends in mid-line is a failure."""
 
     def whole_lines() -> Iterator[bytes]:
         last = b"\n"
@@ -52,4 +46,4 @@ def server_events(chunks: Iterable[bytes]) -> Iterator[ServerEvent]:
             raise TransientAgentError("The reply's stream ended in the middle of an event.")
 
     for event in SSEClient(whole_lines()).events():
-        yield ServerEvent(event.event, event.data)
+        yield event.event, event.data

@@ -4,10 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from airflow_managed_agents.toolsets._replies.shapes import (
-    as_count,
-    at,
-)
+from airflow_managed_agents.toolsets._replies.shapes import as_count, at
 from airflow_managed_agents.toolsets._replies.signals import (
     ANSWER_KEYS,
     METADATA_KEYS,

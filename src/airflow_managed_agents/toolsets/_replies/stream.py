@@ -8,9 +8,7 @@ from typing import Any
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.toolsets._http.wire import server_events
 from airflow_managed_agents.toolsets._replies.envelopes import add_usage, is_message, message_text, unwrap
-from airflow_managed_agents.toolsets._replies.shapes import (
-    at,
-)
+from airflow_managed_agents.toolsets._replies.shapes import at
 from airflow_managed_agents.toolsets._replies.signals import (
     METADATA_KEYS,
     check_report,
@@ -27,6 +25,7 @@ _PIECE_TYPES = (None, "text_delta", *_PIECE_KEYS)
 _FINAL_KEYS = ("result", "response", "output", "answer", "completion")
 _FINAL_TYPES = (None, "final", "done", "complete", *_FINAL_KEYS)
 _STRANDS_KEYS = ("init_event_loop", "start_event_loop")
+_FRAMED = re.compile(r'(event: ?[\w.-]+\n)?data: ?["{\[]')
 _STRANDS_RESULT = re.compile(r"\{'result': AgentResult\(stop_reason='(\w+)'")
 
 
@@ -35,16 +34,12 @@ def events_in(chunks: Iterable[bytes]) -> Iterator[Any]:
     for event in _decode_events(chunks):
         empty = False
         # An agent that formats its own events has them wrapped once more by AWS's server library.
-        if isinstance(event, str) and event.endswith("\n\n") and _is_framed(event):
+        if isinstance(event, str) and event.endswith("\n\n") and _FRAMED.match(event):
             yield from _decode_events([event.encode(errors="replace")])
         else:
             yield event
     if empty:
         raise TransientAgentError("The agent's stream ended with no event.")
-
-
-def _is_framed(text: str) -> bool:
-    return re.match(r'(event: ?[\w.-]+\n)?data: ?["{\[]', text) is not None
 
 
 def _decode_events(chunks: Iterable[bytes]) -> Iterator[Any]:

@@ -1,11 +1,9 @@
 """The errors of A2A agents, sorted into buckets. Nothing here does I/O."""
 
-from collections.abc import Mapping
-
 import httpx
 
 from airflow_managed_agents.toolsets._http.stages import Stage
-from airflow_managed_agents.toolsets._http.transport import classify_transport
+from airflow_managed_agents.toolsets._http.transport import classify_http, classify_transport
 from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
@@ -30,19 +28,16 @@ def excerpt(words: object) -> str:
     return str(mask_secrets(str(words).strip()))[:2000]
 
 
-def classify_status(status: int, body: str, headers: Mapping[str, str]) -> Failure:
+def classify_response(response: httpx.Response) -> Failure:
     """Sort an HTTP error."""
-    words = f"HTTP {status}: {excerpt(body) or 'no details given'}."
-    if status == 429:
-        return Failure(Bucket.TRANSIENT, Reached.NO, throttled=True, retry_after=read_retry_after(headers))
-    if status >= 500 or status in (408, 409, 424, 425):
-        return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=read_retry_after(headers))
-    if status == 413:
-        return Failure(Bucket.REPHRASE, Reached.NO, message=f"too_long: {words}")
+    status = response.status_code
+    if status in (424, 425):
+        return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=read_retry_after(response.headers))
+    words = f"HTTP {status}: {excerpt(response.text) or 'no details given'}."
+    advice = f"{words} {_HTTP_FIXES.get(status, _CHECK_PROTOCOL)}"
     if status < 400:
-        message = f"HTTP {status}. Redirects are not followed: give the connection the agent's final URL."
-        return Failure(Bucket.TERMINAL, Reached.MAYBE, message=message)
-    return Failure(Bucket.TERMINAL, Reached.NO, message=f"{words} {_HTTP_FIXES.get(status, _CHECK_PROTOCOL)}")
+        advice = f"HTTP {status}. Redirects are not followed: give the connection the agent's final URL."
+    return classify_http(status, response.headers, words, advice=advice)
 
 
 def classify_code(code: int, words: str) -> Failure:
@@ -67,7 +62,7 @@ def classify_a2a(error: BaseException) -> Failure | None:
     http = next((e for e in (error, error.__cause__) if isinstance(e, httpx.HTTPStatusError)), None)
     code = next((code for kind, code in JSON_RPC_ERROR_CODE_MAP.items() if isinstance(error, kind)), None)
     if http and (code is None or http.response.status_code in (401, 403, 429, 502, 503, 504)):
-        return classify_status(http.response.status_code, http.response.text, http.response.headers)
+        return classify_response(http.response)
     if code is not None:
         return classify_code(code, str(error))
     if failure := classify_transport(error):

@@ -8,12 +8,7 @@ from typing import NamedTuple
 from a2a.types import Part, StreamResponse, Task, TaskArtifactUpdateEvent, TaskState, TaskStatus
 from google.protobuf.json_format import MessageToDict
 
-from airflow_managed_agents.exceptions import (
-    AgentFailed,
-    AgentRejected,
-    TerminalAgentError,
-    TransientAgentError,
-)
+from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._replies.reader import require_answer
 from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.a2a._errors import excerpt

@@ -26,6 +26,7 @@ from airflow_managed_agents.toolsets.cortex._replies import Reply, read_complain
 #: A stream carries its answer three times: as deltas, as a finished item, and in the closing event.
 _MAX_REPLY_BYTES = 4 * MAX_ANSWER_BYTES
 _CHUNK_BYTES = 2**16
+_REQUEST_ID = "X-Snowflake-Request-ID"
 _THREADS = "/api/v2/cortex/threads"
 _RUNS = "/api/v2/cortex/agent/runs"
 
@@ -58,7 +59,7 @@ class CortexClient:
     def run(self, call: AgentCall, body: dict[str, Any], reply: Reply, on_news: Callable[[], None]) -> None:
         """Start a run and fill ``reply`` until the stream ends. ``on_news`` is called after each addition."""
         with self._request(call, "POST", self._run_path, body, streamed=True) as response:
-            call.request_id = _request_id(response)
+            call.request_id = response.headers.get(_REQUEST_ID)
             _read(response, call, reply, on_news)
 
     def attach(self, call: AgentCall, run_id: str, reply: Reply, on_news: Callable[[], None]) -> None:
@@ -98,7 +99,7 @@ class CortexClient:
         end_if_abandoned(call)
         with self._session.send(request, **self._options) as response:
             if response.status_code >= 300:
-                call.request_id = call.request_id or _request_id(response)
+                call.request_id = call.request_id or response.headers.get(_REQUEST_ID)
                 said = read_complaint(_error_body(response).replace(token.secret.encode(), b"***"))
                 message = f"Snowflake answered {response.status_code}: {said}"
                 raise requests.HTTPError(message, response=response)
@@ -132,10 +133,6 @@ def _error_body(response: requests.Response) -> bytes:
         return response.raw.read(_CHUNK_BYTES, decode_content=True)
     except Exception:  # The status says enough.
         return b""
-
-
-def _request_id(response: requests.Response) -> str | None:
-    return response.headers.get("X-Snowflake-Request-ID")
 
 
 def _segment(argument: str, value: object) -> str:

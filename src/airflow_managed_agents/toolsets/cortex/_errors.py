@@ -1,10 +1,8 @@
 """What Snowflake's HTTP errors mean. Nothing here does I/O."""
 
-from collections.abc import Mapping
-
 from airflow_managed_agents.toolsets._http.stages import Stage
-from airflow_managed_agents.toolsets._http.transport import classify_transport
-from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, classify_by_type, read_retry_after
+from airflow_managed_agents.toolsets._http.transport import classify_http, classify_transport
+from airflow_managed_agents.toolsets.failures import Failure, Reached, classify_by_type
 
 #: The requests for a token and for a thread.
 BEFORE_THE_RUN = Stage("This happened before the prompt was sent.", Reached.NO)
@@ -17,6 +15,7 @@ _FIXES = {
     403: "Grant the user's default role SNOWFLAKE.CORTEX_AGENT_USER, and USAGE on the agent and its tools.",
     404: "Check the account, database, schema and agent_name, and that the user's default role may use them.",
 }
+_OTHER_FIX = "Check the connection's account and host."
 
 
 def status_of(error: BaseException) -> int | None:
@@ -30,17 +29,6 @@ def classify_error(error: BaseException) -> Failure:
     if hasattr(error, "reached"):  # This provider's own errors have been sorted already, whatever caused them.
         return classify_by_type(error)
     if status := status_of(error):
-        return _classify_status(status, str(error), error.response.headers)  # type: ignore[attr-defined]
+        advice = f"{str(error).rstrip('.')}. {_FIXES.get(status, _OTHER_FIX)}"
+        return classify_http(status, error.response.headers, str(error), advice=advice)  # type: ignore[attr-defined]
     return classify_transport(error) or classify_by_type(error)
-
-
-def _classify_status(status: int, said: str, headers: Mapping[str, str]) -> Failure:
-    if status == 429:
-        return Failure(Bucket.TRANSIENT, Reached.NO, throttled=True, retry_after=read_retry_after(headers))
-    if status in (408, 409) or status >= 500:
-        return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=read_retry_after(headers))
-    if status == 413:
-        return Failure(Bucket.REPHRASE, Reached.NO, message=f"too_long: {said}")
-    fix = _FIXES.get(status, "Check the connection's account and host.")
-    reached = Reached.NO if status >= 400 else Reached.MAYBE  # A redirect may follow a request that ran.
-    return Failure(Bucket.TERMINAL, reached, message=f"{said.rstrip('.')}. {fix}")

@@ -4,12 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_managed_agents.exceptions import (
-    AgentFailed,
-    AgentRejected,
-    TerminalAgentError,
-    TransientAgentError,
-)
+from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._replies.shapes import as_count, as_list, as_object, as_objects, at, load_json
 from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.cortex._text import write_answer

@@ -8,10 +8,7 @@ document or a row can pass for the JSON that an ``output_type`` asks for.
 from itertools import groupby
 from typing import Any
 
-from airflow_managed_agents.toolsets._replies.shapes import (
-    as_list,
-    as_object,
-)
+from airflow_managed_agents.toolsets._replies.shapes import as_list, as_object
 from airflow_managed_agents.toolsets._replies.signals import unusable
 
 _CELL_ESCAPES = str.maketrans({"\\": "\\\\", "|": "\\|", "\n": "\\n", "\r": "\\r"})

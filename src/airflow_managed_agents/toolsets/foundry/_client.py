@@ -47,17 +47,11 @@ class FoundryClient:
     """Thread-safe. Both protocols go through the project client's pipeline, so they fail the same way."""
 
     def __init__(
-        self,
-        *,
-        agent_name: str,
-        conn_id: str | None,
-        endpoint: str | None,
-        api_version: str,
-        user_isolation_key: str | None,
+        self, agent_name: str, conn_id: str | None, endpoint: str | None, api_version: str, isolation_key: str | None
     ) -> None:
         if not (isinstance(agent_name, str) and agent_name.strip(". ")):
             raise TerminalAgentError(f"agent_name is {agent_name!r}. Give the name of a deployed agent.")
-        key = None if user_isolation_key is None else str(user_isolation_key)
+        key = None if isolation_key is None else str(isolation_key)
         if key is not None and not (key and key == key.strip() and key.isascii() and key.isprintable()):
             raise TerminalAgentError("user_isolation_key goes in a header: it must be one line of ASCII.")
         try:

@@ -13,9 +13,7 @@ from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.toolsets._replies.callables import pick_answer
 from airflow_managed_agents.toolsets._replies.envelopes import unwrap
 from airflow_managed_agents.toolsets._replies.reader import decode_reply, require_answer
-from airflow_managed_agents.toolsets._replies.shapes import (
-    at,
-)
+from airflow_managed_agents.toolsets._replies.shapes import at
 from airflow_managed_agents.toolsets._replies.signals import failure_in, unreadable, unusable
 from airflow_managed_agents.toolsets._replies.stream import Stream
 from airflow_managed_agents.toolsets.call import AgentCall

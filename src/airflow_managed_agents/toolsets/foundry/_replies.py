@@ -4,20 +4,11 @@ import json
 import re
 from collections.abc import Iterable
 
-from airflow_managed_agents.exceptions import (
-    AgentFailed,
-    AgentRejected,
-    TransientAgentError,
-)
+from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TransientAgentError
 from airflow_managed_agents.toolsets._http.wire import server_events
-from airflow_managed_agents.toolsets._replies.shapes import (
-    Json,
-    as_count,
-    as_object,
-    as_objects,
-    at,
-)
+from airflow_managed_agents.toolsets._replies.shapes import Json, as_count, as_object, as_objects, at
 from airflow_managed_agents.toolsets._replies.signals import unusable
+from airflow_managed_agents.toolsets.call import AgentCall
 
 _CLOSING_EVENTS = ("response.completed", "response.failed", "response.incomplete")
 _REJECTIONS = {
@@ -43,9 +34,9 @@ def read_response(content_type: str, chunks: Iterable[bytes]) -> Json:
     """Return the response object that a body holds, or that a stream of events closes with."""
     if "text/event-stream" not in content_type.lower():
         return _parse(b"".join(chunks))
-    for event in server_events(chunks):
-        fields = _parse(event.data)
-        kind = fields.get("type", event.name)
+    for name, data in server_events(chunks):
+        fields = _parse(data)
+        kind = fields.get("type", name)
         if kind == "error":
             raise _failure(fields.get("error") or fields)
         if kind in _CLOSING_EVENTS:
@@ -64,9 +55,10 @@ def read_id(response: Json) -> str:
     return response_id
 
 
-def read_usage(response: Json) -> tuple[int, int]:
-    """Return the input and output tokens, or zeros where the agent reported none."""
-    return as_count(at(response, "usage", "input_tokens")), as_count(at(response, "usage", "output_tokens"))
+def add_tokens(response: Json, call: AgentCall) -> None:
+    """Add the response's tokens to ``call``, if the agent reported any."""
+    call.input_tokens += as_count(at(response, "usage", "input_tokens"))
+    call.output_tokens += as_count(at(response, "usage", "output_tokens"))
 
 
 def read_answer(response: Json) -> str:

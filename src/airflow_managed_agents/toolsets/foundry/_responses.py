@@ -9,13 +9,11 @@ from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentErr
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
-from airflow_managed_agents.toolsets._replies.shapes import (
-    Json,
-)
+from airflow_managed_agents.toolsets._replies.shapes import Json
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
-from airflow_managed_agents.toolsets.foundry._replies import is_running, read_answer, read_id, read_response, read_usage
+from airflow_managed_agents.toolsets.foundry._replies import add_tokens, is_running, read_answer, read_id, read_response
 
 if TYPE_CHECKING:
     from airflow_managed_agents.toolsets.foundry._client import FoundryClient
@@ -38,14 +36,14 @@ async def run_response(client: "FoundryClient", call: AgentCall, *, background: 
             if not call.durable:  # No later try will collect it.
                 await in_thread(_cancel_orphan, client, run_id)
             raise
-    _count_tokens(response, call)
+    add_tokens(response, call)
     return _answer(response, call)
 
 
 async def collect_response(client: "FoundryClient", call: AgentCall, run_id: str) -> str:
     """Return the answer of a response that an earlier try started."""
     response = await _wait(client, call, run_id, is_new=False)
-    _count_tokens(response, call)
+    add_tokens(response, call)
     if (status := response.get("status")) in ("failed", "cancelled"):
         raise RunLost(f"Response {run_id} ended as {status}.")
     return _answer(response, call)
@@ -116,12 +114,6 @@ def _cancel_orphan(client: "FoundryClient", run_id: str) -> None:
         cancel_response(client, run_id)
     except Exception as error:
         log.warning("Could not cancel response %s: %r", run_id, error)
-
-
-def _count_tokens(response: Json, call: AgentCall) -> None:
-    sent, received = read_usage(response)
-    call.input_tokens += sent
-    call.output_tokens += received
 
 
 def _answer(response: Json, call: AgentCall) -> str:

@@ -111,13 +111,7 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
     def _connect(self) -> "FoundryClient":
         from airflow_managed_agents.toolsets.foundry._client import FoundryClient
 
-        return FoundryClient(
-            agent_name=self.agent_name,
-            conn_id=self.conn_id,
-            endpoint=self.endpoint,
-            api_version=self.api_version,
-            user_isolation_key=self.user_isolation_key,
-        )
+        return FoundryClient(self.agent_name, self.conn_id, self.endpoint, self.api_version, self.user_isolation_key)
 
     async def _send(self, client: "FoundryClient", call: AgentCall) -> Any:
         silence = silence_limit(self.timeout)
