@@ -59,8 +59,7 @@ def served(folder: Path) -> Iterator[Agents]:
 
 class _Servers:
     def __init__(self) -> None:
-        from airflow_managed_agents._rig.agentcore_server import AgentCoreServer
-        from airflow_managed_agents._rig.cortex_server import CortexServer
+        from tests.support.stand_ins import AgentCoreServer, CortexServer
 
         self.agentcore = AgentCoreServer(self._respond, refuse=self._refuse)
         self.cortex = CortexServer(self._respond)

@@ -8,13 +8,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from airflow_managed_agents._rig.agentcore_server import ARN, AgentCoreServer
 from airflow_managed_agents._rig.airflow_client import wait_until
-from airflow_managed_agents._rig.cortex_server import CortexServer
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.demo.claims import Analyst, TicketDesk
 from airflow_managed_agents.replay import events as ev
 from tests.support import a2a_agent, foundry, vertex
+from tests.support.stand_ins import ARN, AgentCoreServer, CortexServer
 
 
 @pytest.fixture

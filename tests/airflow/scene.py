@@ -7,12 +7,12 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
-from airflow_managed_agents._rig.agentcore_server import AgentCoreServer
 from airflow_managed_agents._rig.airflow_client import wait_until
-from airflow_managed_agents._rig.cortex_server import CortexServer
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.replay import events as ev
+from tests.support.airflow import clear
 from tests.support.ledger import Ledger
+from tests.support.stand_ins import AgentCoreServer, CortexServer
 
 
 class Scene(ExitStack):
@@ -92,7 +92,7 @@ def printed_command(task, try_number, after):
 def run_again(task, state="success"):
     """Clear a task, wait for its next try to end in ``state``, and return that try's number."""
     try_number = task.get()["try_number"] + 1
-    task.clear()
+    clear(task)
     assert task.wait(state, try_number=try_number)["try_number"] == try_number
     return try_number
 

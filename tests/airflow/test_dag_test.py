@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from airflow_managed_agents._rig.agentcore_server import AgentCoreServer, GatewayError
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents._rig.loopback import serve
 from tests.support.ledger import Ledger
+from tests.support.stand_ins import AgentCoreServer
 
 MAIN = """
 from airflow.utils.db import initdb

@@ -5,11 +5,13 @@ import re
 import uuid
 from collections import Counter
 
-from airflow_managed_agents._rig.agentcore_server import ARN, GatewayError
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents._rig.airflow_client import wait_until
 from airflow_managed_agents._rig.loopback import serve
 from tests.airflow.scene import log, stored_values
+from tests.support.airflow import clear
 from tests.support.models import ChatServer
+from tests.support.stand_ins import ARN
 
 
 def serve_model(scene, *scripts, conn_id=None):
@@ -39,7 +41,7 @@ def answer(task, option):
 
 def ask_again(scene, task, try_number):
     task.run.wait()
-    task.clear()
+    clear(task)
     return request_of(scene, task, try_number)
 
 
@@ -95,7 +97,7 @@ def test_a_refusal_fails_with_no_retry_and_its_request_approves_no_later_script(
     task.run.api.call("DELETE", f"{task.path}/state-store/managed-agents-approval/script")
     model.scripts[:] = ['await ask("second")']
     task.run.wait()
-    task.clear()
+    clear(task)
     assert task.wait("failed", try_number=2)["try_number"] == 2
     assert ("still shows an earlier request" in log(task, 2), server.requests) == (True, 0)
 

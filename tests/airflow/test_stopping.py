@@ -6,11 +6,11 @@ import pytest
 from airflow_managed_agents._rig.airflow_client import wait_until
 from airflow_managed_agents.replay import events as ev
 from tests.airflow.scene import log, run_again
-from tests.support.airflow import survivors
+from tests.support.airflow import mark, survivors
 
 STOPS = {
     "execution_timeout": ("operator_timed_out", lambda task, process: None),
-    "marked failed": ("operator_stopped", lambda task, process: task.mark("failed")),
+    "marked failed": ("operator_stopped", lambda task, process: mark(task, "failed")),
     "SIGTERM": ("operator_stopped", lambda task, process: process.terminate()),
 }
 

@@ -18,6 +18,7 @@ from airflow_managed_agents.cli import main, rest
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome
+from tests.support.airflow import clear
 from tests.support.recorded import copy_to_airflow, stopped_on_a_ticket, stored_in
 from tests.support.tries import Task
 
@@ -110,7 +111,7 @@ def test_a_task_that_is_about_to_run_is_left_alone(airflow, stopped):
     before, call = stored_in(task), unknown_call(task)
     airflow.api.call("PATCH", "/dags/run_page_blank", json={"is_paused": True})
     try:
-        task.clear()
+        clear(task)
         assert "about to run" in refusal(on(task, "settle", call, "--resend"))
         assert "about to run" in refusal(on(task, "reset", "--yes"))
     finally:

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 
 from click.testing import CliRunner
 
-from airflow_managed_agents._rig.agentcore_server import AgentCoreServer, GatewayError
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents._rig.airflow_client import wait_until
-from airflow_managed_agents._rig.cortex_server import CortexServer
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.cli import main
 from airflow_managed_agents.replay import events as ev
 from tests.cluster.cluster import SLOTS_EACH, WORKERS
 from tests.support.ledger import Ledger
+from tests.support.stand_ins import AgentCoreServer, CortexServer
 
 BATCHES = [[f"claim-{batch}-{number}" for number in range(12)] for batch in range(6)]
 

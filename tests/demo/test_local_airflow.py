@@ -9,7 +9,7 @@ import pytest
 
 from airflow_managed_agents._rig.airflow_client import LocalAirflowError, wait_until
 from airflow_managed_agents._rig.local_airflow import LocalAirflow
-from tests.support.airflow import survivors
+from tests.support.airflow import clear, mark, survivors
 
 
 def test_a_task_runs_and_runs_again_after_a_clear(airflow):
@@ -22,7 +22,7 @@ def test_a_task_runs_and_runs_again_after_a_clear(airflow):
     assert {"first line", "second line"} <= set(task.log(1))
 
     airflow.add_variable("plumbing", "second")
-    task.clear()
+    clear(task)
     task.wait("success", try_number=2)
     assert task.xcom()[0] == "second"
     assert run.wait() == "success"
@@ -32,7 +32,7 @@ def test_a_running_task_can_be_read_and_marked_failed(airflow):
     task = airflow.api.trigger("plumbing", {"sleep": 600}).task("act")
     worker = psutil.Process(task.wait("running")["pid"])
     wait_until(lambda: "first line" in task.log(1), "the task's first line", timeout=60)
-    task.mark("failed")
+    mark(task, "failed")
     with pytest.raises(LocalAirflowError, match="act ended as failed, not success"):
         task.wait("success")
     worker.wait(60)

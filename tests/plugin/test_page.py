@@ -10,13 +10,13 @@ import pytest
 from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
 
-from airflow_managed_agents._rig.agentcore_server import AgentCoreServer
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from tests.support.recorded import copy_to_airflow, outage, stopped_on_a_ticket, stored_in
+from tests.support.stand_ins import AgentCoreServer
 from tests.support.tries import Task
 
 MARKUP = '<script>window.ran = 1</script><img src="x" onerror="window.ran = 1">'

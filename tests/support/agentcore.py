@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from bedrock_agentcore import BedrockAgentCoreApp
 from starlette.requests import Request
 
-from airflow_managed_agents._rig.agentcore_server import ARN, AgentCoreServer
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
+from tests.support.stand_ins import ARN, AgentCoreServer
 
 JSON, EVENTS = "application/json", "text/event-stream"
 

@@ -15,12 +15,14 @@ server ``airflow.foundry``.
 import json
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 import trustme
 
-from airflow_managed_agents._rig.local_airflow import PRELOAD, LocalAirflow
+from airflow_managed_agents._rig.airflow_client import _ENDED
+from airflow_managed_agents._rig.local_airflow import PRELOAD, LocalAirflow, _held_port
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,8 +42,25 @@ class SharedAirflow(LocalAirflow):
                 "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "2",
             },
             preload=PRELOAD,
-            task_server="AIRFLOW__CORE__EXECUTION_API_SERVER_URL" not in environment,
         )
+
+    def _start_api_servers(self):
+        """
+        Give tasks an API server of their own, since tests trigger and clear while tasks run.
+
+        On SQLite, one server deadlocks for five seconds when a user's write meets a task's: Airflow writes its audit
+        log on the event loop that the task's commit needs.
+        """
+        if "AIRFLOW__CORE__EXECUTION_API_SERVER_URL" in self.env:
+            return super()._start_api_servers()
+        url = urlsplit(self.url)
+        with _held_port() as first, _held_port() as second:
+            port = second if first == url.port else first  # The other server has not bound its port yet.
+        task_url = f"http://{url.hostname}:{port}{url.path}/execution/"
+        self.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = task_url
+        self._spawn(["api-server", "--apps=execution", f"--port={port}"], name="task-server")
+        self._spawn(["api-server", "--apps=core"])
+        return [f"{self.url}/api/v2/version", f"{task_url}health"]
 
     def add_connection(self, conn_id, **fields):
         """Define or replace a connection. Takes what the ``add_connection`` fixture takes."""
@@ -55,6 +74,21 @@ class SharedAirflow(LocalAirflow):
         """Define or replace a variable."""
         self.api.send("DELETE", f"/api/v2/variables/{key}")
         self.api.call("POST", "/variables", json={"key": key, "value": value})
+
+
+def clear(task):
+    run = task.run
+    # A clear that meets the scheduler ending the Dag run leaves the task unscheduled for good.
+    siblings = run.api.call("GET", f"{run.path}/taskInstances")["task_instances"]
+    if all(sibling["state"] in _ENDED for sibling in siblings):
+        run.wait()
+    which = [task.task_id, task.map_index] if task.map_index >= 0 else task.task_id
+    body = {"dry_run": False, "only_failed": False, "dag_run_id": run.run_id, "task_ids": [which]}
+    run.api.call("POST", f"/dags/{run.dag_id}/clearTaskInstances", json=body)
+
+
+def mark(task, state):
+    task.run.api.call("PATCH", task._indexed_path, json={"new_state": state})
 
 
 def survivors(processes):

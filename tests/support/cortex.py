@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import trustme
 from starlette.responses import Response
 
-from airflow_managed_agents._rig.cortex_server import CortexServer
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
+from tests.support.stand_ins import CortexServer
 
 AUTHORITY = trustme.CA()
 

@@ -16,13 +16,14 @@ from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.models.test import TestModel as ToolCallingModel
 from starlette.requests import Request
 
-from airflow_managed_agents._rig.agentcore_server import ARN, GatewayError
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.testing import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from tests.support.agentcore import EVENTS, JSON, container, raw, served, sse, strands_agent, toolset
+from tests.support.stand_ins import ARN
 
 
 @pytest.fixture

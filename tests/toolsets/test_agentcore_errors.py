@@ -11,12 +11,13 @@ import trustme
 from botocore.exceptions import ClientError, ConnectionClosedError, EndpointConnectionError
 from starlette.responses import Response
 
-from airflow_managed_agents._rig.agentcore_server import ARN, AgentCoreServer, GatewayError
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from tests.support.agentcore import JSON, echo, raw, served, toolset
+from tests.support.stand_ins import ARN, AgentCoreServer
 
 NO, MAYBE, YES = Reached.NO, Reached.MAYBE, Reached.YES
 

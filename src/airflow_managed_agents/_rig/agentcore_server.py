@@ -1,10 +1,8 @@
 """One AgentCore runtime on loopback: AWS's own container library, behind a stand-in for the gateway."""
 
-import json
 import logging
 import re
 import uuid
-from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +11,6 @@ from bedrock_agentcore import BedrockAgentCoreApp
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-#: A server answers to any ARN. This one is for a caller that needs just one.
-ARN = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/demo-0123456789"
 
 _SESSION_HEADER = "x-amzn-bedrock-agentcore-runtime-session-id"
 
@@ -40,25 +35,10 @@ class AgentCoreServer:
 
     :param respond: The agent: from prompt to answer. It runs on the container's own event loop. If it
         raises, the caller gets a 424.
-    :param refuse: Called with each prompt; a :class:`GatewayError` that it returns is sent instead.
     """
 
-    def __init__(
-        self,
-        respond: Callable[[str], Awaitable[str]],
-        *,
-        refuse: Callable[[str], GatewayError | None] = lambda prompt: None,
-    ) -> None:
+    def __init__(self, respond: Callable[[str], Awaitable[str]]) -> None:
         self.respond = respond
-        self.refuse = refuse
-        #: Errors for the next requests, one each.
-        self.errors: deque[GatewayError] = deque()
-        #: How many requests came, refused ones too.
-        self.requests = 0
-        #: The prompt and the session id of each request that reached the container, in order.
-        self.prompts: list[str] = []
-        self.sessions: list[str] = []
-        self.in_flight = self.max_in_flight = 0
 
         async def entrypoint(payload: dict[str, Any]) -> dict[str, str]:
             return {"result": await self.respond(payload["prompt"])}
@@ -83,19 +63,7 @@ class AgentCoreServer:
 
     async def _gateway(self, request: Request, send: Send) -> None:
         body = await request.body()
-        prompt = _prompt(body)
-        self.requests += 1
-        error = _check(request) or (self.errors.popleft() if self.errors else self.refuse(prompt))
-        if error is None:
-            self.prompts.append(prompt)
-            self.sessions.append(request.headers[_SESSION_HEADER])
-            self.in_flight += 1
-            self.max_in_flight = max(self.max_in_flight, self.in_flight)
-            try:
-                error = await self._forward(request, body, send)
-            finally:
-                self.in_flight -= 1
-        if error is not None:
+        if error := _check(request) or await self._forward(request, body, send):
             await error.response()(request.scope, request.receive, send)
 
     async def _forward(self, request: Request, body: bytes, send: Send) -> GatewayError | None:
@@ -126,14 +94,6 @@ def _check(request: Request) -> GatewayError | None:
     if not re.fullmatch("[A-Za-z0-9][A-Za-z0-9_-]{32,99}", request.headers.get(_SESSION_HEADER, "")):
         return GatewayError(400, "ValidationException", "The session id is not valid.")
     return None
-
-
-def _prompt(body: bytes) -> str:
-    """The body's ``prompt``, or the whole body if it has another shape."""
-    try:
-        return str(json.loads(body)["prompt"])
-    except (ValueError, LookupError, TypeError):
-        return body.decode(errors="replace")
 
 
 def _with_request_id(send: Send) -> Send:

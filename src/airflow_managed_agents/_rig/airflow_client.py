@@ -151,18 +151,6 @@ class TaskInstance:
 
         return streams.read_stream(get, streams.try_stream(try_number)).events
 
-    def clear(self) -> None:
-        # A clear that meets the scheduler ending the Dag run leaves the task unscheduled for good.
-        siblings = self.run.api.call("GET", f"{self.run.path}/taskInstances")["task_instances"]
-        if all(sibling["state"] in _ENDED for sibling in siblings):
-            self.run.wait()
-        task = [self.task_id, self.map_index] if self.map_index >= 0 else self.task_id
-        body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run.run_id, "task_ids": [task]}
-        self.run.api.call("POST", f"/dags/{self.run.dag_id}/clearTaskInstances", json=body)
-
-    def mark(self, state: str) -> None:
-        self.run.api.call("PATCH", self._indexed_path, json={"new_state": state})
-
     def records(self, try_number: int) -> list[Json]:
         """A try's log, with each record's ``event``, ``level`` and ``logger``."""
         params = {"map_index": self.map_index, "full_content": True}

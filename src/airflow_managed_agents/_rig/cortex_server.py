@@ -5,8 +5,7 @@ import itertools
 import json
 import time
 import uuid
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,19 +49,11 @@ class CortexServer:
     def __init__(self, respond: Callable[[str], Awaitable[str | list[Json]]], *, token: str = "stand-in-token") -> None:
         self.respond = respond
         self.token = token
-        #: Every prompt that started a run, in order.
-        self.prompts: list[str] = []
-        #: How many requests asked for a run, refused ones too.
-        self.run_requests = 0
-        self.max_in_flight = 0
-        #: The ids of the runs that were cancelled.
-        self.cancelled: list[str] = []
         #: Each thread's messages, oldest first.
         self.threads: dict[int, list[Json]] = {}
         self._runs: dict[str, _Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._ids = itertools.count(1)
-        self._failures: deque[Response] = deque()
         routes = [
             ("POST", "/databases/{database}/schemas/{schema}/agents/{agent}:run", self._start),
             ("POST", "/cortex/threads", self._create_thread),
@@ -76,23 +67,14 @@ class CortexServer:
 
     def connection(self, port: int) -> Json:
         """The fields of an Airflow connection. ``REQUESTS_CA_BUNDLE`` must name the server's authority."""
-        extra = {
-            "account": "local",
-            "host": f"127.0.0.1:{port}",
-            "authenticator": "programmatic_access_token",
-        }
+        extra = {"account": "local", "host": f"127.0.0.1:{port}", "authenticator": "programmatic_access_token"}
         return {"conn_type": "snowflake", "login": "local", "password": self.token, "extra": extra}
-
-    def fail_next(self, status: int, *, times: int = 1, headers: Mapping[str, str] | None = None) -> None:
-        """Refuse the next requests for a run as the gateway would, before the agent sees them."""
-        self._failures.extend([_error(status, f"scripted {status}", headers)] * times)
 
     def accepts(self, token: str, token_type: str) -> bool:
         return (token, token_type) == (self.token, "PROGRAMMATIC_ACCESS_TOKEN")
 
     def _guarded(self, view: Callable[[Request], Awaitable[Response]]) -> Callable[..., Awaitable[Response]]:
         async def guarded(request: Request) -> Response:
-            self.run_requests += view == self._start
             token = request.headers.get("Authorization", "").removeprefix("Bearer ")
             if not self.accepts(token, request.headers.get("X-Snowflake-Authorization-Token-Type", "")):
                 return _error(401, "The token is invalid or has expired.")
@@ -112,8 +94,6 @@ class CortexServer:
 
     async def _start(self, request: Request) -> Response:
         body = await request.json()
-        if self._failures:
-            return self._failures.popleft()
         if refusal := self._check(body):
             return refusal
         message = body["messages"][-1]
@@ -123,11 +103,10 @@ class CortexServer:
             run.ids = {"run_id": f"{thread_id}-{message_id}", "thread_id": thread_id}
             run.ids["user_message_id"] = message_id
             self._runs[run.ids["run_id"]] = run
-        self.prompts.append(prompt := "".join(item["text"] for item in message["content"]))
-        self._tasks.add(task := asyncio.create_task(self._work(run, prompt)))
-        self.max_in_flight = max(self.max_in_flight, len(self._tasks))
-        run.task = task
-        task.add_done_callback(self._tasks.discard)
+        prompt = "".join(item["text"] for item in message["content"])
+        run.task = asyncio.create_task(self._work(run, prompt))
+        self._tasks.add(run.task)
+        run.task.add_done_callback(self._tasks.discard)
         return _stream(run)
 
     def _check(self, body: Json) -> Response | None:
@@ -153,7 +132,6 @@ class CortexServer:
         if run.ended.is_set() or run.task is None:
             return _error(409, "The run has ended.")
         run.task.cancel()
-        self.cancelled.append(run.ids["run_id"])
         self._end(run, {"status": "cancelled", "content": []})
         return JSONResponse({"metadata": run.response["metadata"]})
 
@@ -215,7 +193,7 @@ def _stream(run: _Run) -> Response:
     return StreamingResponse(frames(), headers=headers)
 
 
-def _error(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+def _error(status: int, message: str) -> Response:
     request_id = str(uuid.uuid4())
     body = {"code": str(status), "message": message, "request_id": request_id}
-    return JSONResponse(body, status, {"X-Snowflake-Request-ID": request_id, **(headers or {})})
+    return JSONResponse(body, status, {"X-Snowflake-Request-ID": request_id})

@@ -73,9 +73,6 @@ class LocalAirflow:
     :param connections: The fields of each connection, by its id.
     :param users: The simple auth manager's role for each user. Their :attr:`passwords` are random.
     :param preload: Modules to import once, before tasks and Dag parses are forked, instead of in each.
-    :param task_server: Give tasks an API server of their own, which is a slower start. Use it to trigger or clear
-        while tasks run: on SQLite, one server deadlocks for five seconds when a user's write meets a task's,
-        since Airflow writes its audit log on the event loop that the task's commit needs.
     """
 
     #: Airflow's home. What each process prints is in ``<command>.out``.
@@ -94,14 +91,12 @@ class LocalAirflow:
         connections: Mapping[str, Mapping[str, Any]] | None = None,
         users: Mapping[str, str] | None = None,
         preload: Sequence[str] = (),
-        task_server: bool = False,
     ) -> None:
         self._dag_folders = dag_folders
         self._overrides = dict(env or {})
         self._connections = connections or {}
         self._users = users or {"admin": "admin"}
         self._preload = preload
-        self._task_server = task_server
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._cleanup = ExitStack()
         self.passwords = {user: secrets.token_hex(8) for user in self._users}
@@ -117,24 +112,11 @@ class LocalAirflow:
     def __exit__(self, *exc_info: object) -> None:
         self._cleanup.close()
 
-    def client(self, user: str, password: str | None = None) -> AirflowClient:
-        """A client that logs in on first use. Give the password of a user from another auth manager."""
-        client = AirflowClient(self.url, user, password or self.passwords[user], check=self.check)
+    def client(self, user: str) -> AirflowClient:
+        """A client that logs in on first use."""
+        client = AirflowClient(self.url, user, self.passwords[user], check=self.check)
         self._cleanup.callback(client.close)
         return client
-
-    def run(self, *arguments: str) -> str:
-        """Run ``airflow ARGUMENTS`` to its end, and return what it printed."""
-        process = self._spawn(arguments)
-        status = process.wait()
-        del self._processes[arguments[0]]
-        if status:
-            raise self._ended(arguments[0])
-        return self._output(arguments[0])
-
-    def start(self, *arguments: str) -> None:
-        """Keep ``airflow ARGUMENTS`` running beside the rest, such as another executor's worker."""
-        self._spawn(arguments)
 
     def kill(self, pid: int) -> None:
         """Send SIGKILL to one of this Airflow's own processes, such as a task's."""
@@ -161,22 +143,24 @@ class LocalAirflow:
         # The API server asks a worker's log server for a running task's log before it reads the file. That
         # server would listen on every interface, so its port is one that is held here and answers nobody.
         log_port = self._cleanup.enter_context(_held_port())
-        with _held_port() as port, _held_port() as task_port:
+        with _held_port() as port:
             prefix = urlsplit(self._overrides.get("AIRFLOW__API__BASE_URL") or "").path.rstrip("/")
             self.url = f"http://{_HOST}:{port}{prefix}"
             self.env = self._environment(port, log_port)
-            self.run("db", "migrate")
-        probes = [f"{self.url}/api/v2/version"]
-        if self._task_server:
-            task_url = f"http://{_HOST}:{task_port}{prefix}/execution/"
-            self.env["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = task_url
-            self._spawn(["api-server", "--apps=execution", f"--port={task_port}"], name="task-server")
-            probes.append(f"{task_url}health")
-        self._spawn(["api-server", f"--apps={'core' if self._task_server else 'all'}"])
+            failed = self._spawn(["db", "migrate"]).wait()
+            del self._processes["db"]
+        if failed:
+            raise self._ended("db")
+        probes = self._start_api_servers()
         self._spawn(["dag-processor"], self._preload)
         self._spawn(["scheduler", "--skip-serve-logs"], self._preload)
         wait_until(lambda: all(map(_answers, probes)), "Airflow's API server to start", check=self.check)
         self.api = self.client(next(iter(self._users)))
+
+    def _start_api_servers(self) -> list[str]:
+        """Return the URLs that answer once they are up."""
+        self._spawn(["api-server", "--apps=all"])
+        return [f"{self.url}/api/v2/version"]
 
     def _environment(self, port: int, log_port: int) -> dict[str, str]:
         bundle_class = "airflow.dag_processing.bundles.local.LocalDagBundle"

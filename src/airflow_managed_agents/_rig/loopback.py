@@ -1,12 +1,10 @@
 """Serving an ASGI app on 127.0.0.1, from a thread."""
 
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import trustme
@@ -16,16 +14,10 @@ import uvicorn
 @contextmanager
 def serve(app: Any, *, authority: trustme.CA | None = None) -> Iterator[int]:
     """Serve ``app`` on a free port, which is yielded. With an ``authority`` it speaks TLS."""
-    with (
-        socket.create_server(("127.0.0.1", 0), backlog=2048) as listener,
-        tempfile.TemporaryDirectory() as tmp,
-    ):
+    chain = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.tempfile() if authority else nullcontext()
+    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener, chain as pem:
         # Accepted sockets inherit this. Without it, a reply's body waits 40 ms behind its headers.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        pem = None
-        if authority:
-            pem = str(Path(tmp, "server.pem"))
-            authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
         config = uvicorn.Config(
             app, log_config=None, log_level="critical", ssl_certfile=pem, timeout_keep_alive=120, ws="none"
         )

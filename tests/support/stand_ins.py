@@ -1,0 +1,93 @@
+"""The demo's two stand-in servers, with the counts and scripted refusals that tests and benchmarks need."""
+
+import json
+from collections import deque
+
+from airflow_managed_agents._rig import agentcore_server, cortex_server
+
+#: A server answers to any ARN. This one is for a caller that needs just one.
+ARN = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/demo-0123456789"
+
+
+class AgentCoreServer(agentcore_server.AgentCoreServer):
+    """``refuse`` is called with each prompt; a ``GatewayError`` that it returns is sent instead of the answer."""
+
+    def __init__(self, respond, *, refuse=lambda prompt: None):
+        super().__init__(respond)
+        self.refuse = refuse
+        #: Errors for the next requests, one each.
+        self.errors = deque()
+        #: How many requests came, refused ones too.
+        self.requests = 0
+        #: The prompt and the session id of each request that reached the container, in order.
+        self.prompts, self.sessions = [], []
+        self.in_flight = self.max_in_flight = 0
+
+    async def _gateway(self, request, send):
+        await request.body()
+        self.requests += 1
+        await super()._gateway(request, send)
+
+    async def _forward(self, request, body, send):
+        prompt = _prompt(body)
+        if error := self.errors.popleft() if self.errors else self.refuse(prompt):
+            return error
+        self.prompts.append(prompt)
+        self.sessions.append(request.headers[agentcore_server._SESSION_HEADER])
+        self.in_flight += 1
+        self.max_in_flight = max(self.max_in_flight, self.in_flight)
+        try:
+            return await super()._forward(request, body, send)
+        finally:
+            self.in_flight -= 1
+
+
+class CortexServer(cortex_server.CortexServer):
+    def __init__(self, respond, **options):
+        super().__init__(respond, **options)
+        #: Every prompt that started a run, in order.
+        self.prompts = []
+        #: How many requests asked for a run, refused ones too.
+        self.run_requests = 0
+        self.max_in_flight = 0
+        #: The ids of the runs that were cancelled.
+        self.cancelled = []
+        self._failures = deque()
+
+    def fail_next(self, status, *, times=1, headers=None):
+        """Refuse the next requests for a run as the gateway would, before the agent sees them."""
+        refusal = cortex_server._error(status, f"scripted {status}")
+        refusal.headers.update(headers or {})
+        self._failures.extend([refusal] * times)
+
+    def _guarded(self, view):
+        guarded = super()._guarded(view)
+
+        async def counted(request):
+            self.run_requests += view == self._start
+            return await guarded(request)
+
+        return counted
+
+    async def _start(self, request):
+        await request.body()
+        return self._failures.popleft() if self._failures else await super()._start(request)
+
+    def _work(self, run, prompt):
+        # Not async, so that a run is on record before its task has had a turn.
+        self.prompts.append(prompt)
+        self.max_in_flight = max(self.max_in_flight, len(self._tasks) + 1)
+        return super()._work(run, prompt)
+
+    def _end(self, run, outcome, **metadata):
+        if outcome["status"] == "cancelled":
+            self.cancelled.append(run.ids["run_id"])
+        super()._end(run, outcome, **metadata)
+
+
+def _prompt(body):
+    """The body's ``prompt``, or the whole body if it has another shape."""
+    try:
+        return str(json.loads(body)["prompt"])
+    except (ValueError, LookupError, TypeError):
+        return body.decode(errors="replace")
