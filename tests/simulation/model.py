@@ -48,7 +48,7 @@ class Model:
         part = self._next_part([part for message in messages for part in message.parts])
         await asyncio.sleep(self._rng.choice([0, 0.2, 2]))
         worker.step("after a turn")
-        return ModelResponse([part], timestamp=datetime.fromtimestamp(0, UTC))
+        return ModelResponse([part], timestamp=datetime.fromtimestamp(0, UTC), run_id="run", conversation_id="talk")
 
     def _next_part(self, parts):
         results, drafts, running = [], [], None
