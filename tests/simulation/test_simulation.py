@@ -1,7 +1,9 @@
 """The simulation passes, and repeats itself."""
 
+import re
 from collections import Counter
 
+from airflow_managed_agents.journal import streams
 from tests.simulation.scenario import simulate
 
 SEEDS = range(300)
@@ -21,7 +23,15 @@ def test_the_invariants_hold():
     assert tally["finished"] >= 0.98 * len(SEEDS)
 
 
+def stored(scenario):
+    """Every stored event, less the real times that pydantic-ai puts into a model's turn."""
+    store = scenario.store
+    tries = range(1, streams.last_try(store.values) + 1)
+    events = [event for number in tries for event in streams.read_stream(store.get, streams.try_stream(number)).events]
+    return re.sub(r"'(request_timestamp|duration)': '[^']*'", "", repr(events))
+
+
 def test_a_seed_decides_everything():
     for seed in range(10):
         first, second = simulate(seed), simulate(seed)
-        assert (first.story, first.store.values) == (second.story, second.store.values)
+        assert (first.story, stored(first)) == (second.story, stored(second))

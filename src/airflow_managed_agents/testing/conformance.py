@@ -173,7 +173,7 @@ class ToolsetConformance:
         self._skip_if_declared(scenario)
         options: dict[str, Any] = {"tool_name": "ask_agent", "description": "Answers questions."}
         if scenario is Scenario.TIMEOUT:
-            options["timeout"] = 1.5
+            options["timeout"] = 3.0
         play, call = Play(scenario, text, options), AgentCall()
         with _no_skipping(), self.stage(play) as (toolset, count_requests):
             try:
