@@ -45,3 +45,19 @@ def add_connection(monkeypatch):
         return conn_id
 
     return add
+
+
+@pytest.fixture
+def secret(monkeypatch):
+    """Tell Airflow of a secret for one test: ``secret("hunter2")``."""
+    from airflow.sdk._shared.secrets_masker import _secrets_masker
+
+    masker = _secrets_masker()
+    monkeypatch.setattr(masker, "patterns", set(masker.patterns))
+    monkeypatch.setattr(masker, "replacer", masker.replacer)
+
+    def add(text):
+        masker.add_mask(text)
+        return text
+
+    return add

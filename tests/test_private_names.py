@@ -3,7 +3,7 @@
 import ast
 import pkgutil
 import re
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ from pydantic_ai import Agent
 
 import airflow_managed_agents
 from airflow_managed_agents import WorkflowTool
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.testing import FakeAgent
 from airflow_managed_agents.tools.agent import AgentOptions, AgentTool
 from airflow_managed_agents.toolsets import common_ai
@@ -34,6 +35,7 @@ HOMES = {
 #: The same for attributes of instances. The tests below show that each still means what it did.
 #: common.ai's ``_timeout`` is not listed, since classes of our own have one too.
 ATTRIBUTES = {
+    "_secrets_masker": "masking.py",
     **dict.fromkeys(["_tool_name", "_description"], "toolsets/common_ai.py"),
     **dict.fromkeys(["_instructions", "_system_prompts"], "tools/agent.py"),
 }
@@ -73,6 +75,7 @@ def test_each_private_name_is_listed_and_has_one_home():
     modules = {name: list(ast.walk(ast.parse(file.read_text()))) for name, file in files.items()}
     homes = {part: {home} for name, home in (HOMES | ATTRIBUTES).items() for part in private_parts(name)}
     ours = {name for nodes in modules.values() for name in names_defined(nodes)} - homes.keys()
+    ours |= set(namedtuple("Any", "").__dict__)  # These are public, in spite of their looks.
     users = defaultdict(set)
     for module, nodes in modules.items():
         for name in set(private_parts(" ".join(names_used(nodes)))) - ours:
@@ -91,6 +94,10 @@ def test_an_agents_instructions_are_part_of_its_calls_identity(option):
     agents = [Agent(name="ask", **{option: text}) for text in ("Be brief.", "Be brief.", "Be kind.")]
     first, same, other = (AgentTool(WorkflowTool(agent), agent, AgentOptions()).agent for agent in agents)
     assert first == same != other
+
+
+def test_the_masker_still_shows_what_it_knows(secret):
+    assert masked(f"key {secret('hunter2-of-the-masker')}") == "key ***"
 
 
 def test_airflow_still_reads_the_variable_that_lets_check_find_connections():

@@ -64,8 +64,8 @@ class SerialThread:
         self._jobs.put(None)
 
 
-class _DaemonExecutor(ThreadPoolExecutor):
-    """Stands in for asyncio's default pool, which has six threads on two cores and is joined at exit."""
+class DaemonExecutor(ThreadPoolExecutor):
+    """A thread for each function. asyncio's default pool has six on two cores, and is joined at exit."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         return _spawn(partial(fn, *args, **kwargs))
@@ -105,7 +105,7 @@ class BlockingRunner(Generic[T]):
 
     def _run_loop(self, main: Coroutine[Any, Any, T]) -> T:
         loop = asyncio.new_event_loop()
-        loop.set_default_executor(_DaemonExecutor())
+        loop.set_default_executor(DaemonExecutor())
         task = loop.create_task(main)
         self._cancel = partial(loop.call_soon_threadsafe, task.cancel)
         if self._stopping:

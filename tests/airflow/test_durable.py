@@ -108,6 +108,15 @@ def test_what_a_clear_pays_for(scene, on_clear, after_failure, after_success):
     assert task.xcom() == agent.latest(questions(3))
 
 
+def test_a_task_whose_xcom_could_not_be_pushed_has_not_succeeded(scene):
+    server, _ = scene.agentcore()
+    task = scene.start("durable_unpushable", count=3)
+    task.wait("failed")
+    assert "Workflow succeeded" in log(task)
+    run_again(task, "failed")
+    assert ("cleared before it had succeeded" in log(task, 2), server.requests) == (True, 3)
+
+
 def test_only_the_printed_reset_command_repeats_an_at_most_once_call(scene):
     _, agent = scene.agentcore()
     _, desk = scene.agentcore("ticket")

@@ -90,7 +90,7 @@ def test_a_script_error_names_the_dag_file_and_its_line(scene):
     assert server.requests == 2
 
 
-def test_a_password_in_an_answer_is_masked_everywhere(scene):
+def test_a_password_in_an_answer_is_masked_everywhere_but_in_the_result(scene):
     server, _ = scene.cortex()
 
     async def leak(prompt):
@@ -99,10 +99,11 @@ def test_a_password_in_an_answer_is_masked_everywhere(scene):
     server.respond = leak
     task = scene.start("durable_fan_out_cortex", count=1)
     task.wait("success")
-    assert task.xcom() == ["My token is ***."]
+    assert task.xcom() == [f"My token is {server.token}."]
     assert [e.answer for e in task.journal(1) if isinstance(e, ev.CallAnswered)] == ["My token is ***."]
     assert server.token not in repr(task.journal(1)) + json.dumps(task.records(1))
-    assert "The answer held a secret" in warnings(task)
+    assert "the answer holds a secret" in warnings(task)
+    assert "The result holds a secret" in warnings(task)
 
 
 def test_a_run_that_is_not_durable_keeps_a_record_without_prompts_or_answers(scene):

@@ -51,6 +51,8 @@ define("chains", CHAINS, [ASK, TICKET], retries=2)
 define("pool", POOL, [ASK, agentcore("last", replayable=True)], retries=1)
 for on_clear in ("auto", "resume", "restart"):
     define(f"on_clear_{on_clear}", FAN_OUT, [ASK], on_clear=on_clear)
+# Airflow refuses to push a list as several XComs, once the script has ended.
+define("unpushable", FAN_OUT, [ASK], multiple_outputs=True)
 
 with DAG("durable_mapped"):
 

@@ -1,7 +1,5 @@
 """Durable replay, rule by rule, counted at the agent. Time is virtual."""
 
-import asyncio
-import itertools
 import math
 import random
 import shlex
@@ -11,9 +9,7 @@ import pytest
 from pydantic_ai import FunctionToolset
 
 from airflow_managed_agents import AgentFailed, AgentRejected, WorkflowTool
-from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
-from airflow_managed_agents.journal import format, streams
-from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.threads import Stopped
@@ -24,53 +20,10 @@ from airflow_managed_agents.workflow.errors import (
     ScriptError,
     UnknownOutcome,
 )
+from tests.engine.cast import CAUGHT, FAN_OUT, NEVER, Chat, agent, desk, fails, reasons, settle, slow_to_mark
+from tests.journal.later import PARTS_OF_A_LATER_RELEASE
 from tests.support.tries import Killed
 from tests.support.tries import VirtualTask as Task
-
-FAN_OUT = "import asyncio\nawait asyncio.gather(*[ask(p) for p in prompts])"
-CAUGHT = "try:\n    first = await ask('a')\nexcept (AgentRejected, AgentFailed) as e:\n    first = str(e)\n"
-NEVER = object()
-
-
-def agent(name="ask", faults=None, **options):
-    """Never answers the same twice. ``faults`` maps a prompt to what happens to its first calls."""
-    faults = {prompt: list(f) if isinstance(f, list) else [f] for prompt, f in (faults or {}).items()}
-    serial = itertools.count(1)
-
-    async def answer(prompt):
-        fault = faults[prompt].pop(0) if faults.get(prompt) else None
-        if fault is NEVER:
-            await asyncio.Event().wait()
-        return fault or f"{prompt}#{next(serial)}"
-
-    return FakeAgent(name, answer, **(options if "at_most_once" in options else {"replayable": True, **options}))
-
-
-def desk(faults=None, **options):
-    return agent("ticket", faults, at_most_once=True, **options)
-
-
-def fails(task, error, inputs=None, match=None, **options):
-    with pytest.raises(error, match=match) as raised:
-        task.run(inputs, **options)
-    return raised.value
-
-
-def settle(task, call, action, answer=None):
-    event = ev.Settled(at=task.machine.now(), call=call, after_try=task.try_number, action=action, answer=answer)
-    (part,) = format.encode([event], durable=True)
-    task.store.set(streams.part_key(streams.SETTLEMENTS, task.stored().settlements.parts), part, keep=True)
-    task.clear()
-
-
-def slow_to_mark(task):
-    """The write of the next try's first start mark takes a second."""
-    delays = [1]
-    task.machine.write_delay = lambda: delays.pop() if delays and task.of("call_started") else 0.001
-
-
-def reasons(task):
-    return [event.why for event in task.of("call_started")]
 
 
 class TestWhatIsPaidAgain:
@@ -421,20 +374,27 @@ def test_what_a_clear_does(succeeded, on_clear, guarded, resumes):
 
 
 class TestStore:
-    @pytest.mark.parametrize("harm", [None, "garbage", {"version": 2}])
+    @pytest.mark.parametrize("harm", [None, "garbage"])
     def test_harm_to_any_part_is_noticed(self, harm):
         for index in range(4):
             guarded = Task("await ticket('a')", [ticket := desk()])
             guarded.run()
             guarded.store.values[f"managed-agents/try-1/{index}"] = harm
-            fails(
-                guarded, ReplayError, match="worker is upgraded" if harm == {"version": 2} else "managed-agents reset"
-            )
+            fails(guarded, ReplayError, match="managed-agents reset")
             assert ticket.prompts == ["a"]
         plain = Task("await ask('a')", [agent()])
         plain.run()
         plain.store.values["managed-agents/try-1/1"] = harm
         assert plain.run() == plain.run() == "a#2"
+
+    @pytest.mark.parametrize("tool", [agent, desk])
+    @pytest.mark.parametrize("newer", [{"version": 3}, *PARTS_OF_A_LATER_RELEASE], ids=["format", "kind", "field"])
+    def test_what_a_later_release_wrote_is_no_damage_and_nothing_is_sent(self, tool, newer):
+        task = Task("await ask('a')", [WorkflowTool(ask := tool(), name="ask")])
+        task.run()
+        task.store.values["managed-agents/try-1/1"] = newer
+        text = str(fails(task, ReplayError, match="newer than this release.*once this worker is upgraded"))
+        assert ("damaged" in text, "reset" in text, ask.prompts) == (False, False, ["a"])
 
     @pytest.mark.parametrize("writes", range(6))
     def test_a_store_that_fails_is_transient_and_no_ticket_is_doubled(self, writes):
@@ -489,38 +449,6 @@ class TestStore:
         assert task.run({"p": "a"}, durable=False) == "ask(a)"
 
 
-class Chat(FakeAgent):
-    """Keeps each session's history, and answers with it. Its runs can be re-attached while ``runs`` has them."""
-
-    holds_conversations = True
-
-    def __init__(self, faults=(), runs=None, **options):
-        super().__init__("ask", self._turn, **(options or {"replayable": True}))
-        self.sessions, self.faults, self.runs, self.cancelled = [], dict(faults), runs, []
-
-    async def _turn(self, prompt):
-        call = self.current_call
-        if call.handle is None:
-            call.handle = str(len(self.sessions))
-            self.sessions.append([])
-        (history := self.sessions[int(call.handle)]).append(prompt)
-        if self.runs is not None:
-            self.runs[run_id := str(len(self.prompts))] = call.handle, "".join(history)
-            call.started(run_id)
-        if (fault := self.faults.pop(prompt, None)) is NEVER:
-            await asyncio.Event().wait()
-        return fault or "".join(history)
-
-    async def reattach(self, run_id):
-        if run_id not in self.runs:
-            raise RunLost("gone")
-        self.current_call.handle, answer = self.runs[run_id]
-        return answer
-
-    async def cancel(self, run_id):
-        self.cancelled.append(run_id)
-
-
 class TestConversationsAndRemoteRuns:
     TURNS = "import asyncio\nawait asyncio.gather(*[ask(p, conversation='c') for p in prompts])"
     ABC = {"prompts": list("abc")}  # noqa: RUF012
@@ -570,7 +498,7 @@ class TestConversationsAndRemoteRuns:
 
     @pytest.mark.parametrize("guarded", [False, True])
     def test_a_run_that_failed_for_good_is_not_collected_again(self, guarded):
-        unreadable = TerminalAgentError("the reply cannot be read")
+        unreadable = TerminalAgentError("the reply cannot be read", reached=Reached.YES)
         chat = Chat({"a": unreadable}, {}, **{"at_most_once" if guarded else "replayable": True})
         task = Task("await ask('a')", [chat])
         fails(task, UnknownOutcome if guarded else TerminalAgentError)

@@ -7,7 +7,8 @@ import pytest
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TransientAgentError
 from airflow_managed_agents.inspection import view
-from airflow_managed_agents.inspection.account import Totals, fold
+from airflow_managed_agents.inspection.account import Counts
+from airflow_managed_agents.inspection.tries import Totals, fold
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import ReplayError, ScriptError, UnknownOutcome
@@ -190,5 +191,5 @@ def test_a_throttled_call_is_one_row_and_a_corrected_script_keeps_the_failed_one
     one = fold(1, events, durable=True, running=False)
     (row,) = one.calls
     assert (row.state, row.throttles, row.error, row.request_id, row.scope) == ("sent", 1, None, "r-1", "2")
-    assert one.totals_by_tool()["ask"].tokens == 7
+    assert one.account.by_tool == {"ask": Counts(sent=1, throttled=1, input_tokens=3, output_tokens=4)}
     assert ([script.failing_line for script in one.scripts], one.script_of(row)) == ([1, None, None], 1)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.journal.memory import MemoryStore
 from airflow_managed_agents.replay import events as ev
+from tests.journal.later import PARTS_OF_A_LATER_RELEASE
 
-NEVER_STORED = (ev.CallQueued, ev.Printed, ev.Damaged)
+NEVER_STORED = (ev.CallQueued, ev.Printed, ev.Damaged, ev.Unmasked)
 KINDS = [cls for cls in vars(ev).values() if isinstance(getattr(cls, "kind", None), str) and cls not in NEVER_STORED]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
@@ -97,12 +98,25 @@ def test_a_value_that_is_no_part_is_refused(value):
 
 
 def test_a_newer_version_asks_for_an_upgrade():
-    with pytest.raises(format.Unreadable, match=r"has format 2.*upgrade the provider"):
-        format.unseal({"version": 2, "anything": "else"})
+    with pytest.raises(format.Unreadable, match=r"has format 3.*upgrade the provider"):
+        format.unseal({"version": 3, "anything": "else"})
 
 
-@pytest.mark.parametrize("row", [{"kind": "from_the_future"}, {"kind": "slept", "sleep": "s", "from_the_future": 1}])
-def test_an_event_or_field_of_a_later_release_is_not_passed_over(monkeypatch, row):
-    monkeypatch.setattr(format, "_row", lambda event, durable: row)
-    with pytest.raises(format.Unreadable, match="this release cannot read"):
-        round_trip([answered(None)])
+@pytest.mark.parametrize("part", PARTS_OF_A_LATER_RELEASE, ids=["kind", "field"])
+def test_an_event_or_field_of_a_later_release_reads_as_newer(part):
+    with pytest.raises(format.TooNew, match=r"'from_the_future', which a newer release wrote"):
+        format.decode([format.unseal(part)])
+
+
+@pytest.mark.parametrize(
+    ("event", "version"),
+    [
+        (answered("T-1"), 1),
+        (dataclasses.replace(answered("***"), masked=True), 2),
+        (ev.Delivered(calls=["c.0"]), 1),
+        (ev.Delivered(calls=["c.0"], gap=300.0), 2),
+        (ev.SleepBegan(sleep="s", until=1.0), 2),
+    ],
+)
+def test_a_write_is_format_2_just_when_0_1_could_not_read_it(event, version):
+    assert [part["version"] for part in stored([ev.Slept(sleep="s"), event])] == [version]

@@ -52,7 +52,7 @@ def two_tries():
     return store
 
 
-PARTS = [key for key in two_tries().values if not key.endswith("head")]
+PARTS = [key for key in two_tries().values if not key.endswith(("head", "latest"))]
 
 
 class Flaky(MemoryStore):
@@ -85,7 +85,7 @@ def test_a_try_that_wrote_nothing_leaves_no_gap():
 @pytest.mark.parametrize("key", PARTS)
 @pytest.mark.parametrize(
     ("value", "problem"),
-    [(None, "is missing or has expired"), ("garbage", "is damaged"), ({"version": 2}, "has format 2")],
+    [(None, "is missing or has expired"), ("garbage", "is damaged"), ({"version": 3}, "has format 3")],
     ids=["missing", "damaged", "newer"],
 )
 def test_harm_to_a_part_is_reported_by_its_key(key, value, problem):
@@ -94,10 +94,11 @@ def test_harm_to_a_part_is_reported_by_its_key(key, value, problem):
     assert read(store)[1][0].startswith(f"{key} {problem}")
 
 
-def test_a_damaged_head_is_reported():
+@pytest.mark.parametrize("key", ["managed-agents/try-2/head", "managed-agents/latest"])
+def test_a_damaged_pointer_is_reported(key):
     store = two_tries()
-    store.values["managed-agents/try-2/head"]["sizes"]["try-2"] = 1
-    assert read(store)[1] == ["managed-agents/try-2/head is damaged"]
+    store.values[key]["stream"] = 1
+    assert read(store)[1] == [f"{key} is damaged"]
 
 
 def test_expiry_is_noticed_for_as_long_as_any_key_is_left():
@@ -146,12 +147,12 @@ def test_nothing_is_stored_after_events_that_cannot_be():
     assert read(store) == ([], [])
 
 
-def test_a_try_writes_only_its_own_keys():
+def test_a_try_writes_only_its_own_keys_and_that_it_is_the_latest():
     store = two_tries()
     before = dict(store.values)
     begin(store, 3, keep=True).append([note(BIG), MARK])
     changed = {key for key, value in store.values.items() if value is not before.get(key)}
-    assert {key.rpartition("/")[0] for key in changed} == {"managed-agents/try-3"}
+    assert {key.rpartition("/")[0] for key in changed - {streams.LATEST}} == {"managed-agents/try-3"}
     assert changed <= store.kept
 
 
@@ -182,7 +183,7 @@ def test_a_whole_write_that_cannot_be_decoded_is_damage():
 def test_a_first_try_looks_for_no_settlement():
     store, asked = MemoryStore(), []
     streams.read(lambda key: asked.append(key) or store.get(key), 1)
-    assert [key for key in asked if "try-1" not in key] == []
+    assert [key for key in asked if "try-1" not in key] == [streams.LATEST]
     begin(store, 1)
     settle(store, 0, after_try=1)
     assert streams.read(store.get, 1).settlements.parts == 1

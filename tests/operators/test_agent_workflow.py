@@ -1,5 +1,6 @@
 """The operator without a scheduler: parsing, rendering, and which errors skip retries."""
 
+import itertools
 import subprocess
 import sys
 
@@ -104,6 +105,11 @@ def test_settings_that_undermine_at_most_once(monkeypatch):
     monkeypatch.setenv("AIRFLOW__STATE_STORE__CLEAR_ON_SUCCESS", "True")
     task.execute({"ti": TaskInstance, "task_state_store": Accessor()})
     assert any("clear_on_success is on" in event.text for event in events if event.kind == "notice")
+    monkeypatch.setenv("AIRFLOW__STATE_STORE__BACKEND", "acme.Backend")
+    events.clear()
+    task.execute({"ti": TaskInstance, "task_state_store": Accessor()})
+    before_any_call = itertools.takewhile(lambda event: event.kind != "call_queued", events)
+    assert any("Agent calls tab" in event.text for event in before_any_call if event.kind == "notice")
     monkeypatch.setenv("AIRFLOW__WORKERS__STATE_STORE_BACKEND", "acme.Backend")
     with pytest.raises(WorkflowError, match="state_store_backend"):
         task.execute({"ti": TaskInstance, "task_state_store": Accessor()})

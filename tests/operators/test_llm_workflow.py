@@ -14,7 +14,7 @@ from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ToolCallPart
 
 from airflow_managed_agents import LLMWorkflowOperator, Workflow
-from airflow_managed_agents.inspection.account import fold
+from airflow_managed_agents.inspection.tries import fold
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome
@@ -212,6 +212,13 @@ class TestAtMostOnce:
         model = ti.define(self.BROKEN, correction, 'await act("open")', toolsets=[act])
         ti.run()
         assert (said in model.told[1], "act(open)" in model.told[1]) == (True, True)
+        assert (model.told[2]["result"], act.prompts) == ("act(open)", ["open"])
+
+    @pytest.mark.parametrize("again", ['act("open")', 'act("open", key="2")', 'act("open it")'])
+    def test_a_correction_that_drops_or_respells_a_key_does_not_act_twice(self, ti, act, again):
+        first = 'await act("open", key="1")'
+        model = ti.define(f"int({first})", f"await {again}", first, toolsets=[act])
+        ti.run()
         assert (model.told[2]["result"], act.prompts) == ("act(open)", ["open"])
 
     def test_another_script_in_between_does_not_make_it_forgotten(self, ti, act):

@@ -50,13 +50,27 @@ def tab(browser):
 @pytest.fixture(scope="package")
 def prefixed(airflow, tmp_path_factory):
     """Clients, by user, of an API server under ``/team/airflow`` that has permissions per Dag."""
-    folder = tmp_path_factory.mktemp("prefixed")
+    yield from api_server(airflow, tmp_path_factory.mktemp("prefixed"))
+
+
+@pytest.fixture
+def custom_backend(airflow, tmp_path, monkeypatch):
+    """The admin's client of an API server that keeps task state in a folder."""
+    (state := tmp_path / "state").mkdir()
+    monkeypatch.setenv("STATE_FOLDER", str(state))
+    backend = "tests.support.folder_backend.FolderBackend"
+    for clients in api_server(airflow, tmp_path, AIRFLOW__STATE_STORE__BACKEND=backend, STATE_FOLDER=str(state)):
+        yield clients["admin"]
+
+
+def api_server(airflow, folder, **settings):
     users = {"admin": "admin", "outsider": "user"}
     (folder / "passwords.json").write_text(json.dumps(dict.fromkeys(users, "dummy")))
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
     url = f"http://127.0.0.1:{port}/team/airflow"
     env = airflow.env | {
+        **settings,
         "AIRFLOW__API__PORT": str(port),
         "AIRFLOW__API__BASE_URL": url,
         "AIRFLOW__CORE__AUTH_MANAGER": "tests.support.per_dag_auth.PerDagAuthManager",

@@ -4,7 +4,6 @@ import asyncio
 import re
 import threading
 from contextlib import ExitStack
-from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
@@ -15,31 +14,12 @@ from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.testing.fake_agent import FakeAgent
+from tests.plugin.browsing import alone, button, framed, rows
 from tests.support.recorded import copy_to_airflow, outage, stopped_on_a_ticket, stored_in
 from tests.support.stand_ins import AgentCoreServer
 from tests.support.tries import Task
 
 MARKUP = '<script>window.ran = 1</script><img src="x" onerror="window.ran = 1">'
-
-
-def alone(page, task):
-    """Open the page without Airflow's UI around it, which is much quicker."""
-    query = urlencode({"dag": task.run.dag_id, "run": task.run.run_id, "task": task.task_id})
-    page.goto(f"{task.run.api.url}/managed-agents/?{query}")
-    return page
-
-
-def framed(page, address):
-    page.goto(f"{address}/plugin/managed-agents")
-    return page.frame_locator('iframe[title="Agent calls"]')
-
-
-def button(where, name):
-    return where.get_by_role("button", name=name)
-
-
-def rows(where):
-    return where.locator("#calls").get_by_role("option")
 
 
 @pytest.fixture
@@ -190,7 +170,7 @@ def test_resend_and_reset_by_keyboard_alone(airflow, tab):
     assert stored_in(task)
     press("Reset journal…")
     press(re.compile("^Reset journal$"))
-    expect(page.locator("#empty")).to_contain_text("This task ran no workflow, or its record was reset")
+    expect(page.locator("#empty")).to_contain_text("The journal is reset")
     assert stored_in(task) == {}
 
 

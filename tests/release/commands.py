@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from airflow_managed_agents.cli import main
 
 TASK = "/api/v2/dags/d/dagRuns/r/taskInstances/t"
-TOKEN = "dummy." + base64.urlsafe_b64encode(b'{"sub": "admin"}').decode().rstrip("=") + ".dummy"
+TOKEN = "dummy." + base64.urlsafe_b64encode(b'{"sub": "1"}').decode().rstrip("=") + ".dummy"
 
 
 class _Api(BaseHTTPRequestHandler):
@@ -19,6 +19,7 @@ class _Api(BaseHTTPRequestHandler):
         task = self.server.task
         entries = [{"key": key, "value": value} for key, value in task.values.items()]
         replies = {
+            "/ui/auth/me": {"id": "1", "username": "admin"},
             TASK: {"state": task.state, "try_number": task.ti.try_number, "max_tries": task.ti.max_tries},
             f"{TASK}/state-store": {"task_state_store": entries, "total_entries": len(entries)},
         }

@@ -111,20 +111,20 @@ class TestApproval:
 
 class TestConversation:
     @staticmethod
-    def with_lifetime(task, to_spare):
+    def with_lifetime(task, times_its_age):
         """A lifetime is set from the journal's age, so that today's date makes no difference."""
         (chat,) = [toolset for toolset in task.options["toolsets"] if toolset.tool_name == "chat"]
-        chat.conversation_lifetime = time.time() - task.saved["recorded_at"] + to_spare
+        chat.conversation_lifetime = (time.time() - task.saved["recorded_at"]) * times_its_age
         return task
 
     def test_a_managed_agents_goes_on_from_its_handle(self, load):
-        task = self.with_lifetime(load("conversation-managed"), 3600)
+        task = self.with_lifetime(load("conversation-managed"), 2)
         assert task.resume() == CONVERSATIONS_RESULT
         assert task.sent == [("ask", "C-1"), ("chat", "three", "session/one/two"), ("desk", "goodbye", "session/hello")]
         assert_call_ids(task)
 
     def test_one_that_was_idle_for_too_long_starts_over(self, load):
-        task = self.with_lifetime(load("conversation-managed"), -3600)
+        task = self.with_lifetime(load("conversation-managed"), 0.5)
         assert task.resume() == CONVERSATIONS_RESULT
         assert task.sent == [
             ("ask", "C-1"),

@@ -14,14 +14,14 @@ SECOND = started("2", conversation="chat", parent="1", at=20)
 @pytest.mark.parametrize(
     ("events", "now", "can_follow_the_first", "broken"),
     [
-        ([], 110, True, False),
-        ([], 111, False, False),
+        ([], 109, True, False),
+        ([], 110, False, False),
         ([SECOND], 30, False, True),
         ([SECOND, ev.RemoteRunStarted(call="2", run_id="r")], 30, False, False),
         ([SECOND, answered("2", at=21)], 30, False, False),
         ([SECOND, failed("transient", "maybe", "2")], 30, False, True),
-        ([SECOND, failed("transient", "no", "2", at=21)], 110, True, False),
-        ([SECOND, failed("transient", "no", "2", at=21)], 111, False, False),
+        ([SECOND, failed("transient", "no", "2", at=21)], 109, True, False),
+        ([SECOND, failed("transient", "no", "2", at=21)], 110, False, False),
         ([ev.ConversationRestarted(tool="ask", conversation="chat", why="")], 30, False, False),
     ],
 )

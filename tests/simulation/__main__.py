@@ -1,6 +1,7 @@
 """Runs many seeds, or tells the story of one."""
 
 import argparse
+import logging
 import sys
 import time
 import traceback
@@ -19,6 +20,7 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the first of them")
     parser.add_argument("--seed", type=int, help="run only this seed, and print what happens")
     options = parser.parse_args()
+    logging.disable()  # common.ai logs each failure that a model's tool meets.
     if options.seed is not None:
         print(*simulate(options.seed).story, sep="\n")
         return 0

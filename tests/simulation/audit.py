@@ -1,18 +1,27 @@
 """
-The four invariants, judged from the agents' books and the script's own log.
+The invariants, judged from the agents' books and the script's own log.
 
 1. No stored call is paid again.
 2. No at-most-once call is sent twice.
 3. A green run's result is one that an unbroken run could give.
 4. A healthy retry finishes. ``scenario`` checks this one.
+5. The account of a try is the agents' own count.
+6. No secret is stored.
 """
 
+import operator
 from collections import Counter, defaultdict
+
+from airflow_managed_agents.inspection.account import total
 
 PAID_AGAIN = "a stored call was paid again"
 SENT_TWICE = "an at-most-once call was sent twice"
 WRONG_RESULT = "no unbroken run gives this result"
 UNFINISHED = "a healthy retry did not finish"
+MISCOUNTED = "the account is not the agents' count"
+LEAKED = "a secret was stored"
+#: A sleep that an earlier try began counts in full, though a part of it passed between tries.
+_SLEPT_IN_GAPS = 200
 #: All that a model's script learns of a crash.
 _SCRUBBED = "crashed: the agent failed on this request."
 
@@ -46,13 +55,28 @@ def check_job(job, jobs, kept, resends):
         raise Violation(PAID_AGAIN, job.prompt)
 
 
-def check_result(result, jobs, owed, blocks):
+def check_account(requests, live, stored, *, ended):
+    """
+    Judge one try's account against the requests that reached the agents.
+
+    :param live: The account of what the try emitted before it died, and ``stored`` that of what it stored.
+    :param ended: Whether it stored its end.
+    """
+    shown = total([stored]).sent
+    excused = 0 if ended else len(live.in_flight) + total([live]).sent - shown
+    if not shown <= requests <= shown + excused:
+        raise Violation(MISCOUNTED, f"{shown} for {requests} requests, of which {excused} are in flight or not stored")
+
+
+def check_result(result, jobs, owed, blocks, busy, *, by_a_model):
     """
     Judge a green run. Its script is deterministic, so the result is possible if each call's answer is.
 
     :param jobs: Every request that reached an agent, by its answer.
     :param owed: The answers that the run must have used. This also catches paying again under another prompt.
     :param blocks: The names of the blocks that the script has.
+    :param busy: The seconds that all tries have taken.
+    :param by_a_model: Its earlier scripts are not rerun, so a new session gets their turns with other answers.
     """
     uses, conversations = defaultdict(set), defaultdict(list)
     for position, entry in enumerate(result["calls"]):
@@ -68,6 +92,9 @@ def check_result(result, jobs, owed, blocks):
             raise Violation(WRONG_RESULT, f"{entry} never happened")
         uses[answer].add(job.key or position)
         if name := entry.get("conversation"):
+            prompts = ([jobs[turn].prompt for turn in turns] for turns in (job.history, conversations[name]))
+            if by_a_model and name == "long" and operator.eq(*prompts):
+                conversations[name] = list(job.history)
             if job.history != conversations[name]:
                 raise Violation(WRONG_RESULT, f"{entry} followed {job.history}, not {conversations[name]}")
             conversations[name] += [answer] * answer.startswith("#")
@@ -76,9 +103,9 @@ def check_result(result, jobs, owed, blocks):
     keys = Counter(key for users in uses.values() for key in users if isinstance(key, str))
     if split := [key for key, answers in keys.items() if answers > 1]:
         raise Violation(WRONG_RESULT, f"the key {split[0]} has two answers")
-    for seconds, took in result["naps"]:
-        if took < seconds - 1e-5:
-            raise Violation(WRONG_RESULT, f"a sleep of {seconds} s took {took} s")
+    for seconds, wall, monotonic in result["naps"]:
+        if min(wall, monotonic) < seconds - 1e-5 or monotonic > busy + _SLEPT_IN_GAPS:
+            raise Violation(WRONG_RESULT, f"{seconds} s took {wall} s, or {monotonic} s without the gaps")
     for job in jobs.values():
         if job.tool == "ticket" and job.acts and job.prompt.partition("/")[0] in blocks and job.text not in uses:
             raise Violation(WRONG_RESULT, f"the ticket {job.prompt!r} was opened, and the result lacks it")

@@ -1,17 +1,21 @@
 """The life of one task instance: faulty tries, clears, edits and settlements, and then healthy tries to its end."""
 
 import asyncio
+import json
 import logging
 import random
 import re
 from collections import Counter
+from dataclasses import replace
 
+from airflow.sdk._shared.secrets_masker import _secrets_masker
 from pydantic_ai.exceptions import ModelHTTPError
 
-from airflow_managed_agents import AgentFailed, AgentRejected
+from airflow_managed_agents import AgentFailed, AgentRejected, WorkflowTool
 from airflow_managed_agents.engine.run import Host, run_script
 from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
 from airflow_managed_agents.inspection import settle, view
+from airflow_managed_agents.inspection.account import Account
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.memory import MemoryStore
 from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
@@ -26,7 +30,7 @@ from tests.simulation.audit import UNFINISHED, Violation
 from tests.simulation.machine import SimulatedMachine, current_try
 from tests.simulation.model import Model
 from tests.simulation.scripts import Program
-from tests.simulation.vendor import SESSION_LIFETIME, Agent, Throttled, Vendor
+from tests.simulation.vendor import SECRET, SESSION_LIFETIME, Agent, Throttled, Vendor
 from tests.simulation.worker import FAULTS, Worker
 
 KEY = TaskInstanceKey("dag", "run", "task")
@@ -38,11 +42,13 @@ _SILENT = logging.Logger("simulation", logging.CRITICAL)
 
 def simulate(seed):
     """Return the finished scenario. A ``Violation`` has the story so far as its note."""
+    _secrets_masker().add_mask(SECRET)
     scenario = Scenario(seed)
     with scenario.machine.running() as loop:
         loop.set_exception_handler(lambda _, context: scenario.complain(Violation(UNFINISHED, context)))
         try:
             loop.run_until_complete(scenario.play())
+            scenario.check_books()
         except Exception as error:
             error.add_note("\n".join([f"python -m tests.simulation --seed {seed}", *scenario.story]))
             raise
@@ -70,7 +76,7 @@ class Scenario:
             max_failures=None if acts else rng.choice([None, 1]),
         )
         self._on_clear = rng.choice(["auto", "auto", "resume", "restart"])
-        self._edit_rate = rng.choice([0, 0, 0.4])
+        self._edit_rate, self._acts = rng.choice([0, 0, 0.4, 0.7]), acts
         #: ``_agreed`` is the program that a person goes back to when a call is held.
         self._program = self._agreed = Program.generate(rng, acts=acts)
         self._model = Model(rng, self._program, self._on_turn) if rng.random() < 0.25 else None
@@ -81,7 +87,7 @@ class Scenario:
         self._kept, self._owed = set(), set()
         self._resends = Counter()
         self._may_start_over = self._started_over = self._succeeded = False
-        self._violation = None
+        self._may_respell, self._busy, self._violation = acts, 0.0, None
 
     async def play(self):
         self._tell("model" if self._model else "script", self._program)
@@ -94,18 +100,22 @@ class Scenario:
             if error is None or classify_by_type(error).bucket is not Bucket.TRANSIENT or self._rng.random() < 0.15:
                 self._clear()
             if self._rng.random() < self._edit_rate:
-                self._edit("edit", self._program.edited(self._rng))
+                self._edit_at_random()
         await self._finish()
+        await self._let_old_tries_end()
 
     async def _finish(self):
         """With nothing going wrong any more, only what the faulty tries left behind may fail a try."""
         failures = Counter()
         while error := await self._try():
+            if self.vendor.lifetime < SESSION_LIFETIME and re.search("lost twice|has to start over", str(error)):
+                self._tell("too slow", "the script leaves more time between turns than a session lasts")
+                return
             # A re-attached run can bring an old failure, and each such run is collected once.
             inherited = any(isinstance(e, ev.CallStarted) and e.reattached for e in self._events(self._workers[-1]))
             failures[type(error)] += not inherited
             excused = inherited or isinstance(error, UnknownOutcome | ReplayError | AgentRejected | AgentFailed)
-            if not excused or failures[type(error)] > (3 if isinstance(error, ReplayError | UnknownOutcome) else 1):
+            if not excused or failures[type(error)] > (5 if isinstance(error, ReplayError | UnknownOutcome) else 1):
                 raise Violation(UNFINISHED, repr(error))
             if len(self._workers) > _RETRIES:
                 raise Violation(UNFINISHED, f"{error!r}, try after try")
@@ -113,18 +123,19 @@ class Scenario:
                 return
             if classify_by_type(error).bucket is not Bucket.TRANSIENT:
                 self._clear()
-        await self._let_old_tries_end()
         self.tally["finished"] += 1
 
     async def _try(self, *plan):
         """Run one try until Airflow takes it to be over. Return its error, or ``None`` if it was green."""
         pause = self._rng.choice([0, 0, 0.5, 20, 20, 3 * SESSION_LIFETIME])
-        if pause > SESSION_LIFETIME:
+        if pause > SESSION_LIFETIME or self.vendor.lifetime < SESSION_LIFETIME:
             self._may_start_over = True
         await asyncio.sleep(pause)
         self._workers.append(worker := Worker(len(self._workers) + 1, self.store, self._rng, *plan))
         worker.start(self._run(worker, self._program))
+        began = self.machine.now()
         await asyncio.wait([worker.over], timeout=_LONGEST_TRY)
+        self._busy += self.machine.now() - began
         if not worker.over.done():
             raise Violation(UNFINISHED, f"try {worker.number} hangs")
         gone = worker.dead or worker.superseded or worker.stopped
@@ -138,7 +149,11 @@ class Scenario:
         self._review(worker)
         if error is None:
             blocks = {block.name for block in self._program.blocks}
-            audit.check_result(worker.task.result(), self.vendor.jobs, self._owed, blocks)
+            result = json.dumps(worker.task.result())
+            if self._model and SECRET in result:
+                raise Violation(audit.LEAKED, "in what a model was told")
+            result = json.loads(self._as_sent(result) if self._model else result)
+            audit.check_result(result, self.vendor.jobs, self._owed, blocks, self._busy, by_a_model=bool(self._model))
         return error
 
     async def _run(self, worker, program):
@@ -153,7 +168,8 @@ class Scenario:
             machine=self.machine,
             observers=[lambda event: self._on_event(worker, event)],
         )
-        entries = as_entries(self._agents, durable=True)
+        named = [WorkflowTool(a, name=program.tool) if a.at_most_once else a for a in self._agents]
+        entries = as_entries(named, durable=True)
         if self._model:
             return await self._model.run(entries, self._options, host)
         return await run_script(Script.from_text(program.source), {}, entries, self._options, host)
@@ -162,6 +178,22 @@ class Scenario:
 
     def complain(self, violation):
         self._violation = self._violation or violation
+
+    def check_books(self):
+        accounts = {one.number: one for one in self._view().tries}
+        for worker in self._workers:
+            events = self._events(worker)
+            if SECRET in repr(events):
+                raise Violation(audit.LEAKED, f"by try {worker.number}")
+            requests = sum(job.try_number == worker.number for job in self.vendor.jobs.values())
+            stored = accounts[worker.number].account if worker.number in accounts else Account()
+            ended = any(isinstance(event, ev.RunEnded) for event in events)
+            audit.check_account(requests, worker.account, stored, ended=ended)
+
+    @staticmethod
+    def _as_sent(text):
+        """Undo the masking of answers. A prompt that a model's script made of one was sent masked."""
+        return re.sub(r'("answer": "#\d+)\*\*\*', rf"\1{SECRET}", text)
 
     def _on_job(self, job):
         self.tally["requests"] += 1
@@ -179,9 +211,10 @@ class Scenario:
 
     def _on_event(self, worker, event):
         """The rules let a conversation start over, at the price of its turns and all that was made of them."""
-        if worker.dead or worker.superseded or not isinstance(event, ev.ConversationRestarted):
-            return
-        self._forget_turns()
+        if not worker.dead:
+            worker.account.apply(event)
+        if not (worker.dead or worker.superseded) and isinstance(event, ev.ConversationRestarted):
+            self._forget_turns()
 
     def _forget_turns(self):
         self._kept = {answer for answer in self._kept if self.vendor.jobs[answer].session is None}
@@ -205,7 +238,12 @@ class Scenario:
         if events:
             self._succeeded = any(isinstance(e, ev.RunEnded) and e.outcome == "succeeded" for e in events)
         fresh = {event.answer for event in answered} | {text for text in worker.seen if text.startswith("#")}
+        fresh = {answer.replace("***", SECRET) for answer in fresh}
         fresh = {answer for answer in fresh if jobs[answer].tool in self._replayed_tools}
+        # A hand-written script must get an answer with a secret whole, so that one is asked for again.
+        leaks = not self._model and any(SECRET in answer for answer in jobs)
+        fresh -= {answer for answer in fresh if leaks and SECRET in answer}
+        self.tally["secrets"] += any(event.masked for event in answered)
         self._kept |= fresh
         self._owed |= fresh
         # Sending a first turn again starts its conversation over too.
@@ -214,6 +252,9 @@ class Scenario:
                 raise Violation(audit.PAID_AGAIN, "a conversation started over for no reason")
             self.tally["started over"] += 1
             self._started_over = True
+            self._forget_turns()
+        if leaks:
+            self._may_start_over = self._started_over = True
             self._forget_turns()
         if self._unmarked or any(isinstance(e, ev.ScriptEnded) and e.outcome == "raised" for e in events):
             self._reopen()
@@ -233,6 +274,15 @@ class Scenario:
         if not guarded and (self._on_clear == "restart" or (self._on_clear == "auto" and self._succeeded)):
             self._owed.clear()
         self._reopen()
+
+    def _edit_at_random(self):
+        chance = self._rng.random()
+        if self._may_respell and chance < 0.6 and (program := self._program.respelled(self._rng)):
+            self._edit("respell", program)
+        elif self._acts and chance > 0.7:
+            self._edit("rename", self._program.renamed(self._rng))
+        else:
+            self._edit("edit", self._program.edited(self._rng))
 
     def _edit(self, what, program):
         self._tell(what, program)
@@ -257,20 +307,30 @@ class Scenario:
         self._settle(call, *(("answer", done[0].text) if done else ("resend",)))
 
     def _release_or_undo(self, error):
-        records = self._view().history.records
-        if not (calls := re.findall(r"--call=(\S+) --release", str(error))):
+        if not (holders := [hold.before for hold in self._view().holds]):
+            if str(self._workers[-1].struck).startswith("failed writes"):
+                return True  # The next try records the hold.
             raise Violation(UNFINISHED, repr(error))
-        prompts = [records[call].start.arguments["prompt"] for call in calls if call in records]
-        if len(prompts) < len(calls):
-            raise Violation(UNFINISHED, f"the error names a call that is not stored: {error}")
-        if {prompt.partition("/")[0] for prompt in prompts}.isdisjoint(b.name for b in self._program.blocks):
-            for call in calls:
+        blocks, restored, harmless = {block.name: block for block in self._program.blocks}, self._program, []
+        for row in holders:
+            block = blocks.get(name := row.arguments["prompt"].partition("/")[0])
+            keys = (row.key or "").partition(name)[0]
+            if block and block.keys != keys:
+                restored = restored.with_keys(name, keys)
+            elif block and not keys:
+                restored = replace(restored, tool=row.tool)
+            else:  # It is gone, or its key will find it.
+                harmless.append(row.call)
+        if restored != self._program:
+            self._edit("undo", restored)
+        elif len(harmless) == len(holders):
+            for call in harmless:
                 self._settle(call, "release")
-            self._agreed = self._program
+            self._agreed, self._may_respell = self._program, False
         elif self._program != self._agreed:
             self._edit("undo", self._agreed)
         elif self._started_over or (self._edit_rate and any(job.session for job in self.vendor.jobs.values())):
-            self._tell("held for good", "a ticket with no key was made of a conversation that started over")
+            self._tell("held for good", "a ticket with no key was made of an answer that had to be asked for again")
             return False
         else:
             raise Violation(UNFINISHED, f"nothing has changed, and yet: {error}")

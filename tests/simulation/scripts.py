@@ -22,18 +22,24 @@ async def call(tool, prompt, catch=True, needed=True, **options):
     shared.append(entry["answer"])
     return entry["answer"]
 async def nap(seconds):
-    began = time.time()
+    began = clocks()
     await asyncio.sleep(seconds)
-    naps.append([seconds, time.time() - began])
+    naps.append([seconds, *since(began)])
+def clocks():
+    return time.time(), time.monotonic()
+def since(began):
+    return [now - then for now, then in zip(clocks(), began)]
+start = clocks()
 def brief(texts):
     return str(sum((i + 1) * ord(c) for i, c in enumerate(" ".join(texts))))
 """
 ACT = """\
-async def act(intent, words, keyed):
-    return await call(ticket, f"{intent}|{words}", **({"key": intent} if keyed else {}))
+async def act(intent, words, k):
+    return await call(TOOL, f"{intent}|{words}", **({"key": k + intent} if k else {}))
 """
 
-# In a body, `x` is the text so far, `w` the block's wording, `b` its name, `n` its size and `k` whether it uses keys.
+# In a body, `x` is the text so far, `w` the block's wording, `b` its name, `n` its size and `k` how its keys
+# begin, if it uses any.
 READING = {
     "fan-out": """
         return brief(await asyncio.gather(*[call(ask, f"{w} {i} {x}") for i in range(n)]))""",
@@ -70,6 +76,9 @@ READING = {
             await nap(0.3 * (n - i))
             return await call(ask, f"{w} {time.time()} {random.random()} {brief(shared)}")
         return brief(await asyncio.gather(*[later(i) for i in range(n)]))""",
+    "long sleep": """
+        await nap(5 * n)
+        return await call(search, f"{w} {time.monotonic() - start[1]} {x}")""",
     "blocking sleep": """
         time.sleep(0.2 * n)
         return await call(search, f"{w} {time.time()} {x}")""",
@@ -112,6 +121,8 @@ ACTING = {
     "dated ticket": """
         await nap(0.4 * n)
         return await act(f"{b}/0", f"{w} {time.time()} {x}", k)""",
+    "plain ticket": """
+        return await act(f"{b}/0", "always these words", k)""",
     "watched ticket": """
         task = asyncio.create_task(act(f"{b}/0", f"{w} {x}", k))
         while not task.done():
@@ -125,7 +136,7 @@ class Block:
     name: str
     kind: str
     size: int
-    keyed: bool
+    keys: str
     wording: int = 0
 
     @property
@@ -134,7 +145,7 @@ class Block:
 
     @property
     def source(self):
-        values = f"b={self.name!r}, w='{self.name}v{self.wording}', n={self.size}, k={self.keyed}"
+        values = f"b={self.name!r}, w='{self.name}v{self.wording}', n={self.size}, k={self.keys!r}"
         return f"async def {self.name}(x, {values}):{(READING | ACTING)[self.kind]}\n"
 
 
@@ -142,6 +153,8 @@ class Block:
 class Program:
     stages: tuple[tuple[Block, ...], ...]
     kinds: tuple[str, ...]
+    #: The name of the at-most-once tool.
+    tool: str = "ticket"
 
     @classmethod
     def generate(cls, rng, *, acts):
@@ -161,11 +174,25 @@ class Program:
         return self.source_of(self.stages, "")
 
     def source_of(self, stages, x):
-        lines = [PRELUDE, ACT * any(kind in ACTING for kind in self.kinds)]
+        lines = [PRELUDE, ACT.replace("TOOL", self.tool) * any(kind in ACTING for kind in self.kinds)]
         lines += [*(block.source for stage in stages for block in stage), f"x = {x!r}\n"]
         for stage in stages:
             lines.append(f"x = brief(await asyncio.gather({', '.join(f'{block.name}(x)' for block in stage)}))\n")
-        return "".join(lines) + "{'calls': log, 'naps': naps, 'x': x}"
+        return "".join(lines) + "{'calls': log, 'naps': [*naps, [0, *since(start)]], 'x': x}"
+
+    def with_keys(self, name, keys):
+        stages = (tuple(replace(b, keys=keys) if b.name == name else b for b in stage) for stage in self.stages)
+        return replace(self, stages=tuple(stages))
+
+    def respelled(self, rng):
+        """Add, drop or change a key. With other words too, that would be another action, so the words are fixed."""
+        if not (plain := [block for block in self.blocks if block.kind == "plain ticket"]):
+            return None
+        block = rng.choice(plain)
+        return self.with_keys(block.name, rng.choice([keys for keys in ("", "a:", "b:") if keys != block.keys]))
+
+    def renamed(self, rng):
+        return replace(self, tool=rng.choice([name for name in ("ticket", "desk", "pay") if name != self.tool]))
 
     def edited(self, rng):
         """Reword, add, replace, remove or move one block."""
@@ -185,12 +212,14 @@ class Program:
         return replace(self, stages=tuple(tuple(stage) for stage in stages if stage) or self.stages)
 
     def __str__(self):
-        return " -> ".join(
-            " + ".join(f"{b.name}v{b.wording} {b.kind} x{b.size}{' keyed' * b.keyed}" for b in stage)
+        return f"({self.tool}) " + " -> ".join(
+            " + ".join(f"{b.name}v{b.wording} {b.kind} x{b.size} {b.keys}".rstrip() for b in stage)
             for stage in self.stages
         )
 
 
 def _block(rng, kinds):
     kind = rng.choice(kinds)
-    return Block(f"b{rng.getrandbits(24):06x}", kind, rng.randint(1, 4), kind in ACTING and rng.random() < 0.35)
+    return Block(
+        f"b{rng.getrandbits(24):06x}", kind, rng.randint(1, 4), "a:" * (kind in ACTING and rng.random() < 0.45)
+    )

@@ -18,7 +18,7 @@ def test_the_invariants_hold():
         for what in ("write", "send")
     ]
     others = ["clear", "edit", "undo", "answer", "resend", "release", "replayed", "reattached", "started over"]
-    others += ["model", "turns"]
+    others += ["model", "turns", "rename", "respell", "secrets"]
     assert [what for what in faults + others if not tally[what]] == []
     assert tally["finished"] >= 0.98 * len(SEEDS)
 

@@ -9,8 +9,8 @@ from airflow_managed_agents.toolsets.failures import Bucket, Failure
 from tests.simulation.machine import current_try
 
 SESSION_LIFETIME = 900
-# The engine looks at a session's age when it queues a turn, so a real lifetime is stated with room to spare.
-_FORGETS_AFTER = SESSION_LIFETIME + 300
+#: Airflow knows it, and some answers end with it.
+SECRET = "hush-hush"
 _MISHAPS = ("refused", "throttled", "denied", "rejected", "crashed", "cut off", "unreadable")
 
 
@@ -39,6 +39,8 @@ class Job:
 
 class Vendor:
     def __init__(self, rng, now, on_job):
+        self.lifetime = rng.choice([SESSION_LIFETIME] * 5 + [4])
+        self.leak_rate = rng.choice([0] * 5 + [0.2])
         self._rng, self._now, self._on_job = rng, now, on_job
         self.jobs = {}
         self._sessions = {}
@@ -52,26 +54,28 @@ class Vendor:
         if mishap == "denied":
             raise TerminalAgentError("403")
         text = {"rejected": "content_filter: ", "crashed": "crashed: "}.get(mishap, "") + f"#{len(self.jobs)}"
+        run_id = text
+        text += SECRET * (mishap is None and self._rng.random() < self.leak_rate)
         job = Job(agent.tool_name, prompt, call.key, call.call_id, worker.number, text, mishap)
         job.acts = mishap in (None, "unreadable") or self._rng.random() < 0.5
+        seconds = self._rng.choice([0, 0.01, 0.2, 0.2, 1, 3]) * self._rng.choice([1, self._rng.random()])
         if call.in_conversation:
-            job.session = call.handle = call.handle or text
-            self._take_turn(job)
+            job.session = call.handle = call.handle or run_id
+            self._take_turn(job, seconds)
         self._on_job(job)
         self.jobs[text] = job
-        seconds = self._rng.choice([0, 0.01, 0.2, 0.2, 1, 3]) * self._rng.choice([1, self._rng.random()])
         job.task = asyncio.create_task(asyncio.sleep(seconds))
         worker.step("after a send")
         if agent.reattaches:
             await asyncio.sleep(seconds * self._rng.random())
-            call.started(text)
+            call.started(run_id)
         if mishap == "cut off":
             await asyncio.sleep(seconds / 2)
             raise TransientAgentError("the stream broke")
         return await self._outcome(job)
 
     async def collect(self, run_id, call, worker):
-        job = self.jobs[run_id]
+        job = self.jobs.get(run_id) or self.jobs[run_id + SECRET]
         if self._rng.random() < worker.mishap_rate:
             raise ConnectionError("503")
         if not job.acts or self._rng.random() < 0.15:
@@ -79,11 +83,11 @@ class Vendor:
         call.handle = job.session
         return await self._outcome(job)
 
-    def _take_turn(self, job):
+    def _take_turn(self, job, seconds):
         history, used = self._sessions.get(job.session, ([], 0))
-        job.history = history if self._now() - used < _FORGETS_AFTER else []
+        job.history = history if self._now() - used <= self.lifetime else []
         kept = job.acts and job.mishap not in ("rejected", "crashed")
-        self._sessions[job.session] = job.history + [job.text] * kept, self._now()
+        self._sessions[job.session] = job.history + [job.text] * kept, self._now() + seconds
 
     @staticmethod
     async def _outcome(job):
@@ -97,11 +101,10 @@ class Vendor:
 
 class Agent(BaseManagedAgentToolset):
     holds_conversations = True
-    conversation_lifetime = SESSION_LIFETIME
 
     def __init__(self, name, vendor, *, reattaches, **options):
         super().__init__(tool_name=name, description=name, **options)
-        self._vendor, self.reattaches = vendor, reattaches
+        self._vendor, self.reattaches, self.conversation_lifetime = vendor, reattaches, vendor.lifetime
 
     @property
     def agent_ref(self):

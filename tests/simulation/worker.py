@@ -2,6 +2,8 @@
 
 import asyncio
 
+from airflow_managed_agents.inspection.account import Account
+
 FAULTS = ("killed", "killed", "killed", "stopped", "superseded", "failed writes", None)
 
 
@@ -22,6 +24,7 @@ class Worker:
         #: Done once Airflow takes the try to be over.
         self.over = asyncio.get_running_loop().create_future()
         self.task = None
+        self.account = Account()
 
     def start(self, coroutine):
         self.task = asyncio.create_task(coroutine)

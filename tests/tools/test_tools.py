@@ -1,5 +1,7 @@
 """What can stand in ``toolsets``, and the options on it."""
 
+import threading
+
 import pytest
 from airflow.providers.common.ai.managed_agents.base import ManagedAgentRef
 from airflow.providers.common.ai.toolsets.managed_agent import BaseManagedAgentToolset as CommonToolset
@@ -51,6 +53,26 @@ def test_a_function_toolset():
 def test_a_function_tools_failures(source, error, message):
     with pytest.raises(error, match=message):
         Workflow(source, toolsets=[FunctionToolset([lookup])]).run_sync()
+
+
+def test_a_set_is_the_same_argument_whatever_order_a_process_has_it_in():
+    def tag(labels: list[str]) -> list[str]:
+        return labels
+
+    labels = [f"label {number}" for number in range(20)]
+    assert Workflow("await tag(set(labels))", toolsets=[FunctionToolset([tag])]).run_sync({"labels": labels}) == sorted(
+        labels
+    )
+
+
+def test_blocking_functions_run_as_many_at_once_as_max_concurrency_allows():
+    everyone = threading.Barrier(100, timeout=30)
+
+    def meet() -> int:
+        return everyone.wait()
+
+    source = "import asyncio\nsorted(await asyncio.gather(*[meet() for _ in range(100)]))"
+    assert Workflow(source, toolsets=[FunctionToolset([meet])], max_concurrency=100).run_sync() == list(range(100))
 
 
 def test_a_tools_own_key_parameter_is_its_own():

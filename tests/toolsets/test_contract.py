@@ -9,7 +9,6 @@ from typing import Literal
 
 import pytest
 from airflow.providers.common.ai.exceptions import ManagedAgentInvocationError
-from airflow.sdk._shared.secrets_masker import SecretsMasker, _secrets_masker
 from pydantic_ai import Agent, ModelRetry, UnexpectedModelBehavior
 
 from airflow_managed_agents import AgentFailed, AgentRejected, BaseManagedAgentToolset, Workflow
@@ -133,31 +132,24 @@ def test_blocking_calls_fan_out():
     assert Workflow(source, toolsets=[Blocking(lambda prompt: everyone.wait())], max_concurrency=50).run_sync() == 50
 
 
-@pytest.fixture
-def secret(monkeypatch):
-    masker = _secrets_masker()
-    assert isinstance(masker, SecretsMasker)
-    monkeypatch.setattr(masker, "patterns", set(masker.patterns))
-    monkeypatch.setattr(masker, "replacer", masker.replacer)
-    masker.add_mask('hun"ter2')
-    return 'hun"ter2'
-
-
-@both_ways
-def test_secrets_are_masked(call, secret):
-    assert call(Blocking(lambda prompt: {"password": secret})) == '{"password": "***"}'
+def test_a_model_gets_a_secret_masked_and_a_script_gets_it_whole(secret):
+    toolset = Blocking(lambda prompt: {"password": secret('hun"ter2')})
+    assert through_a_model(toolset) == '{"password": "***"}'
+    assert through_a_script(toolset) == r'{"password": "hun\"ter2"}'
 
 
 def test_the_journal_holds_no_secret_but_tells_prompts_apart_by_them(secret):
+    secret = secret('hun"ter2')
     task = Task("await ask(p)", [agent := FakeAgent("ask", replayable=True)])
-    assert task.run({"p": secret}) == "ask(***)"
-    assert "held a secret" in task.of("notice")[-1].text
+    assert task.run({"p": secret}) == f"ask({secret})"
+    assert "holds a secret" in task.of("notice")[-1].text
     assert "ter2" not in repr(task.stored())
     task.run({"p": "***"})
     assert agent.prompts == [secret, "***"]
 
 
 def test_no_piece_of_a_secret_is_stored_in_a_warning_or_an_error(secret):
+    secret = secret('hun"ter2')
     task = Task("x: int = 'hun\"ter2'\nawait ask('a', key=[p])", [FakeAgent("ask", replayable=True)])
     for length in range(435, 452, 4):
         with pytest.raises(ScriptError):

@@ -62,8 +62,8 @@ class Corrections:
         alike = list(self._actions_like(tool, given))
         if any(call.key == given.key and (call.key or where == scope) for where, call in alike):
             return None
-        # Two different keys are the model's word that these are two actions.
-        return next((call for _, call in alike if None in (call.key, given.key)), None)
+        # Within a scope, the engine holds a call with another key until the script has asked for the first one too.
+        return next((call for where, call in alike if where != scope or None in (call.key, given.key)), None)
 
     def _actions_like(self, tool: str, given: CallArguments) -> Iterator[tuple[str, CallSummary]]:
         for lineage in self._open:

@@ -1,5 +1,6 @@
 """A model's whole run as one workflow, so that its own turns are in the journal beside its scripts' calls."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,11 +20,11 @@ from airflow_managed_agents.authoring.settings import Settings
 from airflow_managed_agents.authoring.workbench import Workbench, open_workbench
 from airflow_managed_agents.engine.run import Host
 from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.options import Options, WorkflowTool
+from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import digest
-from airflow_managed_agents.text import counted
 from airflow_managed_agents.tools.agent import classify_model_error
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket
 
 _RESPONSE = TypeAdapter(ModelResponse)
@@ -50,14 +51,17 @@ class _Turns(AbstractCapability[Any]):
         number = len(self.taken) + 1
         approved = self.gate.approved.turns if self.gate and self.gate.approved else []
         turn = approved[number - 1] if number <= len(approved) else self.workbench.memory.get(f"turn/{number}")
-        how = "replayed"
+        bus, clock = self.workbench.run.bus, asyncio.get_running_loop().time
+        event, began = ev.ModelTurn(number=number, model=ctx.model.model_name, replayed=turn is not None), clock()
         if turn is None:
-            how, turn = "sent", mask_secrets(_RESPONSE.dump_python(await handler(request_context), mode="json"))
+            turn = masked(_RESPONSE.dump_python(await handler(request_context), mode="json"))
+            event.seconds = round(clock() - began, 4)
+        response = _RESPONSE.validate_python(turn)
+        event.input_tokens, event.output_tokens = response.usage.input_tokens, response.usage.output_tokens
+        bus.emit(event)
+        if not event.replayed:
             await self.workbench.memory.keep(f"turn/{number}", turn)
         self.taken.append(turn)
-        response = _RESPONSE.validate_python(turn)
-        tokens = counted(response.usage.input_tokens + response.usage.output_tokens, "token")
-        self.workbench.run.bus.tell(f"Model turn {number} {how}, {tokens}.")
         return response
 
     async def forget_last(self) -> None:
@@ -82,7 +86,7 @@ class Dialogue:
         """Return the model's output, or the ``Proposal`` of a script that waits at the ``gate``."""
         assert isinstance(self.agent.model, Model)
         ctx = RunContext(deps=None, model=self.agent.model, usage=RunUsage())
-        task = digest(mask_secrets(self.prompt), mask_secrets(self.system_prompt))
+        task = digest(masked(self.prompt), masked(self.system_prompt))
         opened = open_workbench(self.entries, self.options, self.settings, host, ctx, task=task, gate=gate)
         async with opened as workbench:
             turns = _Turns(workbench, gate)
@@ -91,7 +95,7 @@ class Dialogue:
                 await workbench.pause()
                 tools = workbench.run.catalog.tools.values()
                 listed = [f"{tool.name}: {tool.agent} on {tool.platform}, {tool.mode}" for tool in tools]
-                return replace(gate.waiting, prompt=mask_secrets(self.prompt), tools=listed, turns=turns.taken)
+                return replace(gate.waiting, prompt=masked(self.prompt), tools=listed, turns=turns.taken)
             if gate and gate.approved and not gate.used:
                 raise WorkflowError(
                     "The approved script did not run: the task's tool_name, inline_agents or background has changed "

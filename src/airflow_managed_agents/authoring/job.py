@@ -110,7 +110,7 @@ class Job:
                 report = Report(status="failed", error="RecursionError: the script or a value is nested too deeply.")
             case BudgetExceeded():
                 report = Report(status="over_budget")
-            case ReplayError() if any(call.key is None and call.identity not in budget.asked for call in actions):
+            case ReplayError() if any(call.identity not in budget.asked for call in actions):
                 text = "The script asks for a new action, but leaves out one that has happened, so it was stopped."
                 report = Report(status="failed", error=text, calls=actions)
             case _:
@@ -125,12 +125,12 @@ class Job:
     def _summary(self, record: CallRecord, budget: ScriptBudget) -> CallSummary:
         assert record.ending is not None
         start, ending = record.start, record.ending
-        tool = self._scope.catalog.tools[start.tool]
+        tool = budget.asked[start.call][0].tool
         result = tool.result_of(ending)
         failed = isinstance(result, Exception)
         return CallSummary(
             identity=start.call,
-            tool=start.tool,
+            tool=tool.name,
             arguments={name: value for name, value in (start.arguments or {}).items() if name != AFTER},
             answer=None if failed else cut(_as_text(result), MAX_RESULT),
             error=str(result) if failed else None,

@@ -1,5 +1,6 @@
 """A run's tool, as one script of a model has it."""
 
+from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.authoring.budget import ScriptBudget
@@ -8,6 +9,7 @@ from airflow_managed_agents.authoring.scrub import reason_alone, scrubbed
 from airflow_managed_agents.authoring.transcripts import Transcript, Transcripts
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.tools.base import CallArguments, Tool
 from airflow_managed_agents.tools.function import FunctionTool
@@ -20,6 +22,8 @@ AFTER = "_wf_after"
 
 class ScriptTool(ToolWrapper):
     """Refuses a repeated action, carries conversations on, and keeps the host's details out of failures."""
+
+    shows_secrets = False
 
     def __init__(
         self,
@@ -63,6 +67,8 @@ class ScriptTool(ToolWrapper):
             raise
 
     def result_of(self, ending: ev.CallAnswered | ev.CallFailed) -> Any:
+        if isinstance(ending, ev.CallAnswered):  # A person's settlement is stored as they gave it.
+            ending = replace(ending, answer=masked(ending.answer), masked=False)
         result = self.inner.result_of(ending)
         if not isinstance(result, AgentRejected | AgentFailed):
             return result

@@ -8,6 +8,7 @@ since its correction makes them again.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from airflow_managed_agents.authoring.report import CallSummary
 from airflow_managed_agents.engine.scope import Scope
@@ -52,14 +53,16 @@ class Transcripts:
             call.handle = transcript.last.handle
             return
         name, history = transcript.last.conversation or "", self._bus.history
-        why = history.conversations.why_start_over(
-            (transcript.scope, tool.name, name), transcript.last.identity, tool.conversation_lifetime, self._bus.now()
-        )
+        conversation, last = (transcript.scope, tool.name, name), transcript.last.identity
+        why_not = partial(history.conversations.why_start_over, conversation, last, tool.conversation_lifetime)
+        why = why_not(self._bus.now())
         if history.remembered.get(_mark(transcript)):
             why = "the agent's history may hold turns of a script that did not finish"
         if why is None:
             self._bus.emit(ev.Remembered(name=_mark(transcript), value=True))
             await self._bus.commit()
+            why = why_not(self._bus.now())  # The session has aged meanwhile.
+        if why is None:
             call.handle = transcript.last.handle
             return
         text = f"The conversation {name!r} with {tool.name} starts over from its first turn: {why}."
@@ -70,7 +73,11 @@ class Transcripts:
             # Such a run must not be announced, or a later try would collect its answer as this call's.
             call_id = digest(call.call_id, position).ljust(len(call.call_id), "0")
             turn = replace(call, call_id=call_id, handle=handle, durable=False, on_started=None)
+            began = self._bus.now()
             await tool.send({"prompt": prompt}, turn)
+            repeated = ev.TurnRepeated(tool=tool.name, seconds=round(self._bus.now() - began, 4))
+            repeated.input_tokens, repeated.output_tokens = turn.input_tokens, turn.output_tokens
+            self._bus.emit(repeated)
             handle = turn.handle
             self._budget.tokens += turn.input_tokens + turn.output_tokens
         call.handle = handle

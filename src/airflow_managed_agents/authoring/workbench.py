@@ -20,6 +20,7 @@ from airflow_managed_agents.authoring.settings import Settings
 from airflow_managed_agents.authoring.transcripts import Transcripts
 from airflow_managed_agents.engine.run import Host, Run, open_run
 from airflow_managed_agents.exceptions import ScriptError, TransientAgentError
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.observe.log import Logger
 from airflow_managed_agents.options import Options, WorkflowTool
 from airflow_managed_agents.replay import events as ev
@@ -28,7 +29,6 @@ from airflow_managed_agents.script.source import MAX_SCRIPT_BYTES
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.tools.agent import AgentOptions
 from airflow_managed_agents.tools.catalog import Catalog
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.values import well_formed
 
 
@@ -54,10 +54,10 @@ class Workbench:
         """Check and run a script, and return what the model is told. Raises ``ModelRetry`` for a correction."""
         self.raise_failure()
         # What is logged and approved is masked, and exactly that runs.
-        code = mask_secrets(well_formed(code)).replace("\r\n", "\n")
+        code = masked(well_formed(code)).replace("\r\n", "\n")
         number, self.last_writing_turn = len(self._jobs) + 1, turn
         lineage = self._corrections.choose(number, code, turn)
-        job = Job(self.run, number, code, mask_secrets(list(helpers)), lineage, background)
+        job = Job(self.run, number, code, masked(list(helpers)), lineage, background)
         self._jobs.append(job)
         self._show_source(job)
         verdict = await self._admit(job)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -33,7 +34,10 @@ class RemoteTask:
 
     @property
     def user(self) -> str | None:
-        """Whom the token names. The server checks its signature at each request."""
+        """Whom the token names. Under FAB it holds only a number, so the UI's own route is asked first."""
+        with suppress(httpx.HTTPError):
+            if name := as_object(load_json(self._http.get(f"{self._url}/ui/auth/me").content)).get("username"):
+                return str(name)
         try:
             claims = json.loads(base64.urlsafe_b64decode(self._token.split(".")[1] + "=="))
             return str(claims.get("preferred_username") or claims["sub"])

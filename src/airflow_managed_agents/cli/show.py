@@ -10,9 +10,10 @@ from tabulate import tabulate
 
 from airflow_managed_agents.cli.rest import RemoteTask
 from airflow_managed_agents.cli.task_options import task_options
-from airflow_managed_agents.inspection.account import CallRow, Totals, Try
+from airflow_managed_agents.inspection.account import cost_in_words
 from airflow_managed_agents.inspection.settle import PLACEHOLDER, Refused
-from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, View, read
+from airflow_managed_agents.inspection.tries import CallRow, Totals, Try
+from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, NOTHING_STORED, View, read
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.text import counted, one_line
 
@@ -42,13 +43,13 @@ def _report(view: View, key: TaskInstanceKey, every: bool) -> Iterator[str]:
     index = f"[{key.map_index}]" if key.map_index >= 0 else ""
     yield f"{key.dag_id} / {key.run_id} / {key.task_id}{index}: {view.task.state or 'no state'}"
     if not view.tries and not view.damage:
-        yield "Nothing is recorded: the task has not run a workflow, or its record was reset or has expired."
+        yield NOTHING_STORED
     yield from (f"Damaged: {problem}" for problem in view.damage)
     for one in view.tries:
         yield ""
         yield from _try_report(one, every=every, last=one is view.tries[-1])
     if (totals := view.totals).replayed:
-        saved = f"{totals.saved_seconds:,.1f} s of the agents' time and {counted(totals.saved_tokens, 'token')}"
+        saved = cost_in_words(totals.saved_seconds, totals.saved_tokens)
         yield from ("", f"Replay saved {counted(totals.replayed, 'call')}: {saved}.")
     if view.next_try:
         yield from ("", view.next_try.summary)
@@ -56,11 +57,25 @@ def _report(view: View, key: TaskInstanceKey, every: bool) -> Iterator[str]:
         call = f"--call={row.call}"
         yield ""
         yield f"Unknown outcome: call {row.number}, of {row.tool}: {one_line(row.error or '')}"
-        yield f"  It was sent {one_line(json.dumps(row.arguments, ensure_ascii=False), 1000)}"
+        yield f"  It was sent {_shown(row.arguments)}"
         yield f"  If it happened:  {key.command('settle', call, '--answer', PLACEHOLDER)}"
-        yield f"  If it did not:   {key.command('settle', call, '--resend')}"
+        if schema := view.schema(row.tool):
+            yield f"    The answer must fit {json.dumps(schema)}"
+        if not view.history.records[row.call].masked:
+            yield f"  If it did not:   {key.command('settle', call, '--resend')}"
     if not every and len(view.unknown) > _MOST_CALLS:
         yield f"--all lists the other {len(view.unknown) - _MOST_CALLS:,} unknown outcomes."
+    for before, now in view.holds if every else view.holds[:_MOST_CALLS]:
+        yield from ("", f"Held: call {now.number}, of {now.tool}, may be a recorded one in other words.")
+        yield f"  Before: {before.tool} {_shown(before.arguments, before.key)}"
+        yield f"  Now:    {now.tool} {_shown(now.arguments, now.key)}"
+        yield f"  If it is another action: {key.command('settle', f'--call={before.call}', '--release')}"
+    if not every and len(view.holds) > _MOST_CALLS:
+        yield f"--all lists the other {len(view.holds) - _MOST_CALLS:,} calls that hold new ones back."
+
+
+def _shown(arguments: Any, key: str | None = None) -> str:
+    return one_line(json.dumps(arguments, ensure_ascii=False), 1000) + (f", key {key!r}" if key else "")
 
 
 def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
@@ -72,11 +87,9 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
         lines = script.source.split("\n")
         if (line := script.failing_line) and 0 < line <= len(lines):
             yield f"  at {script.filename}, line {line + script.first_line - 1}: {one_line(lines[line - 1].strip())}"
-    if not one.calls:
-        return
-    headers = ("tool", "sent", "replayed", "rejected", "failed", "in flight", "unknown", "tokens", "seconds")
-    by_tool = (_total_cells(tool, totals) for tool, totals in one.totals_by_tool().items())
-    yield from _table(by_tool, headers, "lrrrrrrrr")
+        if script.cause:
+            yield f"  {script.cause}"
+    yield from (f"  {line}" for line in one.account.table())
     if not (every or last):
         return
     rows = one.calls
@@ -90,18 +103,13 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
         yield f"  --all lists the other {counted(len(one.calls) - len(rows), 'call')}."
 
 
-def _total_cells(tool: str, of: Totals) -> Sequence[str]:
-    counts = of.sent, of.replayed, of.rejected, of.failed, of.in_flight, of.unknown, of.tokens
-    return tool, *(f"{count:,}" for count in counts), f"{of.seconds:,.1f}"
-
-
 def _cells(row: CallRow) -> Sequence[str]:
     notes = [f"settled ({row.settled.action})"] if row.settled else []
-    if row.why not in (None, "new"):
-        notes.append("re-attached" if row.reattached else f"sent again ({row.why})")
+    if row.why not in (None, "new") and not row.reattached:
+        notes.append(f"sent again ({row.why})")
     notes += [one_line(row.error, 100)] if row.error else []
     cost = f"{row.seconds:.2f}", f"{row.input_tokens + row.output_tokens:,}"
-    state = row.state.replace("_", " ")
+    state = row.status.replace("_", " ").replace("reattached", "re-attached")
     return str(row.number), row.tool, state, *cost, row.call, row.request_id or "", "; ".join(notes)
 
 
@@ -116,15 +124,19 @@ def _as_data(view: View, key: TaskInstanceKey) -> dict[str, Any]:
     tries = []
     for one in view.tries:
         data = {**asdict(one), "totals": asdict(Totals.of(one.calls))}
-        for row in data["calls"]:
+        data["account"] = {tool: counts.as_data() for tool, counts in one.account.by_tool.items()}
+        for row, call in zip(data["calls"], one.calls, strict=True):
             del row["revision"]
+            row["status"] = call.status
         tries.append(data)
     return {
         **asdict(key),
         "state": view.task.state,
-        "totals": asdict(view.totals),
+        "totals": asdict(Totals.of(row for one in view.tries for row in one.calls)),
+        "account": view.totals.as_data(),
         "next_try": view.next_try and {"action": view.next_try.action, "summary": view.next_try.summary},
         "unknown": [row.call for row in view.unknown],
+        "holds": [{"recorded": before.call, "held": now.call} for before, now in view.holds],
         "damage": view.damage,
         "tries": tries,
     }

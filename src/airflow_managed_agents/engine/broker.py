@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from airflow_managed_agents.engine import explain
 from airflow_managed_agents.engine.call import UNDER_WAY, Call, State
 from airflow_managed_agents.engine.inbox import Inbox
 from airflow_managed_agents.engine.outcome import Failed, Outcome, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.exceptions import AgentRejected
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay import rules
+from airflow_managed_agents.replay.conversations import Conversation
+from airflow_managed_agents.replay.holds import Group, Unmatched
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Action
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
@@ -39,24 +43,26 @@ class Broker:
         #: The latest turn of each conversation, and each call that is parked or unknown. Both by identity.
         self._last_turns: dict[str | None, Call] = {}
         self._stuck: dict[str, Call] = {}
-        self.held: list[Call] = []
+        #: The calls that are held, by a group of recorded calls that holds them.
+        self.held: dict[Group, list[Call]] = {}
         #: The names of the calls that are under way.
         self.coming: set[str] = set()
-        #: The recorded at-most-once calls with no key that the script has not asked for yet.
-        self.unmatched = self._history.must_match(scope.name, scope.catalog.at_most_once)
+        guarded = self._history.must_match(scope.name, scope.catalog.at_most_once)
+        self.unmatched = Unmatched(guarded.values(), scope.catalog.names)
+        #: Once a conversation has to start over, nothing more is sent. Replay goes on, to find the others that must.
+        self.restart: Restart | None = None
+        #: A tool that has run in this pass, and that another pass might run again.
+        self._unreplayable: str | None = None
         #: What the pass ends with, once it starts nothing new.
         self.halted: Outcome | None = None
-        #: The line of each failure that the script was given. The sandbox names an exception only by its text.
-        self.failed_on: dict[str, int | None] = {}
+        #: The number and line of each failure that the script was given. The sandbox names one only by its text.
+        self.failed_on: dict[str, tuple[int, int | None]] = {}
 
     def accept(self, calls: list[Call]) -> None:
         """Take all that the script asked for between two deliveries."""
-        for call in calls:
-            self._asked.add(call.identity)
-            self.unmatched.pop(call.identity, None)
-        if not self.unmatched:
-            held, self.held = self.held, []
-            for call in held:
+        self._asked.update(call.identity for call in calls)
+        for group in [group for call in calls for group in self.unmatched.match(call.identity)]:
+            for call in self.held.pop(group, ()):
                 self._reconsider(call)
         for call in consumed(calls):
             before = self._last_turns.pop(call.parent, None)
@@ -79,16 +85,24 @@ class Broker:
 
     def waiting(self) -> Waiting | None:
         """The calls that cannot get a result in this try, if there are any."""
-        calls = [*self._stuck.values(), *self.held]
-        return Waiting(calls, list(self.unmatched.values())) if calls else None
+        held = sorted((call for calls in self.held.values() for call in calls), key=lambda call: call.number)
+        holders = self.unmatched.records(group for call in held for group in self._holding(call))
+        return Waiting([*self._stuck.values(), *held], holders) if self._stuck or held else None
 
     def verdict(self, outcome: Outcome) -> Outcome:
         """The pass's outcome, given the calls that it leaves. No script can hide an outage or a hold by ending."""
         if isinstance(outcome, Failed):
             return replace(outcome, calls=list(self._stuck.values()))
         if isinstance(outcome, Restart) and not self._stuck:  # The next pass may lift a hold.
-            return outcome
+            return Failed(explain.no_rerun(outcome, self._unreplayable)) if self._unreplayable else outcome
         return self.waiting() or outcome
+
+    @property
+    def never_made(self) -> int:
+        """How many of the script's calls have been neither sent nor replayed."""
+        sent = sum(call.state in (State.SENT, State.ABANDONED) for call in self._dispatcher.left_behind(self))
+        tried = sum(call.ending is not None or call.state is State.UNKNOWN for call in self._stuck.values())
+        return max(self._inbox.unanswered_calls - sent - tried, 0)
 
     @property
     def met_an_outage(self) -> bool:
@@ -98,10 +112,12 @@ class Broker:
     def landed(self, call: Call) -> None:
         self._inbox.wake()
         record = self._history.records.get(call.identity) if call.ending else None
+        if call.tool.mode == "default" and call.ending and not (record and record.never_arrived):
+            self._unreplayable = call.tool.name
         if record and rules.needs_settling(record, call.tool.mode):
             call.why = rules.why_unknown(record)
             self._leave_unknown(call)
-        elif call.failed_as("lost"):
+        elif call.failed_as("lost") or (call.error is None and call.state in (State.QUEUED, State.STARTING)):
             self._reconsider(call)
         elif call.ending and call.error is None:
             self._resolve(call, State.ANSWERED, call.result, stored=False)
@@ -142,13 +158,14 @@ class Broker:
         tool, turns = call.tool, self._history.conversations
         conversation = (call.scope, tool.name, call.conversation or "")
         result = tool.result_of(record.ending) if record and record.ending and record.finished else None
+        holding = self._holding(call)
         answered = record is not None and isinstance(record.ending, ev.CallAnswered)
         action, call.why = rules.decide(
             record,
             tool.mode,
             misfit=answered and isinstance(result, Exception),
             paid_for=call.identity in self._paid or bool(answered and record and record.this_try and call.key),
-            could_repeat=call.key is None and bool(self.unmatched),
+            could_repeat=bool(holding),
             cannot_continue=call.parent
             and turns.why_start_over(conversation, call.parent, tool.conversation_lifetime, self._bus.now()),
         )
@@ -158,19 +175,39 @@ class Broker:
             self._leave_unknown(call)
         elif action is Action.HOLD:
             self._move(call, State.HELD)
-            self.held.append(call)
-        elif action is Action.START_OVER:
-            scope, name, why = call.scope, conversation[2], call.why or ""
-            self._bus.emit(ev.ConversationRestarted(scope=scope, tool=tool.name, conversation=name, why=why))
-            self._move(call, State.DROPPED)
-            self.halt(Restart(conversation))
+            self.held.setdefault(holding[0], []).append(call)
+        elif action is Action.START_OVER or self.restart:
+            # It still counts as coming, so that no recorded delivery is passed over for lack of it.
+            call.move(State.DROPPED)
+            self.coming.add(call.name)
+            if action is Action.START_OVER:
+                self._start_over(conversation, call.why or "")
         else:
             call.why = call.why or self._history.why_unrecorded(tool.name, call.number, self._asked)
-            call.handle = call.parent and turns.handle_after(call.parent)
+            if call.parent:
+                call.handle = turns.handle_after(call.parent)
+                call.expires_at = turns.expiry(conversation, tool.conversation_lifetime)
             call.remote = record.remote if record and action is Action.REATTACH else None
             call.earlier_outages = record.outages if record else 0
+            if record and not record.this_try and not record.finished:
+                self._inbox.left_over.add(call.name)
             self._move(call, State.QUEUED)
             self._dispatcher.submit(call)
+
+    def _holding(self, call: Call) -> list[Group]:
+        if not (call.at_most_once and self.unmatched):
+            return []
+        return self.unmatched.holding(call.tool.name, masked(call.arguments), call.key)
+
+    def _start_over(self, conversation: Conversation, why: str) -> None:
+        scope, tool, name = conversation
+        self._bus.emit(ev.ConversationRestarted(scope=scope, tool=tool, conversation=name, why=why))
+        if self.restart:
+            self.restart.conversations.append(conversation)
+        else:
+            self.restart = Restart([conversation])
+            self._dispatcher.withdraw(self)
+            self._inbox.stop_time()
 
     def _replay(self, call: Call, record: CallRecord, result: Any) -> None:
         event = ev.CallReplayed(call=call.identity, number=call.number, tool=call.tool.name, line=call.line)
@@ -186,7 +223,7 @@ class Broker:
     def _resolve(self, call: Call, state: State, result: Any, *, stored: bool) -> None:
         self._move(call, state)
         if isinstance(result, Exception):
-            self.failed_on[str(result)] = call.line
+            self.failed_on[str(result)] = call.number, call.line
         self._paid.add(call.identity)
         self._inbox.put(call.name, result, stored=stored)
         if call.next_turn:
@@ -197,7 +234,7 @@ class Broker:
         call.error = error
         self._park(call)
         if not self._scope.policy.durable or classify_by_type(error).bucket is Bucket.TERMINAL:
-            self.halt(Failed(error, call.line))
+            self.halt(Failed(error, call.line, failed_call=call.number))
 
     def _leave_unknown(self, call: Call) -> None:
         why = call.why or ""

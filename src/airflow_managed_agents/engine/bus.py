@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from airflow_managed_agents.journal.recorder import Recorder
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.observe.log import Logger
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 
 _UNRECORDED = (ev.CallQueued, ev.Printed)
 
@@ -31,6 +31,8 @@ class Bus:
     def emit(self, event: ev.Event) -> None:
         event.at = event.at or self.now()
         self.history.apply(event)
+        if isinstance(event, ev.Unmasked):
+            return
         if self._recorder and not isinstance(event, _UNRECORDED):
             self._recorder.add(event)
         for position, observer in enumerate(self._observers):
@@ -43,7 +45,7 @@ class Bus:
 
     def tell(self, text: str, *, warning: bool = False) -> None:
         """Say something to the reader of the log and of the run page."""
-        self.emit(ev.Notice(text=mask_secrets(text), warning=warning))
+        self.emit(ev.Notice(text=masked(text), warning=warning))
 
     async def commit(self) -> None:
         """In a durable run, return once every event so far is stored."""

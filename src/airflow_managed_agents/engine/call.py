@@ -4,6 +4,7 @@ One call of a script, and every state that it can be in. Nothing here does I/O.
 The broker moves a call out of ``ASKED`` and into its last state. From ``QUEUED`` until it lands, the dispatcher has it.
 """
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, Protocol
@@ -16,7 +17,7 @@ class State(IntEnum):
     ASKED = auto()  # The script awaits it, and the replay rules are about to decide.
     BEHIND = auto()  # It waits for the turn before it in its conversation.
     FOLLOWING = auto()  # It waits for another call that has its key.
-    HELD = auto()  # It waits for the script to ask for every recorded at-most-once call.
+    HELD = auto()  # It waits for the script to ask for the recorded at-most-once calls that it could be.
     QUEUED = auto()  # It waits for its tool's pace, and for room.
     STARTING = auto()  # Its start is emitted, and may have to be stored first. The agent certainly lacks it.
     SENT = auto()  # The agent may have it.
@@ -36,8 +37,8 @@ MOVES: dict[State, set[State]] = {
     _S.BEHIND: {_S.ASKED, _S.PARKED},
     _S.FOLLOWING: {_S.ASKED, _S.PARKED},
     _S.HELD: {_S.ASKED},
-    _S.QUEUED: {_S.STARTING, _S.SENT, _S.PARKED, _S.DROPPED},  # A call that is re-attached was sent long ago.
-    _S.STARTING: {_S.SENT, _S.RECALLED, _S.PARKED},
+    _S.QUEUED: {_S.STARTING, _S.SENT, _S.ASKED, _S.PARKED, _S.DROPPED},  # One that is re-attached was sent long ago.
+    _S.STARTING: {_S.SENT, _S.RECALLED, _S.ASKED, _S.PARKED},  # A turn's session can expire before it leaves.
     _S.SENT: {_S.QUEUED, _S.ASKED, _S.ABANDONED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN},  # A throttle; a lost run.
     _S.RECALLED: {_S.DROPPED},
     _S.ABANDONED: {_S.ASKED, _S.ANSWERED, _S.UNKNOWN, _S.DROPPED},  # It may end before the cancellation arrives.
@@ -89,6 +90,10 @@ class Call:
     handle: str | None = None
     remote: ev.RemoteRunStarted | None = None
     earlier_outages: int = 0
+    #: For a turn, the last moment at which it may leave.
+    expires_at: float = math.inf
+    #: It was first queued behind other calls, so it most likely goes on with a branch that is under way.
+    continues: bool | None = None
     #: How often it has started in this pass, and until when, by the loop's clock, it waits out throttles.
     starts: int = 0
     patient_until: float | None = None

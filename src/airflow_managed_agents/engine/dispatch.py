@@ -1,7 +1,6 @@
 """The queues of calls to send, and the calls in flight."""
 
 import asyncio
-import heapq
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from airflow_managed_agents.engine.budgets import Budget
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.call import Call, Owner, State
 from airflow_managed_agents.engine.pacing import Pace
+from airflow_managed_agents.engine.queue import Queue
 from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.exceptions import Reached, TransientAgentError
 from airflow_managed_agents.replay import events as ev
@@ -20,10 +20,10 @@ from airflow_managed_agents.toolsets.call import AgentCall
 
 @dataclass
 class _Lane:
-    """One tool's queue, as a heap. Calls that met an outage on an earlier try go last."""
+    """One tool's calls."""
 
     pace: Pace
-    queue: list[tuple[int, int, Call]] = field(default_factory=list)
+    queue: Queue = field(default_factory=Queue)
 
 
 class Dispatcher:
@@ -35,6 +35,7 @@ class Dispatcher:
         self._lanes: dict[Tool, _Lane] = {}
         self._flights: dict[Call, tuple[asyncio.Task[None], AgentCall]] = {}
         self._closed: Exception | None = None
+        self._backlog = False
         #: The calls that are queued or in flight, by identity.
         self.active: dict[str, Call] = {}
 
@@ -44,7 +45,8 @@ class Dispatcher:
         call.ending = call.error = None
         if (lane := self._lanes.get(call.tool.origin)) is None:
             lane = self._lanes[call.tool.origin] = _Lane(Pace(call.tool.max_concurrency))
-        heapq.heappush(lane.queue, (call.earlier_outages, call.number, call))
+        call.continues = self._backlog if call.continues is None else call.continues
+        lane.queue.push(call)
 
     def pump(self, due: float = 0.0) -> None:
         """Start as many calls as may leave. A timer gives the time that it was ``due``, since it can fire early."""
@@ -58,9 +60,12 @@ class Dispatcher:
                 if lane.queue and (refusal or lane.pace.down or (room and lane.pace.allows(now)))
             ]
             if not lanes:
+                self._backlog = any(lane.queue for lane in self._lanes.values())
                 return
-            lane = min(lanes, key=lambda lane: lane.queue[0][:2])
-            call = heapq.heappop(lane.queue)[2]
+            for lane in lanes:
+                lane.queue.pass_over()
+            lane = min(lanes, key=lambda lane: lane.queue.rank())
+            call = lane.queue.pop()
             if error := refusal or lane.pace.down:
                 call.error = error
                 self._hand_back(call)
@@ -74,10 +79,7 @@ class Dispatcher:
 
     def withdraw(self, owner: Owner) -> None:
         """Hand back this owner's calls that are still queued."""
-        withdrawn = []
-        for lane in self._lanes.values():
-            withdrawn += [call for _, _, call in lane.queue if call.owner is owner]
-            lane.queue = sorted(entry for entry in lane.queue if entry[2].owner is not owner)
+        withdrawn = [call for lane in self._lanes.values() for call in lane.queue.remove(lambda c: c.owner is owner)]
         for call in withdrawn:
             self._hand_back(call)
 

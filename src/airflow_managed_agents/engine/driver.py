@@ -1,6 +1,7 @@
 """One pass over a script: takes what it asks for, and gives it results until it ends or nothing can move."""
 
 import asyncio
+import math
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 from airflow_managed_agents.engine import explain
 from airflow_managed_agents.engine.broker import Broker, consumed
 from airflow_managed_agents.engine.budgets import FailureCount
-from airflow_managed_agents.engine.call import Call
+from airflow_managed_agents.engine.call import Call, State
+from airflow_managed_agents.engine.clock import ScriptClock
 from airflow_managed_agents.engine.inbox import Inbox
 from airflow_managed_agents.engine.outcome import Done, Failed, Outcome, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import Identities, digest, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
@@ -21,11 +24,11 @@ from airflow_managed_agents.script.sandbox import Raised, RawCall, Sandbox, Step
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.text import counted, one_line
 from airflow_managed_agents.tools.base import CallArguments, Tool
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 
 # How long a stopped task waits for an at-most-once call to be stored, and for the others to be cancelled.
 _AT_MOST_ONCE_GRACE = 30.0
 _CANCEL_GRACE = 1.0
+_GAP_WORTH_A_WARNING = 1.0
 
 #: Values and exceptions for the script, by slot.
 _Results = dict[int, Any]
@@ -41,14 +44,18 @@ class Driver:
     def __init__(self, scope: Scope, script: Script, inputs: dict[str, Any], sandbox: Sandbox, paid: set[str]) -> None:
         self._scope, self._script, self._inputs, self._sandbox, self._paid = scope, script, inputs, sandbox, paid
         self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
-        self._identities = Identities(scope.name)
+        self._identities, self._names = Identities(scope.name), scope.catalog.names
         self._failures = FailureCount(scope.budget.options)
         #: The calls that this pass took from the budget, by tool.
         self.spent: Counter[str] = Counter()
         if scope.policy.durable or scope.policy.corrected:  # The edition decides which recorded order is repeated.
             tools = {name: [tool.agent, tool.returns] for name, tool in scope.catalog.tools.items()}
             self._bus.emit(ev.EditionNamed(scope=scope.name, edition=digest(script.source, repr(inputs), repr(tools))))
-        self._inbox = Inbox(DeliveryOrder(self._history.order(scope.name), self._will_be_replayed), self._bus)
+        order, first = self._history.order(scope.name), self._bus.first_try
+        self._clock = ScriptClock(first.at, order, None if self._history.last_try is first else self._bus.now())
+        #: The clock's gap when the script first read the wall clock.
+        self._gap_when_read: float | None = None
+        self._inbox = Inbox(DeliveryOrder(order, self._will_be_replayed), self._bus, self._clock)
         self._broker = Broker(scope, self._inbox, paid)
 
     async def drive(self) -> Outcome:
@@ -65,21 +72,23 @@ class Driver:
     def _will_be_replayed(self, name: str) -> bool:
         if (record := self._history.record_behind(name)) is None:
             return is_sleep(name)
-        tool = self._scope.catalog.tools.get(record.start.tool)
+        tool = self._scope.catalog.tools.get(self._history.renames.current(record.start.tool))
         return record.start.call in self._paid or (tool is not None and tool.mode != "default")
 
     async def _step_through(self) -> Outcome:
-        scope, inbox = self._scope, self._inbox
+        scope, clock = self._scope, self._clock
         program = rewrite(self._script, tuple(sorted(scope.catalog.names)))
         seed = self._bus.first_try.journal_id + scope.name
-        step = await self._sandbox.start(program, self._inputs, seed, inbox.clock, scope.budget.calls_left)
+        step = await self._sandbox.start(program, self._inputs, seed, clock.moment, scope.budget.calls_left)
         while True:
             if step.printed:
-                self._bus.emit(printed := ev.Printed(text=mask_secrets(step.printed)))
+                self._bus.emit(printed := ev.Printed(text=masked(step.printed)))
                 if scope.on_print:
                     scope.on_print(printed.text)
-            if self._broker.halted:
-                return self._broker.halted
+            if step.read_wall_clock:
+                self._watch_wall_clock()
+            if ended := self._broker.halted or ((step.raised or step.done) and self._broker.restart):
+                return ended
             if step.raised:
                 return self._raised(step.raised)
             self._take(step)
@@ -89,21 +98,37 @@ class Driver:
             results = await (self._next_delivery() if step.blocked_for is None else self._block(step.blocked_for))
             if not isinstance(results, dict):
                 return results
-            step = await self._sandbox.deliver(results, inbox.clock, scope.budget.calls_left)
+            step = await self._sandbox.deliver(results, clock.moment, scope.budget.calls_left)
+
+    def _watch_wall_clock(self) -> None:
+        if self._gap_when_read is None:
+            self._gap_when_read = self._clock.gap
+        elif (jump := self._clock.gap - self._gap_when_read) > _GAP_WORTH_A_WARNING:
+            self._gap_when_read = math.inf
+            self._bus.tell(
+                f"The script read the wall clock before and after the {jump:,.0f} s between two tries. If it measures "
+                "how long it has run, use time.monotonic(), which leaves that time out.",
+                warning=True,
+            )
 
     def _raised(self, raised: Raised) -> Failed:
         # When a call's failure passes an `except` clause that does not match, Monty's traceback ends at that clause.
         # The line of the call is the one to show.
-        if origin := self._broker.failed_on.get(raised.message):
+        number, origin = self._broker.failed_on.get(raised.message, (None, None))
+        if origin:
             raised.lines = [*raised.lines, origin]
-        return Failed(explain.raised(self._script, raised), raised.lines[-1] if raised.lines else None, raised=True)
+        line = raised.lines[-1] if raised.lines else None
+        return Failed(explain.raised(self._script, raised), line, raised=True, failed_call=number)
+
+    def _too_many(self, error: Exception) -> Failed:
+        return Failed(error, raised=True, max_failures=self._scope.budget.options.max_failures)
 
     def _take(self, step: Step) -> None:
         """Accept all of a step's calls or none, so that a wrong one costs nothing."""
         bound = [(raw.slot, raw.line, *self._bind(raw)) for raw in consumed(step.calls)]
         self._scope.budget.check(Counter(tool for _, _, tool, _ in bound))
         for sleep in step.sleeps:
-            self._inbox.sleep(self._identities.sleep(sleep.seconds), sleep.slot, sleep.seconds)
+            self._inbox.sleep(self._identities.sleep(sleep.seconds), sleep)
         self._broker.accept([self._new_call(*each) for each in consumed(bound)])
 
     def _bind(self, raw: RawCall) -> tuple[Tool, CallArguments]:
@@ -120,11 +145,12 @@ class Driver:
     def _new_call(self, slot: int, line: int | None, tool: Tool, given: CallArguments) -> Call:
         values, key, conversation = given
         if key is not None:
-            (name, identity), parent = self._identities.keyed(tool.name, key), None
+            recorded_as = self._history.name_for_key(tool.name, key, self._names)
+            (name, identity), parent = self._identities.keyed(recorded_as, key), None
         else:
             identity, parent = self._identities.call(tool.name, tool.agent, values, conversation)
             name = identity
-        number, conversation = self._bus.next_number(), conversation and mask_secrets(conversation)
+        number, conversation = self._bus.next_number(), conversation and masked(conversation)
         place = self._scope.name, line, self._inbox.deliveries
         call = Call(self._broker, identity, name, number, tool, values, key, conversation, parent, *place)
         self._inbox.expect(name, slot)
@@ -137,13 +163,13 @@ class Driver:
         """Wait out a ``time.sleep``, during which the script can be given nothing."""
         if (name := self._identities.sleep(seconds)) not in self._history.slept:
             with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    while not self._broker.halted:
+                async with asyncio.timeout(self._inbox.left_of_sleep(name, seconds)):
+                    while not (self._broker.halted or self._broker.restart):
                         await self._inbox.wait()
-            if self._broker.halted:
-                return self._broker.halted
+            if ended := self._broker.halted or self._broker.restart:
+                return ended
             self._bus.emit(ev.Slept(sleep=name))
-        self._inbox.clock += seconds
+        self._clock.wall += seconds
         return {}
 
     async def _next_delivery(self) -> _Results | Outcome:
@@ -154,6 +180,8 @@ class Driver:
                 return broker.halted
             if delivery := inbox.take(broker.coming):
                 break
+            if broker.restart:
+                return broker.restart
             # A running sleep is worth waiting for, but not while a call is held. Only asking for the recorded calls
             # lifts a hold, and any sleep that once led to them is in the journal, so it has ended at once. A script
             # that polls for the held call would otherwise sleep for ever.
@@ -163,10 +191,9 @@ class Driver:
             await inbox.wait()
         failures = [result for result in delivery.results.values() if isinstance(result, Exception)]
         if too_many := self._failures.add(sum(not is_sleep(name) for name in delivery.names), failures):
-            return Failed(too_many, raised=True)
-        self._bus.emit(
-            ev.Delivered(scope=self._scope.name, at=inbox.clock, calls=delivery.names, failures=len(failures))
-        )
+            return self._too_many(too_many)
+        scope, at, gap = self._scope.name, self._clock.wall, self._clock.gap
+        self._bus.emit(ev.Delivered(scope=scope, at=at, gap=gap, calls=delivery.names, failures=len(failures)))
         if delivery.unstored:
             await self._bus.commit()
         return delivery.results
@@ -175,7 +202,7 @@ class Driver:
         self._broker.halt(Done(value), recall=False)
         result = await explain.checked_result(self._script, self._sandbox, value)
         if too_many := self._failures.add(0, [], final=True):
-            return Failed(too_many, raised=True)
+            return self._too_many(too_many)
         warnings = await explain.crashed_tasks(self._script, self._sandbox)
         if left := self._inbox.unanswered_calls:
             warnings += [f"The script ended without waiting for {counted(left, 'call')}, which may not have been sent."]
@@ -202,7 +229,17 @@ class Driver:
         outcome = self._broker.verdict(outcome)
         if done:
             self._record_end(outcome)
+        if isinstance(outcome, Waiting) and outcome.unmatched:
+            self._record_holds(outcome)
         return outcome
+
+    def _record_holds(self, outcome: Waiting) -> None:
+        scope = self._scope.name
+        for call in (call for call in outcome.calls if call.state is State.HELD):
+            which: dict[str, Any] = {"call": call.identity, "number": call.number, "tool": call.tool.name}
+            arguments, key = masked(call.arguments), masked(call.key)
+            self._bus.emit(ev.CallHeld(**which, scope=scope, line=call.line, arguments=arguments, key=key))
+        self._bus.emit(ev.Unasked(scope=scope, calls=[record.start.call for record in outcome.unmatched]))
 
     def _record_end(self, outcome: Outcome) -> None:
         event = ev.ScriptEnded(scope=self._scope.name, outcome="returned" if isinstance(outcome, Done) else "halted")
@@ -211,6 +248,13 @@ class Driver:
                 event.outcome, event.line = "raised", outcome.line
             case Failed(line=int(line)) | Waiting(calls=[Call(error=Exception(), line=int(line)), *_]):
                 event.line = line if self._script.is_authors(line) else None
+        match outcome:
+            case Failed():
+                event.failed_call, event.max_failures = outcome.failed_call, outcome.max_failures
+            case Waiting(calls=[Call(ending=ev.CallFailed(), number=number), *_]):
+                event.failed_call = number
+        if isinstance(outcome, Failed | Waiting):
+            event.never_made = self._broker.never_made
         self._bus.emit(event)
 
     async def _stop(self) -> None:

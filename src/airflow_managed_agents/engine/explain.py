@@ -6,8 +6,16 @@ from typing import Any
 
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.call import Call, State
-from airflow_managed_agents.engine.outcome import Failed, Waiting
-from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, ReplayError, ScriptError, UnknownOutcome
+from airflow_managed_agents.engine.outcome import Failed, Restart, Waiting
+from airflow_managed_agents.exceptions import (
+    AgentFailed,
+    AgentRejected,
+    ReplayError,
+    ScriptError,
+    TransientAgentError,
+    UnknownOutcome,
+)
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Opening
 from airflow_managed_agents.script.analysis import never_awaited
@@ -21,7 +29,6 @@ from airflow_managed_agents.script.rewrite import (
 from airflow_managed_agents.script.sandbox import Raised, Sandbox
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.text import counted, one_line
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.values import NotPlain, to_plain
 
 _MOST_CALLS = 20
@@ -31,7 +38,7 @@ _MOST_FRAMES = 6
 def raised(script: Script, error: Raised) -> Exception:
     lines = list(dict.fromkeys(filter(script.is_authors, reversed(error.lines))))[:_MOST_FRAMES]
     trace = "".join(map(script.quote, lines)) or script.quote(None)
-    message = one_line(mask_secrets(error.message), 2000)
+    message = one_line(masked(error.message), 2000)
     if error.kind in ("AgentRejected", "AgentFailed"):
         kind = AgentRejected if error.kind == "AgentRejected" else AgentFailed
         return kind(f"{message}\nThe script did not catch this {error.kind}.{trace}")
@@ -90,6 +97,15 @@ def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
     return error or _diverged(outcome.calls[0], outcome.unmatched if isinstance(outcome, Waiting) else (), bus)
 
 
+def no_rerun(restart: Restart, unreplayable: str) -> TransientAgentError:
+    _, tool, name = restart.conversations[0]
+    return TransientAgentError(
+        f"The conversation {one_line(name)!r} with {tool} has to start over, and so has the script. That is left to a "
+        f"retry, since {unreplayable} has run and cannot be replayed. To start over within a try, mark every tool "
+        "replayable=True or at_most_once=True. To avoid it, leave less time between turns."
+    )
+
+
 def unreadable_journal(opening: Opening, bus: Bus) -> ReplayError:
     if bus.history.too_new:
         return ReplayError(f"{opening.reason} Nothing is sent. Clear the task once this worker is upgraded.")
@@ -105,14 +121,14 @@ def _unknown_outcome(calls: Sequence[Call], bus: Bus) -> UnknownOutcome:
         "the system that the agent changes, settle each call, then clear the task."
     ]
     for call in calls[:_MOST_CALLS]:
-        start = bus.history.records[call.identity].start
-        key = f", key {one_line(start.key)!r}" if start.key else ""
+        start = (record := bus.history.records[call.identity]).start
         parts.append(
-            f"Call {call.number}, of {call.tool.name}{key}: {one_line(call.why or '')}\n"
+            f"Call {call.number}, of {call.tool.name}{_keyed(start.key)}: {one_line(call.why or '')}\n"
             f"  It was sent {_shown(start.arguments)}\n"
-            f"  If it happened:  {bus.command('settle', f'--call={call.identity}', '--answer', 'THE ANSWER')}\n"
-            f"  If it did not:   {bus.command('settle', f'--call={call.identity}', '--resend')}"
+            f"  If it happened:  {bus.command('settle', f'--call={call.identity}', '--answer', 'THE ANSWER')}"
         )
+        if not record.masked:
+            parts.append(f"  If it did not:   {bus.command('settle', f'--call={call.identity}', '--resend')}")
     if len(calls) > _MOST_CALLS:
         parts.append(f"For the others, see: {bus.command('show')}")
     return UnknownOutcome("\n".join(parts))
@@ -122,14 +138,20 @@ def _diverged(held: Call, unmatched: Sequence[CallRecord], bus: Bus) -> ReplayEr
     parts = [
         f"The script asks for a new at-most-once call, but no longer for {counted(len(unmatched), 'call')} that an "
         "earlier try sent. It may be the same action in other words, so it is not sent.",
-        f"  Now:    {held.tool.name} {_shown(mask_secrets(held.arguments))}",
+        f"  Now:    {held.tool.name}{_keyed(held.key)} {_shown(masked(held.arguments))}",
     ]
     for record in unmatched[:_MOST_CALLS]:
-        parts.append(f"  Before: {record.start.tool} {_shown(record.start.arguments)}")
+        parts.append(f"  Before: {record.start.tool}{_keyed(record.start.key)} {_shown(record.start.arguments)}")
         release = bus.command("settle", f"--call={record.start.call}", "--release")
         parts.append(f"    If this is another action: {release}")
+    if len(unmatched) > _MOST_CALLS:
+        parts.append(f"For the others, see: {bus.command('show')}")
     parts.append("Otherwise undo the change to the script, its inputs or the agent. Then clear the task.")
     return ReplayError("\n".join(parts))
+
+
+def _keyed(key: str | None) -> str:
+    return f", key {one_line(key)!r}" if key else ""
 
 
 def _shown(arguments: Any) -> str:

@@ -5,9 +5,14 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.engine.bus import Bus
+from airflow_managed_agents.engine.clock import ScriptClock
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
+from airflow_managed_agents.script.sandbox import Moment, Sleep
+
+# A shorter sleep is not worth an event, and a retry sleeps all of it.
+_LONG_SLEEP = 1.0
 
 
 class Delivery(NamedTuple):
@@ -19,11 +24,10 @@ class Delivery(NamedTuple):
 
 
 class Inbox:
-    """Holds the results of calls and sleeps, by name, until they are delivered. It also keeps the script's clock."""
+    """Holds the results of calls and sleeps, by name, until they are delivered."""
 
-    def __init__(self, order: DeliveryOrder, bus: Bus) -> None:
-        self._order, self._bus = order, bus
-        self.clock = bus.first_try.at
+    def __init__(self, order: DeliveryOrder, bus: Bus, clock: ScriptClock) -> None:
+        self._order, self._bus, self._clock = order, bus, clock
         self.deliveries = 0
         #: Where in the sandbox each result goes, for all that the script still waits for.
         self._slots: dict[str, int] = {}
@@ -31,8 +35,12 @@ class Inbox:
         self._results: dict[str, Any] = {}
         self._unstored: set[str] = set()
         #: When each undelivered sleep ends by the script's clock, and the timers of those that are still running.
-        self._due: dict[str, float] = {}
+        self._due: dict[str, Moment] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        #: The calls that an earlier try left unfinished, while they are under way again.
+        self.left_over: set[str] = set()
+        #: The sleeps that an earlier try began, once they are past their deadline.
+        self._overdue: list[str] = []
         self._time_stands_still = False
         self._changed = asyncio.Event()
 
@@ -41,6 +49,7 @@ class Inbox:
 
     def put(self, name: str, result: Any, *, stored: bool) -> None:
         self._results[name] = result
+        self.left_over.discard(name)
         if not stored:
             self._unstored.add(name)
         self._order.offer(name)
@@ -48,13 +57,12 @@ class Inbox:
 
     def take(self, coming: Collection[str]) -> Delivery | None:
         """Return the next delivery, if there is one yet, and move the clock to its time."""
-        while chosen := self._order.take(coming):
+        while chosen := self._choose(coming):
             if names := [name for name in chosen[0] if name in self._slots]:
                 break
         else:
             return None
-        ends = [self._due.pop(name) for name in names if name in self._due]
-        self.clock = max(self.clock, self._bus.now() if chosen[1] is None else chosen[1], *ends)
+        self._clock.advance(self._bus.now(), chosen[1], [self._due.pop(name) for name in names if name in self._due])
         self.deliveries += 1
         if unstored := not self._unstored.isdisjoint(names):
             self._unstored.clear()  # The write that this delivery waits for stores every other result too.
@@ -76,13 +84,26 @@ class Inbox:
     def sleeping(self) -> bool:
         return bool(self._timers)
 
-    def sleep(self, name: str, slot: int, seconds: float) -> None:
-        self.expect(name, slot)
-        self._due[name] = self.clock + seconds
+    def sleep(self, name: str, sleep: Sleep) -> None:
+        self.expect(name, sleep.slot)
+        self._due[name] = self._clock.after(sleep.seconds)
         if name in self._bus.history.slept:
             self.put(name, None, stored=True)
         elif not self._time_stands_still:
-            self._timers[name] = asyncio.get_running_loop().call_later(seconds, self._end_sleep, name)
+            later = asyncio.get_running_loop().call_later
+            left = sleep.seconds if sleep.is_timeout else self.left_of_sleep(name, sleep.seconds)
+            if left < sleep.seconds:
+                self._timers[name] = later(left, self._reach_deadline, name, sleep.seconds - left)
+            else:
+                self._timers[name] = later(left, self._end_sleep, name)
+
+    def left_of_sleep(self, name: str, seconds: float) -> float:
+        """Begin a sleep, or go on with it, and return the seconds until its first deadline."""
+        if (until := self._bus.history.deadlines.get(name)) is not None:
+            return min(max(until - self._bus.now(), 0.0), seconds)
+        if seconds >= _LONG_SLEEP:
+            self._bus.emit(ev.SleepBegan(sleep=name, until=self._bus.now() + seconds))
+        return seconds
 
     def drop_sleeps_except(self, pending: Callable[[], Collection[int]]) -> None:
         """Forget the timeout of an ``asyncio.wait`` that has ended early. The sandbox would refuse its result."""
@@ -101,8 +122,23 @@ class Inbox:
         self._timers.clear()
         self.wake()
 
+    def _reach_deadline(self, name: str, rest: float) -> None:
+        # A script may race a call against a sleep. If the time between tries could win that race, it would hide the
+        # outage that ended the last one. So the sleep waits for the calls left over, at most for its whole length.
+        self._timers[name] = asyncio.get_running_loop().call_later(rest, self._end_sleep, name)
+        self._overdue.append(name)
+        self.wake()
+
+    def _choose(self, coming: Collection[str]) -> tuple[list[str], ev.Delivered | None] | None:
+        if (chosen := self._order.take(coming)) or not self._overdue or self.left_over:
+            return chosen
+        overdue, self._overdue = self._overdue, []
+        for name in filter(self._timers.__contains__, overdue):
+            self._end_sleep(name)
+        return self._order.take(coming)
+
     def _end_sleep(self, name: str) -> None:
-        del self._timers[name]
+        self._timers.pop(name).cancel()
         self._bus.emit(ev.Slept(sleep=name))
         # No write is waited for: any later write holds this event too, and a lost sleep costs only time.
         self.put(name, None, stored=True)

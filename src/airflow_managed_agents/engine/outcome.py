@@ -19,19 +19,23 @@ class Failed:
     """
     :param raised: An exception left the script, or it caught too many failures. Otherwise the host ended it.
     :param calls: Those that were parked or unknown by then.
+    :param failed_call: The number of the call whose failure this is, if it is one.
+    :param max_failures: That option's value, if the script went past it.
     """
 
     error: Exception
     line: int | None = None
     raised: bool = False
     calls: Sequence[Call] = ()
+    failed_call: int | None = None
+    max_failures: float | None = None
 
 
 @dataclass(frozen=True)
 class Restart:
-    """A conversation had to be forgotten, so the script must run again from its first line."""
+    """These conversations had to be forgotten, so the script must run again from its first line."""
 
-    conversation: Conversation
+    conversations: list[Conversation]
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from airflow_managed_agents.engine.driver import Driver
 from airflow_managed_agents.engine.outcome import Done, Failed, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.exceptions import TransientAgentError
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.script import preflight
 from airflow_managed_agents.script.analysis import Finding, analyse
 from airflow_managed_agents.script.sandbox import Raised
 from airflow_managed_agents.script.source import Script
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 
 
 async def findings(scope: Scope, script: Script, inputs: Mapping[str, Any], stubs: str | None = None) -> list[Finding]:
@@ -33,7 +33,7 @@ async def play(
     scope: Scope, script: Script, inputs: Mapping[str, Any], *, check: bool = True
 ) -> Done | Failed | Waiting:
     """Run a script. What is found wrong before its first pass is raised."""
-    bus, source = scope.bus, mask_secrets(script.source)
+    bus, source = scope.bus, masked(script.source)
     started = partial(ev.ScriptStarted, scope=scope.name, filename=script.filename, first_line=script.first_line)
     bus.emit(started(source=source))
     plain_inputs = preflight.check_inputs(inputs, scope.catalog.names)
@@ -56,11 +56,11 @@ async def play(
             driver = Driver(scope, script, plain_inputs, sandbox, paid)
             if not isinstance(outcome := await driver.drive(), Restart):
                 return outcome
-            _, tool_name, name = outcome.conversation
-            if outcome.conversation in restarted:
+            if twice := restarted.intersection(outcome.conversations):
+                _, tool_name, name = min(twice)
                 return Failed(
                     TransientAgentError(f"The conversation {name!r} with {tool_name} was lost twice in one try.")
                 )
-            restarted.add(outcome.conversation)
+            restarted.update(outcome.conversations)
             scope.budget.calls -= driver.spent
             bus.emit(started(source=source))

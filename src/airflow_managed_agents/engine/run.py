@@ -21,6 +21,7 @@ from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.exceptions import JournalUnavailable
 from airflow_managed_agents.journal.recorder import Recorder
 from airflow_managed_agents.journal.store import Journal
+from airflow_managed_agents.masking import mask_error, masked
 from airflow_managed_agents.observe.log import Logger, RunLog
 from airflow_managed_agents.options import Options, WorkflowTool
 from airflow_managed_agents.replay import events as ev
@@ -28,7 +29,6 @@ from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.rules import open_try
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.tools.catalog import Catalog
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 _LAST_WRITE_WHEN_STOPPED = 0.5
@@ -70,6 +70,11 @@ class Run:
         """Check a hand-written script, run it and return its value."""
         self.scope.bus.history.drop_arguments(but=self.scope.catalog.at_most_once)
         if isinstance(outcome := await play(self.scope, script, inputs), Done):
+            if masked(outcome.value) is not outcome.value:
+                text = (
+                    "The result holds a secret that Airflow knows. It is returned as it is, and XComs are not masked."
+                )
+                self.scope.bus.tell(text, warning=True)
             return outcome.value
         raise explain.error_of(outcome, script, self.scope.bus)
 
@@ -79,7 +84,8 @@ class Run:
         if host.journal:
             self._recorder = Recorder(host.journal, machine.thread(), self._on_journal_error, durable=host.durable)
             resources.callback(self._recorder.close)
-            history = await self._recorder.load() if host.durable else history
+            if host.durable:
+                history = await self._recorder.load(host.max_tries + 1 if catalog.at_most_once else 0)
         observers: list[ev.Observer] = [log, *host.observers]
         if on_event := options.on_event:
             observers.append(lambda event: on_event(copy.deepcopy(event)))
@@ -156,7 +162,8 @@ async def open_run(
         try:
             yield run
         except Exception as error:
-            text = mask_secrets("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
+            mask_error(error)
+            text = masked("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
             retryable = classify_by_type(error).bucket is Bucket.TRANSIENT
             await run.end(ev.RunEnded(outcome="failed", error=text[:8000], retryable=retryable))
             raise

@@ -10,17 +10,20 @@ from airflow_managed_agents.engine.call import Call, State
 from airflow_managed_agents.engine.machine import Machine
 from airflow_managed_agents.engine.pacing import Pace
 from airflow_managed_agents.exceptions import JournalUnavailable, Reached, RunLost, TerminalAgentError, with_reason
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import call_id
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 
 _LONGEST_ERROR = 4000
 # A frozen worker may wake to find its task given to another. Airflow then refuses its writes, so no call leaves
 # unless a write that began this recently was accepted. The monotonic clock would miss a paused machine.
 _TRUSTED_SECONDS = 10.0
+# A terminal failure while a run is collected, such as a 401, says nothing of the run. But if it is the run's own reply
+# that cannot be read, no try will ever collect it.
+_MOST_RUNS_KEPT = 3
 _UNSENT: dict[str, Any] = {"outcome": "unsent", "reached": "no"}
 _ABANDONED: dict[str, Any] = {"outcome": "abandoned", "reached": "maybe"}
 
@@ -31,6 +34,7 @@ class Sender:
     def __init__(self, bus: Bus, budget: Budget, machine: Machine, *, durable: bool) -> None:
         self._bus, self._budget, self._machine, self._durable = bus, budget, machine, durable
         self._trusted_until = machine.now() + _TRUSTED_SECONDS
+        self._warned_of_secrets: set[str] = set()
 
     def agent_call(self, call: Call) -> AgentCall:
         """What the toolset sees of the call, and reports back on, for one send."""
@@ -56,6 +60,9 @@ class Sender:
                 await self._bus.commit()
                 self._trusted_until = now + _TRUSTED_SECONDS
             if call.state is State.STARTING:
+                if call.parent and self._machine.now() > call.expires_at:
+                    self._end(call, agent_call, ev.CallFailed, 0.0, **_UNSENT)
+                    return
                 call.move(State.SENT)
             began = clock()
             answer = await call.tool.send(call.arguments, agent_call)
@@ -70,9 +77,25 @@ class Sender:
                 self._fail(call, agent_call, pace, error, clock() - began)
         else:
             pace.responded()
-            call.result = call.tool.result_of(ev.CallAnswered(call="", number=0, tool="", answer=answer))
-            misfit = str(call.result) if isinstance(call.result, Exception) else None
-            self._end(call, agent_call, ev.CallAnswered, clock() - began, answer=answer, misfit=misfit)
+            self._answered(call, agent_call, answer, clock() - began)
+
+    def _answered(self, call: Call, agent_call: AgentCall, answer: Any, seconds: float) -> None:
+        tool, hidden = call.tool, masked(answer)
+        call.result = tool.result_of(ev.CallAnswered(call="", number=0, tool="", answer=answer))
+        misfit = str(call.result) if isinstance(call.result, Exception) else None
+        secret = hidden is not answer and tool.shows_secrets
+        self._end(call, agent_call, ev.CallAnswered, seconds, answer=hidden, misfit=misfit, masked=secret)
+        if not secret:
+            return
+        self._bus.emit(ev.Unmasked(call=call.identity, answer=answer))
+        if agent_call.durable and tool.name not in self._warned_of_secrets:
+            self._warned_of_secrets.add(tool.name)
+            fate = "need settling" if call.at_most_once else "be sent again"
+            self._bus.tell(
+                f"Call {call.number} ({tool.name}): the answer holds a secret that Airflow knows. The script gets it "
+                f"whole, but it is stored masked, so in another try each such call would {fate}.",
+                warning=True,
+            )
 
     def _needs_a_write(self, call: Call, now: float) -> bool:
         # A later try must know of an at-most-once call or a turn that may have arrived.
@@ -83,13 +106,13 @@ class Sender:
         failure, name = _classify(call.tool, error, agent_call), call.tool.name
         text = f"{type(error).__name__}: {error}"
         outcome: ev.FailedAs
-        if isinstance(error, RunLost):
+        if isinstance(error, RunLost) and call.remote:
             outcome = "lost"
         elif failure.bucket is Bucket.TERMINAL:
             outcome = "terminal"
             if classify_by_type(error).bucket is not Bucket.TERMINAL:
                 text = f"{name}: {failure.message or text}"
-                call.error = TerminalAgentError(mask_secrets(text), reached=failure.reached)
+                call.error = TerminalAgentError(masked(text), reached=failure.reached)
                 call.error.__cause__ = error
         elif not failure.is_outage:
             outcome = "failed" if failure.agent_failed else "rejected"
@@ -102,10 +125,19 @@ class Sender:
             if pace.met_outage(error):
                 notice = f"{name} failed {pace.outages} times in a row, so it gets no more calls in this try."
                 self._bus.tell(notice, warning=True)
-        details = {"outcome": outcome, "reached": failure.reached.value, "error": mask_secrets(text)[:_LONGEST_ERROR]}
-        ending = self._end(call, agent_call, ev.CallFailed, seconds, **details)
+        details = {"outcome": outcome, "reached": failure.reached.value, "error": masked(text)[:_LONGEST_ERROR]}
+        kept = outcome == "terminal" and self._keeps_run(call, agent_call, error)
+        ending = self._end(call, agent_call, ev.CallFailed, seconds, **details, run_kept=kept)
         if call.error is None:
             call.result = call.tool.result_of(ending)
+
+    def _keeps_run(self, call: Call, agent_call: AgentCall, error: Exception) -> bool:
+        if not (agent_call.durable and agent_call.run_id):
+            return False
+        if call.remote is None:
+            return classify_by_type(error).reached is not Reached.YES
+        record = self._bus.history.records.get(call.identity)
+        return record is not None and record.runs_kept < _MOST_RUNS_KEPT
 
     def _waits_out(self, call: Call, pace: Pace, failure: Failure) -> bool:
         if not (failure.throttled and failure.reached is Reached.NO and call.wanted):
@@ -148,7 +180,6 @@ def _left(call: Call) -> bool:
 
 
 def _start_of(call: Call, now: float) -> ev.CallStarted:
-    masked = {name: mask_secrets(value) for name, value in call.arguments.items()}
     return ev.CallStarted(
         at=now,
         call=call.identity,
@@ -156,8 +187,8 @@ def _start_of(call: Call, now: float) -> ev.CallStarted:
         tool=call.tool.name,
         scope=call.scope,
         line=call.line,
-        arguments=call.arguments if masked == call.arguments else masked,  # So that most are in memory only once.
-        key=call.key and mask_secrets(call.key),
+        arguments=masked(call.arguments),
+        key=call.key and masked(call.key),
         conversation=call.conversation,
         parent=call.parent,
         at_most_once=call.at_most_once,

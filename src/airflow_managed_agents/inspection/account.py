@@ -1,202 +1,124 @@
-"""One try's events, folded into a row for each call. Nothing here does I/O."""
+"""The one count of a run's calls. The log, the page, ``show`` and the metrics read it. Nothing here does I/O."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+
+from tabulate import tabulate
 
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.text import counted, one_line
 
-#: ``sent`` is sent and answered. ``in_flight`` in a try that is over means that the try ended first.
-CallState = Literal["sent", "replayed", "rejected", "failed", "in_flight", "unknown"]
-
-_STATE_AFTER: dict[ev.FailedAs, CallState] = {"rejected": "rejected", "abandoned": "in_flight"}
-
-
-@dataclass(slots=True, kw_only=True)
-class CallRow:
-    """One call in one try. If it was replayed, the seconds and tokens are what that saved."""
-
-    call: str
-    number: int
-    tool: str
-    at: float
-    state: CallState = "in_flight"
-    #: The journal's finer word for how it ended.
-    outcome: str | None = None
-    scope: str = ""
-    line: int | None = None
-    seconds: float = 0.0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    request_id: str | None = None
-    fallback: str | None = None
-    key: str | None = None
-    conversation: str | None = None
-    #: Why a resumed try did not replay it.
-    why: str | None = None
-    reattached: bool = False
-    throttles: int = 0
-    reached: str | None = None
-    error: str | None = None
-    arguments: dict[str, Any] | None = None
-    answer: Any = None
-    settled: ev.Settled | None = None
-    #: The position, among its try's events, of the last one that changed this row.
-    revision: int = 0
+#: The row of the model that writes the scripts, whose calls are its turns. No tool can have this name.
+MODEL = "(model)"
 
 
 @dataclass(slots=True)
-class Totals:
+class Counts:
+    """
+    ``sent`` is the requests that reached an agent, or may have. One counts when the vendor names its run or when it
+    ends, so a request that was in flight when its worker was killed is missing. ``rejected`` and ``failed`` say how
+    calls ended, and ``throttled`` counts the refusals that were waited out.
+    """
+
     sent: int = 0
+    reattached: int = 0
     replayed: int = 0
     rejected: int = 0
     failed: int = 0
-    in_flight: int = 0
-    unknown: int = 0
-    tokens: int = 0
+    throttled: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
     seconds: float = 0.0
     saved_tokens: int = 0
     saved_seconds: float = 0.0
 
-    @classmethod
-    def of(cls, rows: Iterable[CallRow]) -> "Totals":
-        totals = cls()
-        for row in rows:
-            setattr(totals, row.state, getattr(totals, row.state) + 1)
-            if row.state == "replayed":
-                totals.saved_tokens += row.input_tokens + row.output_tokens
-                totals.saved_seconds += row.seconds
-            else:
-                totals.tokens += row.input_tokens + row.output_tokens
-                totals.seconds += row.seconds
-        totals.seconds, totals.saved_seconds = round(totals.seconds, 3), round(totals.saved_seconds, 3)
-        return totals
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def as_data(self) -> dict[str, float]:
+        return {name: round(amount, 3) for name, amount in asdict(self).items()} | {"tokens": self.tokens}
 
 
-@dataclass(kw_only=True)
-class ScriptRun:
-    """``failing_line`` counts from the script's own first line, which is ``first_line`` of its file."""
+class Account:
+    """A fold over the events of one try."""
 
-    scope: str
-    source: str
-    filename: str
-    first_line: int
-    started_at: float
-    ended_at: float | None = None
-    outcome: str | None = None
-    failing_line: int | None = None
+    def __init__(self) -> None:
+        self.by_tool: dict[str, Counts] = {}
+        #: The calls in flight, by identity, and those of them that are counted as sent already.
+        self.in_flight: dict[str, ev.CallStarted] = {}
+        self._counted: set[str] = set()
 
+    def apply(self, event: ev.Event) -> tuple[str, dict[str, float]] | None:
+        """Return the row that the event adds to, and what it adds."""
+        if (entry := self._entry(event)) is None:
+            return None
+        if (counts := self.by_tool.get(entry[0])) is None:
+            counts = self.by_tool[entry[0]] = Counts()
+        for name, amount in entry[1].items():
+            setattr(counts, name, getattr(counts, name) + amount)
+        return entry
 
-@dataclass(kw_only=True)
-class Try:
-    """``interrupted``: the try is over but recorded no end, as when its worker is killed."""
-
-    number: int
-    durable: bool
-    resumed: bool = False
-    outcome: Literal["running", "succeeded", "failed", "stopped", "paused", "interrupted"] = "interrupted"
-    started_at: float = 0.0
-    #: The time of its last event.
-    ended_at: float = 0.0
-    error: str | None = None
-    retryable: bool = False
-    tools: dict[str, ev.ToolInfo] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    #: A model's corrected script has the scope of the one that failed, and another filename.
-    scripts: list[ScriptRun] = field(default_factory=list)
-    calls: list[CallRow] = field(default_factory=list)
-
-    def totals_by_tool(self) -> dict[str, Totals]:
-        rows: dict[str, list[CallRow]] = {tool: [] for tool in self.tools}
-        for row in self.calls:
-            rows.setdefault(row.tool, []).append(row)
-        return {tool: Totals.of(own) for tool, own in rows.items()}
-
-    def script_of(self, row: CallRow) -> int | None:
-        """The position in ``scripts`` of the one that asked for the call."""
-        began = [(position, script) for position, script in enumerate(self.scripts) if script.started_at <= row.at]
-        # A keyed call may be replayed in another scope than the one that sent it, so being alive counts first.
-        ranks = [((script.ended_at or row.at) >= row.at, script.scope == row.scope, i) for i, script in began]
-        return max(ranks)[2] if ranks else None
-
-    def mark_failing_lines(self) -> None:
-        """Where the host ended a script, an unknown outcome is to blame before anything else."""
-        unknown = {self.script_of(row): row.line for row in reversed(self.calls) if row.state == "unknown"}
-        for position, script in enumerate(self.scripts):
-            if script.outcome != "returned" and not (script.outcome == "raised" and script.failing_line):
-                script.failing_line = unknown.get(position) or script.failing_line or self._line_of_0_1(script)
-
-    def _line_of_0_1(self, script: ScriptRun) -> int | None:
-        """Release 0.1.0 stored the line at which the host ended a script only within the run's error."""
-        place = re.search(rf"^  at {re.escape(script.filename)}, line (\d{{1,9}})", self.error or "", re.MULTILINE)
-        return int(place[1]) - script.first_line + 1 if place and script.outcome else None
-
-
-def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -> Try:
-    """``running`` is Airflow's word that this very try is still going."""
-    found = Try(number=number, durable=durable, outcome="running" if running else "interrupted")
-    rows: dict[int, CallRow] = {}
-    scripts: dict[str, ScriptRun] = {}
-    for position, event in enumerate(events, 1):
-        if isinstance(event, ev.Damaged | ev.Delivered):  # Neither one's time is of this try.
-            continue
-        found.started_at, found.ended_at = found.started_at or event.at, max(found.ended_at, event.at)
+    def _entry(self, event: ev.Event) -> tuple[str, dict[str, float]] | None:
         match event:
-            case ev.CallEvent():
-                if (row := rows.get(event.number)) is None:
-                    row = CallRow(call=event.call, number=event.number, tool=event.tool, at=event.at)
-                    found.calls.append(rows.setdefault(event.number, row))
-                row.revision = position
-                _update(row, event)
-            case ev.RunStarted():
-                # A task that waited for a person goes on under the same try, and counts its calls anew.
-                rows = {}
-                found.resumed, found.tools = event.resumed, event.tools
-                found.outcome, found.error = "running" if running else "interrupted", None
-            case ev.ScriptStarted():
-                if (script := scripts.get(event.scope)) is None or script.filename != event.filename:
-                    place = {name: getattr(event, name) for name in ("scope", "source", "filename", "first_line")}
-                    script = scripts[event.scope] = ScriptRun(**place, started_at=event.at)
-                    found.scripts.append(script)
-                script.outcome = script.failing_line = script.ended_at = None
-            case ev.ScriptEnded() if script := scripts.get(event.scope):
-                script.outcome, script.failing_line, script.ended_at = event.outcome, event.line, event.at
-            case ev.Notice(warning=True):
-                found.warnings.append(event.text)
-            case ev.ConversationRestarted():
-                found.warnings.append(
-                    f"The conversation {event.conversation!r} with {event.tool} started over: {event.why}."
-                )
-            case ev.RunEnded():
-                found.outcome, found.error, found.retryable = event.outcome, event.error, event.retryable
-    if found.outcome == "running":
-        for row in found.calls:
-            if row.outcome == "throttled":
-                row.state = "in_flight"
-    return found
+            case ev.CallStarted():
+                self.in_flight[event.call] = event
+                (self._counted.add if event.reattached else self._counted.discard)(event.call)
+            case ev.CallAnswered() | ev.CallFailed() if start := self.in_flight.pop(event.call, None):
+                return event.tool, self._ending(start, event)
+            case ev.CallReplayed():
+                return event.tool, _saving(event)
+            case ev.RemoteRunStarted() if event.call in self.in_flight and event.call not in self._counted:
+                self._counted.add(event.call)
+                return self.in_flight[event.call].tool, {"sent": 1}
+            case ev.TurnRepeated():
+                return event.tool, {"sent": 1, **_cost(event)}
+            case ev.ModelTurn():
+                return MODEL, _saving(event) if event.replayed else {"sent": 1, **_cost(event)}
+        return None
+
+    def _ending(self, start: ev.CallStarted, event: ev.CallAnswered | ev.CallFailed) -> dict[str, float]:
+        added = _cost(event)
+        if event.call in self._counted:
+            self._counted.remove(event.call)
+        elif isinstance(event, ev.CallAnswered) or event.reached != "no":
+            added["sent"] = 1
+        if start.reattached and event.outcome != "lost":
+            added["reattached"] = 1
+        if event.outcome in ("rejected", "throttled"):
+            added[event.outcome] = 1
+        elif event.outcome in ("failed", "transient", "terminal"):
+            added["failed"] = 1
+        return added
+
+    def table(self) -> Iterator[str]:
+        """The lines of a table with a row for each tool that was used."""
+        rows = self.by_tool
+        rare = [name for name in ("reattached", "throttled") if not any(getattr(row, name) for row in rows.values())]
+        names = ["sent", "reattached", "replayed", "rejected", "failed", "throttled", "tokens", "seconds"]
+        names = [name for name in names if name not in rare]
+        cells = [(one_line(tool, 300), *(getattr(row, name) for name in names)) for tool, row in rows.items()]
+        headers = ["tool", *(name.replace("reattached", "re-attached") for name in names)]
+        yield from tabulate(cells, headers, floatfmt=",.1f", intfmt=",").split("\n") if rows else ()
 
 
-def _update(row: CallRow, event: ev.CallEvent) -> None:
-    match event:
-        case ev.CallStarted():
-            row.state, row.outcome, row.error, row.reached = "in_flight", None, None, None
-            row.scope, row.line, row.why, row.reattached = event.scope, event.line, event.why, event.reattached
-            row.arguments, row.key, row.conversation = event.arguments, event.key, event.conversation
-        case ev.CallAnswered():
-            row.state, row.outcome = "rejected" if event.misfit else "sent", event.outcome
-            row.answer, row.error = event.answer, event.misfit
-        case ev.CallFailed():
-            row.state, row.outcome = _STATE_AFTER.get(event.outcome, "failed"), event.outcome
-            row.error, row.reached = event.error or None, event.reached
-            row.throttles += event.outcome == "throttled"
-        case ev.CallReplayed():
-            row.state, row.outcome, row.line = "replayed", event.outcome, event.line
-        case ev.OutcomeUnknown():
-            row.state, row.error = "unknown", event.reason
-    if isinstance(event, ev.CallEnded):
-        row.request_id, row.fallback = event.request_id, event.agent
-    if isinstance(event, ev.CallEnded | ev.CallReplayed):
-        row.seconds += event.seconds
-        row.input_tokens += event.input_tokens
-        row.output_tokens += event.output_tokens
+def total(accounts: Iterable[Account]) -> Counts:
+    """A model's turns are no calls of an agent, so only their tokens are in it."""
+    counts = Counts()
+    for tool, row in (item for account in accounts for item in account.by_tool.items()):
+        for name, amount in asdict(row).items():
+            if tool != MODEL or name.endswith("tokens"):
+                setattr(counts, name, getattr(counts, name) + amount)
+    return counts
+
+
+def cost_in_words(seconds: float, tokens: int) -> str:
+    return f"{seconds:,.1f} s of the agents' time and {counted(tokens, 'reported token')}"
+
+
+def _cost(event: ev.CallEnded | ev.TurnRepeated | ev.ModelTurn) -> dict[str, float]:
+    return {"input_tokens": event.input_tokens, "output_tokens": event.output_tokens, "seconds": event.seconds}
+
+
+def _saving(event: ev.CallReplayed | ev.ModelTurn) -> dict[str, float]:
+    return {"replayed": 1, "saved_tokens": event.input_tokens + event.output_tokens, "saved_seconds": event.seconds}

@@ -39,7 +39,11 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
     tools = last.tools if last else {}
     guarded = any(info["mode"] == "at_most_once" for info in tools.values())
     max_tries = last.max_tries + cleared if last else 0
-    opening = open_try(history, 1, max_tries, last.on_clear if last else "auto", guarded)
+    opening = open_try(
+        history, last.try_number + 1 if last else 1, max_tries, last.on_clear if last else "auto", guarded
+    )
+    if history.too_new:
+        return Forecast("stop", "A newer release wrote this journal. Upgrade the provider here to read it.")
     if opening.action == "refuse":
         text = "sends nothing, since the damaged journal may have held at-most-once calls."
         return Forecast("stop", f"{who} {text} Check what the agents have done, then reset the journal.")
@@ -58,19 +62,27 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
             calls[call] = "send", "its conversation starts over"
             continue
         mode: ev.Mode = "at_most_once" if start.at_most_once else "default"
-        mode = tools[start.tool]["mode"] if start.tool in tools else mode
+        mode = tools[tool]["mode"] if (tool := history.renames.current(start.tool)) in tools else mode
         misfit = isinstance(ending, ev.CallAnswered) and (record.flagged or ending.misfit is not None)
         if cleared and record.stands:
             record = replace(record, stands=False)
         action, why = decide(record, mode, misfit=misfit)
         calls[call] = _STEPS[action], why or ""
 
-    steps = Counter(step for step, _ in calls.values())
-    text = f"{who} {_describe(steps, Counter(why for step, why in calls.values() if step == 'send'))}."
+    unasked = {call for names in history.unasked.values() for call in names}
+    asked = [each for call, each in calls.items() if call not in unasked]
+    steps = Counter(step for step, _ in asked)
+    text = f"{who} {_describe(steps, Counter(why for step, why in asked if step == 'send'))}."
+    if held := sum(map(len, history.held.values())):
+        new, holders = counted(held, "new at-most-once call"), counted(len(history.holders), "recorded call")
+        text += (
+            f" It stops at {new}, held by {holders} that the script no longer makes."
+            if history.holders
+            else f" It also sends {new}."
+        )
     if steps["settle"]:
-        stop = f" It stops at {counted(steps['settle'], 'call')} whose outcome is unknown, until that is settled."
-        return Forecast("stop", text + stop, calls)
-    return Forecast("resume", text, calls)
+        text += f" It stops at {counted(steps['settle'], 'call')} whose outcome is unknown, until that is settled."
+    return Forecast("stop" if steps["settle"] or history.holders else "resume", text, calls)
 
 
 def _describe(steps: Counter[Step], reasons: Counter[str]) -> str:

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, TaskState, View
+from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, NOTHING_STORED, TaskState, View
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.toolsets.answers import misfit
 from airflow_managed_agents.values import to_plain
 
 Action = Literal["answer", "resend", "release"]
@@ -50,16 +51,20 @@ def settlement(
             f"The journal cannot be read whole ({one_line(view.history.damage[0])}), so no try would resume it. "
             "Check what the agents have done, then reset it."
         )
+    if not view.tries:
+        raise Refused(NOTHING_STORED)
     if call not in view.history.records:
         raise Refused(f"The journal has no call {one_line(call, 80)!r}. {_open_calls(view)}")
     if action == "release":
         _check_release(view, call)
     elif all(row.call != call for row in view.unknown):
         raise Refused(f"Call {call} needs no settling: {_why_known(view, call)}. {_open_calls(view)}")
+    if action == "resend" and view.history.records[call].masked:
+        raise Refused(f"Call {call} did happen: the agent answered it. Settle it with an answer.")
     if action == "answer":
         _check_answer(view, call, answer)
     answer = answer if action == "answer" else None
-    event = ev.Settled(at=at, call=call, after_try=view.task.try_number, action=action, answer=answer, by=by)
+    event = ev.Settled(at=at, call=call, after_try=view.last_stream, action=action, answer=answer, by=by)
     parts = enumerate(format.encode([event], durable=True), view.next_settlement)
     return {streams.part_key(streams.SETTLEMENTS, index): part for index, part in parts}
 
@@ -86,20 +91,23 @@ def _check_release(view: View, call: str) -> None:
     if view.history.records[call].released:
         raise Refused(f"Call {call} is already released. Clear the task to go on.")
     if not view.can_release(call):
-        raise Refused(f"Call {call} holds nothing back: only an at-most-once call that was sent with no key does.")
+        raise Refused(f"Call {call} holds nothing back: only an at-most-once call that was sent does.")
 
 
 def _check_answer(view: View, call: str, answer: Any) -> None:
+    tool = view.history.records[call].start.tool
     if isinstance(answer, str):
         if answer.strip() == PLACEHOLDER:
             raise Refused(f"{PLACEHOLDER!r} is a placeholder. Put what the agent would have answered in its place.")
         if not answer.strip():
             raise Refused("The answer is empty. Give what the agent would have answered.")
-    elif not view.returns_data(tool := view.history.records[call].start.tool):
+    elif not view.returns_data(tool):
         raise Refused(f"{tool} is a managed agent, whose answer is text. Give it as text, even if it holds JSON.")
     text = answer if isinstance(answer, str) else json.dumps(answer)
     if len(text.encode("utf-8", "replace")) > _MAX_ANSWER_BYTES:
         raise Refused("The answer is larger than the limit of 32 MB.")
+    if (schema := view.schema(tool)) and (problem := misfit(schema, text)):
+        raise Refused(f"That is not what {tool} must answer: {problem} Give JSON of this schema: {json.dumps(schema)}")
 
 
 def _why_known(view: View, call: str) -> str:

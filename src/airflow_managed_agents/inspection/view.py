@@ -1,18 +1,25 @@
 """What a person sees of a task instance's stored keys, on the run page and in ``show``. Nothing here does I/O."""
 
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from airflow_managed_agents.inspection.account import CallRow, Totals, Try, fold
+from airflow_managed_agents.inspection.account import Counts, total
 from airflow_managed_agents.inspection.forecast import NOT_DURABLE, Forecast, forecast
+from airflow_managed_agents.inspection.tries import CallRow, Try, fold
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.replay.identity import digest
 
 CUSTOM_BACKEND = (
     "This task's record is kept in a custom [workers] state_store_backend. Airflow's API holds only references to "
     "it, so it cannot be shown or settled. The task's log lists the same calls."
+)
+NOTHING_STORED = (
+    "Nothing is recorded: the task has not run a workflow, or its record was reset or has expired. If the API server "
+    "has a custom [state_store] backend, Airflow's REST API cannot see the record: use the task's Agent calls tab."
 )
 _REFERENCE = "__airflow_state_ref__"
 _AT_REST = ("success", "failed", "skipped", "upstream_failed", "removed")
@@ -32,6 +39,13 @@ class TaskState:
         return self.state in _AT_REST
 
 
+class Hold(NamedTuple):
+    """A recorded call that the script no longer makes, and the held one that most likely took its place."""
+
+    before: CallRow
+    now: ev.CallHeld
+
+
 @dataclass
 class View:
     task: TaskState
@@ -40,20 +54,29 @@ class View:
     next_try: Forecast | None = None
     #: The calls that wait for a person, each as its latest try shows it.
     unknown: list[CallRow] = field(default_factory=list)
+    holds: list[Hold] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
     #: The values are references into a custom backend, so nothing else here is filled in.
     custom_backend: bool = False
     history: History = field(default_factory=History)
     next_settlement: int = 0
+    last_stream: int = 0
 
     @property
-    def totals(self) -> Totals:
-        return Totals.of(row for one in self.tries for row in one.calls)
+    def totals(self) -> Counts:
+        return total(one.account for one in self.tries)
+
+    def _info(self, tool: str) -> ev.ToolInfo | None:
+        last = self.history.last_try
+        return last.tools.get(self.history.renames.current(tool)) if last else None
+
+    def schema(self, tool: str) -> dict[str, Any] | None:
+        """What a person's answer for this tool must fit."""
+        return info.get("schema") if (info := self._info(tool)) else None
 
     def returns_data(self, tool: str) -> bool:
         """Whether the tool's answer can be other than text. A managed agent's is text, even with ``output_type``."""
-        info = self.history.last_try.tools.get(tool) if self.history.last_try else None
-        return info is None or info["platform"] in ("toolset", "pydantic-ai")
+        return (info := self._info(tool)) is None or info["platform"] in ("toolset", "pydantic-ai")
 
     def can_release(self, call: str) -> bool:
         """Whether this call would hold back new at-most-once calls if the script stopped making it."""
@@ -66,23 +89,26 @@ class View:
 
 def read(values: Mapping[str, Any], task: TaskState) -> View:
     """``values`` are the task instance's keys in the state store. Those of others are passed over."""
-    own = (value for key, value in values.items() if key.startswith(streams.PREFIX))
-    if any(isinstance(value, dict) and _REFERENCE in value for value in own):
+    ours = (value for key, value in values.items() if key.startswith(streams.PREFIX))
+    if any(isinstance(value, dict) and _REFERENCE in value for value in ours):
         return View(task, custom_backend=True)
-    stored = streams.read(values.get, task.try_number)
+    stored = streams.read(values.get, streams.last_try(values))
     view = View(task, next_settlement=stored.settlements.parts)
+    view.last_stream = max((number for number, stream in stored.tries.items() if stream.parts), default=0)
     settled = [event for event in stored.settlements.events if isinstance(event, ev.Settled)]
     latest: dict[str, CallRow] = {}
     for number, stream in stored.tries.items():
         events = stream.events  # Decoded once here, for the damage and the history below too.
         if not all(isinstance(event, ev.Damaged) for event in events):
-            running = task.state == "running" and number == task.try_number
+            own = any(isinstance(event, ev.RunStarted) and event.try_number == task.try_number for event in events)
+            running = task.state == "running" and own and number == view.last_stream
             view.tries.append(fold(number, events, durable=stream.durable, running=running))
             _link(view.tries[-1], latest)
         for event in settled:
             if event.after_try == number and event.call in latest:
                 row = latest[event.call]
                 row.settled = row.settled if row.settled and event.action == "release" else event
+    _settle_earlier_rows(view.tries)
     for stream in (*stored.tries.values(), stored.settlements):
         view.damage += [event.problem for event in stream if isinstance(event, ev.Damaged)]
     view.history = History(stored.for_replay())
@@ -95,6 +121,7 @@ def read(values: Mapping[str, Any], task: TaskState) -> View:
         cleared = task.at_rest or (last is not None and last.max_tries != task.max_tries)
         view.next_try = forecast(view.history, cleared=cleared)
         _find_unknown(view, view.next_try, latest)
+        view.holds = _holds(view.history, latest)
     if view.tries and view.tries[-1].outcome == "running":
         view.next_try = None
     for one in view.tries:
@@ -118,7 +145,32 @@ def _link(one: Try, latest: dict[str, CallRow]) -> None:
                 row.settled = source.settled if row.state == "replayed" else None
             elif row.state == "replayed" and row.outcome != "answered":
                 row.error = source.error
-        latest[row.call] = row
+        if row.state != "held":
+            latest[row.call] = row
+
+
+def _settle_earlier_rows(tries: list[Try]) -> None:
+    """A settlement also goes for each earlier try that stopped at the same send."""
+    settled: dict[str, ev.Settled] = {}
+    for row in (row for one in reversed(tries) for row in one.calls):
+        if row.state != "replayed" and row.settled and row.settled.action != "release":
+            settled[row.call] = row.settled
+        elif row.call in settled and row.state in ("unknown", "in_flight"):
+            row.settled = settled[row.call]
+
+
+def _holds(history: History, latest: Mapping[str, CallRow]) -> list[Hold]:
+    """Each holder is paired with a held call of its own: by its arguments, or else its line, or else its place."""
+    held = [call for calls in history.held.values() for call in calls]
+    alike: defaultdict[object, deque[ev.CallHeld]] = defaultdict(deque)
+    for call in held:
+        for feature in (digest(call.arguments), call.line):
+            alike[feature].append(call)
+    holds = []
+    for place, before in enumerate(filter(None, (latest.get(record.start.call) for record in history.holders))):
+        match = alike[digest(before.arguments)] or alike[before.line]
+        holds.append(Hold(before, match.popleft() if match else held[min(place, len(held) - 1)]))
+    return holds
 
 
 def _find_unknown(view: View, next_try: Forecast, latest: Mapping[str, CallRow]) -> None:
@@ -126,6 +178,9 @@ def _find_unknown(view: View, next_try: Forecast, latest: Mapping[str, CallRow])
     for call, (step, why) in next_try.calls.items():
         row = latest.get(call)
         if step != "settle" or row is None or (row.state == "in_flight" and id(row) in going):
+            continue
+        record = view.history.records[call]
+        if record.masked and not record.flagged:  # Its own try had the answer, and no other has needed it.
             continue
         row.state, row.error = "unknown", row.error or why
         view.unknown.append(row)

@@ -19,10 +19,23 @@ class Codec(Generic[T]):
     Turns a dataclass into a JSON object and back. A field that has its default is left out.
 
     :param renamed: The attribute for each stored name that is not the attribute's own.
+    :param since: The first format that has this kind.
+    :param added: The fields that came with format 2, and their defaults.
     """
 
-    def __init__(self, cls: type[T], /, *required: str, renamed: Mapping[str, str] = {}, **defaults: Any) -> None:
+    def __init__(
+        self,
+        cls: type[T],
+        /,
+        *required: str,
+        renamed: Mapping[str, str] = {},
+        since: int = 1,
+        added: Mapping[str, Any] = {},
+        **defaults: Any,
+    ) -> None:
+        defaults |= added
         self._cls, self._renamed, self._defaults = cls, renamed, defaults
+        self._since, self._added, self.names = since, added.keys(), {*required, *defaults}
         stored = dict.fromkeys(required, _REQUIRED) | defaults
         self._fields = [(name, renamed.get(name, name), default) for name, default in stored.items()]
         attributes = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
@@ -37,6 +50,10 @@ class Codec(Generic[T]):
                 row[name] = value
         return row
 
+    def format_of(self, row: dict[str, Any]) -> int:
+        """The oldest format that can hold this."""
+        return self._since if self._added.isdisjoint(row) else 2
+
     def decode(self, row: dict[str, Any]) -> T:
         values = self._defaults | row
         if self._renamed:
@@ -48,6 +65,8 @@ _CALL = ("at", "call", "number", "tool")
 _COST: dict[str, Any] = {"seconds": 0.0, "input_tokens": 0, "output_tokens": 0}
 _ENDED: dict[str, Any] = {"agent": None, "request_id": None, "handle": None, **_COST}
 _TRY = ("at", "journal_id", "durable", "resumed", "try_number", "max_tries", "tools")
+_ASKED: dict[str, Any] = {"scope": "", "line": None, "arguments": None, "key": None}
+_CAUSE: dict[str, Any] = {"failed_call": None, "max_failures": None, "never_made": 0}
 _TURN: dict[str, Any] = {"conversation": None, "parent": None}
 _SEND: dict[str, Any] = {"at_most_once": False, "seen": 0, "reattached": False, "why": None}
 
@@ -57,17 +76,22 @@ EVENTS: dict[str, Codec[Any]] = {
     "run_ended": Codec(ev.RunEnded, "at", "outcome", error=None, retryable=False),
     "script_started": Codec(ev.ScriptStarted, "at", "source", "filename", scope="", first_line=1),
     "edition_named": Codec(ev.EditionNamed, "at", "edition", scope=""),
-    "script_ended": Codec(ev.ScriptEnded, "at", "outcome", scope="", line=None),
-    "call_started": Codec(ev.CallStarted, *_CALL, scope="", line=None, arguments=None, key=None, **_TURN, **_SEND),
+    "script_ended": Codec(ev.ScriptEnded, "at", "outcome", scope="", line=None, added=_CAUSE),
+    "call_started": Codec(ev.CallStarted, *_CALL, **_ASKED, **_TURN, **_SEND),
     "remote_run_started": Codec(ev.RemoteRunStarted, "at", "call", "run_id", served_by=0),
-    "call_answered": Codec(ev.CallAnswered, *_CALL, answer=None, misfit=None, **_ENDED),
-    "call_failed": Codec(ev.CallFailed, *_CALL, "outcome", "reached", error="", **_ENDED),
+    "call_answered": Codec(ev.CallAnswered, *_CALL, answer=None, misfit=None, **_ENDED, added={"masked": False}),
+    "call_failed": Codec(ev.CallFailed, *_CALL, "outcome", "reached", error="", **_ENDED, added={"run_kept": False}),
     "call_replayed": Codec(ev.CallReplayed, *_CALL, outcome="answered", line=None, **_COST),
     "outcome_unknown": Codec(ev.OutcomeUnknown, *_CALL, "reason"),
     "settled": Codec(ev.Settled, "at", "call", "after_try", "action", answer=None, by=None),
-    "delivered": Codec(ev.Delivered, "at", "calls", scope="", failures=0),
+    "delivered": Codec(ev.Delivered, "at", "calls", scope="", failures=0, added={"gap": 0.0}),
     "slept": Codec(ev.Slept, "at", "sleep"),
     "conversation_restarted": Codec(ev.ConversationRestarted, "at", "tool", "conversation", "why", scope=""),
     "remembered": Codec(ev.Remembered, "at", "name", value=None),
     "notice": Codec(ev.Notice, "at", "text", warning=False),
+    "call_held": Codec(ev.CallHeld, *_CALL, **_ASKED, since=2),
+    "unasked": Codec(ev.Unasked, "at", "calls", scope="", since=2),
+    "sleep_began": Codec(ev.SleepBegan, "at", "sleep", "until", since=2),
+    "turn_repeated": Codec(ev.TurnRepeated, "at", "tool", **_COST, since=2),
+    "model_turn": Codec(ev.ModelTurn, "at", "number", model="", replayed=False, **_COST, since=2),
 }

@@ -1,5 +1,5 @@
 """
-The stored form of events, version 1. Nothing here does I/O; docs/journal.md describes the format.
+The stored form of events. Nothing here does I/O; docs/journal.md describes the format.
 
 Every later release must read what this module writes. ``tests/journal/fixtures`` holds journals to prove it.
 """
@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from airflow_managed_agents.journal.codec import EVENTS
 from airflow_managed_agents.replay import events as ev
 
-VERSION = 1
+#: The newest format. A write has the oldest one that can hold it, so that an earlier release reads what it can.
+VERSION = 2
 #: What only replay needs, and a run that is not durable does not store.
-_REPLAY_EVENTS = (ev.Delivered, ev.EditionNamed, ev.Slept, ev.Remembered, ev.RemoteRunStarted)
+_REPLAY_EVENTS = (ev.Delivered, ev.EditionNamed, ev.SleepBegan, ev.Slept, ev.Remembered, ev.RemoteRunStarted)
 _REPLAY_FIELDS = ("arguments", "answer", "handle", "key")
 
 
@@ -46,10 +47,11 @@ def encode(events: Iterable[ev.Event], *, durable: bool, sizes: Sizes = SIZES) -
 
 def _parts(events: Sequence[ev.Event], durable: bool, size: int) -> list[dict[str, Any]]:
     # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
-    rows = json.dumps([_row(event, durable) for event in events], separators=(",", ":"))
-    text = base64.b64encode(zlib.compress(rows.encode(), 1)).decode()
+    rows = [_row(event, durable) for event in events]
+    version = max(EVENTS[row["kind"]].format_of(row) for row in rows)
+    text = base64.b64encode(zlib.compress(json.dumps(rows, separators=(",", ":")).encode(), 1)).decode()
     pieces = [text[start : start + size] for start in range(0, len(text), size)]
-    return [seal({"index": index, "count": len(pieces), "data": piece}) for index, piece in enumerate(pieces)]
+    return [seal({"index": i, "count": len(pieces), "data": piece}, version) for i, piece in enumerate(pieces)]
 
 
 def decode(parts: Sequence[dict[str, Any]], names: dict[str, str] | None = None) -> list[ev.Event]:
@@ -63,12 +65,14 @@ def decode(parts: Sequence[dict[str, Any]], names: dict[str, str] | None = None)
     try:
         rows = json.loads(zlib.decompress(base64.b64decode("".join(part["data"] for part in parts))))
         return [_event(row, names) for row in rows]
-    except (ValueError, KeyError, TypeError, zlib.error) as error:
+    except TooNew:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, zlib.error) as error:
         raise Unreadable(f"holds what this release cannot read ({error!r})") from error
 
 
-def seal(content: dict[str, Any]) -> dict[str, Any]:
-    return {"version": VERSION, "checksum": _checksum(content), **content}
+def seal(content: dict[str, Any], version: int = 1) -> dict[str, Any]:
+    return {"version": version, "checksum": _checksum(content), **content}
 
 
 def unseal(value: Any) -> dict[str, Any]:
@@ -92,7 +96,12 @@ def _event(row: dict[str, Any], names: dict[str, str]) -> ev.Event:
             row[field] = names.setdefault(name, name)
     if isinstance(calls := row.get("calls"), list):
         row["calls"] = [names.setdefault(name, name) if isinstance(name, str) else name for name in calls]
-    return EVENTS[row.pop("kind")].decode(row)  # type: ignore[no-any-return]
+    # The checksum has passed, so a name that this release does not know is no damage.
+    codec = EVENTS.get(kind := row.pop("kind"))
+    if codec is None or not row.keys() <= codec.names:
+        what = f"the event {kind!r}" + (f" with {min(row.keys() - codec.names)!r}" if codec else "")
+        raise TooNew(f"holds {what}, which a newer release wrote; upgrade the provider")
+    return codec.decode(row)  # type: ignore[no-any-return]
 
 
 def _row(event: ev.Event, durable: bool) -> dict[str, Any]:

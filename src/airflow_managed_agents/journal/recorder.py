@@ -29,9 +29,9 @@ class Recorder:
         self._write: asyncio.Task[JournalUnavailable | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    async def load(self) -> History:
+    async def load(self, look_up_to: int) -> History:
         try:
-            return await self._thread.run(lambda: History(self.journal.load()))
+            return await self._thread.run(lambda: History(self.journal.load(look_up_to)))
         except Exception as error:
             raise JournalUnavailable(f"The journal could not be read: {error!r}") from error
 

@@ -4,10 +4,13 @@ The journal's keys, and how to read them all from a store that cannot list.
 Each try appends to a stream of its own, and ``settle`` to another: ``managed-agents/<stream>/0``, ``/1`` and so on.
 A stream's ``head`` says how many parts it has at least, and how many the try found in each other stream. So a part
 that is gone is noticed, though heads are written far less often than parts.
+
+Streams are numbered in the order of time. That is Airflow's try number, until a task instance is deleted and made
+again: it then counts from 1 anew, over the same keys. The key ``latest`` lets such a try find the streams ahead of it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.journal import format
@@ -15,6 +18,7 @@ from airflow_managed_agents.replay import events as ev
 
 PREFIX = "managed-agents/"
 SETTLEMENTS = "settle"
+LATEST = f"{PREFIX}latest"
 #: How far to look past a missing part for one that shows it to be a hole.
 _LOOKAHEAD = 2
 
@@ -39,6 +43,45 @@ def last_try(keys: Iterable[str]) -> int:
     return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
 
+class Latest(NamedTuple):
+    """
+    Written by each try that is not the first, before its stream.
+
+    :param stream: The highest stream's number.
+    :param ahead: How far that is ahead of its try's number.
+    :param succeeded: The stream of the last try that Airflow took for a success.
+    :param keep: Whether this key must never expire.
+    """
+
+    stream: int = 0
+    ahead: int = 0
+    succeeded: int = 0
+    keep: bool = False
+
+    def sealed(self) -> dict[str, Any]:
+        return format.seal({"stream": self.stream, "ahead": self.ahead, "succeeded": self.succeeded, "keep": self.keep})
+
+
+def read_latest(get: Get) -> tuple[Latest, ev.Damaged | None]:
+    found = _read_sealed(get, LATEST)
+    return Latest(**{name: found[name] for name in Latest._fields if name in found}), found.get("damage")
+
+
+def stream_for(get: Get, try_number: int, look_up_to: int = 0) -> int:
+    """
+    The number of the stream that a try writes. It is past all that are used, unless the try goes on after a pause.
+
+    :param look_up_to: How far to look for streams if there is no ``latest``, which 0.1.0 did not write.
+    """
+    latest, _ = read_latest(get)
+    own = try_number + latest.ahead
+    heads = () if latest.stream else range(own + 1, look_up_to + 1)
+    number = max(own, latest.stream, *(n for n in heads if get(head_key(try_stream(n))) is not None))
+    while (stream := read_stream(get, try_stream(number))).parts and not (number == own and stream.paused):
+        number += 1
+    return number
+
+
 class _Write(NamedTuple):
     last_key: str
     parts: list[dict[str, Any]]
@@ -52,6 +95,8 @@ class Stream:
     #: The index of the next part to write.
     parts: int = 0
     durable: bool = True
+    #: False if its try was to hear from Airflow that the task succeeded, and has not.
+    confirmed: bool = True
 
     def __iter__(self) -> Iterator[ev.Event]:
         return self.decoded({})
@@ -67,6 +112,11 @@ class Stream:
                 yield _damaged(item.last_key, error)
 
     @property
+    def paused(self) -> bool:
+        last = Stream(self.content[-1:]).events
+        return any(isinstance(event, ev.RunEnded) and event.outcome == "paused" for event in last)
+
+    @property
     def events(self) -> list[ev.Event]:
         """All of them, which then stay decoded."""
         events = list(self)
@@ -76,7 +126,7 @@ class Stream:
 
 @dataclass
 class Stored:
-    """All that a task instance's store holds, by try number."""
+    """All that a task instance's store holds, by the number of the stream."""
 
     tries: dict[int, Stream]
     settlements: Stream
@@ -86,10 +136,12 @@ class Stored:
         names: dict[str, str] = {}
         settled = [event for event in self.settlements.events if isinstance(event, ev.Settled)]
         for number, stream in self.tries.items():
-            if stream.durable:
-                yield from stream.decoded(names)
-            elif any(isinstance(event, ev.RunEnded) and event.outcome == "succeeded" for event in stream):
-                yield ev.RunEnded(outcome="succeeded")
+            for event in stream.decoded(names):
+                if isinstance(event, ev.RunEnded) and event.outcome == "succeeded":
+                    # Airflow can still fail a task whose script has ended, as when the XCom cannot be stored.
+                    yield event if stream.confirmed else replace(event, outcome="stopped")
+                elif stream.durable:
+                    yield event
             yield from (event for event in settled if event.after_try == number)
         yield from (event for event in self.settlements if isinstance(event, ev.Damaged))
 
@@ -102,8 +154,9 @@ class Stored:
 
 def read(get: Get, up_to_try: int) -> Stored:
     """Read every stream. What cannot be read becomes a ``Damaged`` event in its place."""
-    numbers = range(1, up_to_try + 1)
-    heads = {number: _read_head(get, try_stream(number)) for number in numbers}
+    latest, unreadable = read_latest(get)
+    numbers = range(1, max(up_to_try, latest.stream) + 1)
+    heads = {number: _read_sealed(get, head_key(try_stream(number))) for number in numbers}
     expected: dict[str, int] = {}
     for head in heads.values():
         for name, size in head.get("sizes", {}).items():
@@ -113,11 +166,14 @@ def read(get: Get, up_to_try: int) -> Stored:
         name = try_stream(number)
         stream = tries[number] = read_stream(get, name, expected.get(name, 0))
         stream.durable = heads[number].get("durable", stream.durable)
+        stream.confirmed = not heads[number].get("confirms") or latest.succeeded >= number
         if damage := heads[number].get("damage"):
             stream.content.append(damage)
-    if up_to_try == 1 and not tries[1].parts:  # Nothing can have been settled yet, and each read delays the first call.
-        return Stored(tries, Stream())
-    return Stored(tries, read_stream(get, SETTLEMENTS, expected.get(SETTLEMENTS, 0)))
+    # Before the first try nothing can have been settled, and each read delays its first call.
+    first = len(tries) == 1 and not tries[1].parts
+    settlements = Stream() if first else read_stream(get, SETTLEMENTS, expected.get(SETTLEMENTS, 0))
+    settlements.content += [unreadable] if unreadable else []
+    return Stored(tries, settlements)
 
 
 def read_stream(get: Get, name: str, expected: int = 0) -> Stream:
@@ -156,8 +212,8 @@ def _lost(name: str, index: int) -> ev.Damaged:
     return ev.Damaged(problem=f"{part_key(name, index)} is missing or has expired")
 
 
-def _read_head(get: Get, name: str) -> dict[str, Any]:
+def _read_sealed(get: Get, key: str) -> dict[str, Any]:
     try:
-        return {} if (value := get(head_key(name))) is None else format.unseal(value)
+        return {} if (value := get(key)) is None else format.unseal(value)
     except format.Unreadable as error:
-        return {"damage": _damaged(head_key(name), error)}
+        return {"damage": _damaged(key, error)}

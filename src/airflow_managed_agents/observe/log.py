@@ -1,12 +1,10 @@
 """Writes a run's events to the log, as a report. Prompts and answers are left out."""
 
 import asyncio
-from collections import Counter, defaultdict
-from dataclasses import astuple, dataclass
+from collections import Counter
 from typing import Any, Protocol
 
-from tabulate import tabulate
-
+from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, total
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.text import counted, one_line
 
@@ -23,16 +21,6 @@ class Logger(Protocol):
     def exception(self, message: str, /, *args: Any) -> Any: ...
 
 
-@dataclass
-class _Row:
-    sent: int = 0
-    replayed: int = 0
-    rejected: int = 0
-    failed: int = 0
-    tokens: int = 0
-    seconds: float = 0.0
-
-
 class RunLog:
     """An observer that logs a line for each finished call, and a table at the end."""
 
@@ -40,10 +28,10 @@ class RunLog:
         self._log = logger
         self._began = 0.0
         self._agents: dict[str, str] = {}
-        self._rows: defaultdict[str, _Row] = defaultdict(_Row)
-        self._in_flight: dict[str, ev.CallStarted] = {}
-        self._queued = self._finished = self._lines = self._caught = self._failures = self._reattached = 0
-        self._saved, self._repaid = _Row(), _Row()
+        self._account = Account()
+        self._in_flight = self._account.in_flight
+        self._queued = self._finished = self._lines = self._caught = self._failures = 0
+        self._repaid = Counts()
         self._sent_again: Counter[str] = Counter()
         self._folded = self._ended = False
         self._unfinished_line = ""
@@ -52,8 +40,6 @@ class RunLog:
         match event:
             case ev.CallQueued():
                 self._queued += 1
-            case ev.CallStarted():
-                self._in_flight[event.call] = event
             case ev.CallAnswered() | ev.CallFailed():
                 self._call_ended(event)
             case ev.CallReplayed():
@@ -69,12 +55,16 @@ class RunLog:
                 self._say(one_line(text), warning=True)
             case ev.OutcomeUnknown():
                 self._say(f"#{event.number} {event.tool}: outcome unknown: {one_line(event.reason)}", warning=True)
+            case ev.ModelTurn():
+                tokens = counted(event.input_tokens + event.output_tokens, "token")
+                self._say(f"Model turn {event.number} {'replayed' if event.replayed else 'sent'}, {tokens}.")
             case ev.ScriptEnded():
                 self._script_ended(event)
             case ev.RunStarted():
                 self._run_started(event)
             case ev.RunEnded():
                 self._run_ended(event)
+        self._account.apply(event)
 
     async def show_progress(self) -> None:
         shown, quiet_for = None, 0
@@ -96,26 +86,20 @@ class RunLog:
             self._say(f"  {name}: {one_line(info['agent'])} on {one_line(info['platform'])}{mode}")
 
     def _call_ended(self, event: ev.CallAnswered | ev.CallFailed) -> None:
-        start = self._in_flight.pop(event.call, None)
+        start = self._in_flight.get(event.call)
         outcome, error = event.outcome, event.error if isinstance(event, ev.CallFailed) else event.misfit or ""
         if start is None or outcome == "unsent":
             return
         tokens = event.input_tokens + event.output_tokens
-        row = self._rows[event.tool]
-        row.sent += not start.reattached
-        row.rejected += outcome == "rejected"
-        row.failed += outcome in ("failed", "transient", "terminal")
-        row.tokens += tokens
-        row.seconds += event.seconds
         how = "re-attached" if start.reattached else "sent"
         if outcome not in ("throttled", "lost"):
             self._finished += 1
-            self._reattached += start.reattached
             if start.why not in (None, "new", "not sent before") and not start.reattached:
                 how = f"sent again ({start.why})"
                 self._sent_again[str(start.why)] += 1
             if start.why == "not replayable":
-                self._repaid.tokens += tokens
+                self._repaid.input_tokens += event.input_tokens
+                self._repaid.output_tokens += event.output_tokens
                 self._repaid.seconds += event.seconds
         agent = f"fallback {one_line(event.agent)}" if event.agent else self._agents.get(event.tool, "")
         parts = [f"#{event.number} {event.tool} [{agent}] {how}, {_VERBS[outcome]} {event.seconds:.2f} s"]
@@ -128,10 +112,6 @@ class RunLog:
 
     def _call_replayed(self, event: ev.CallReplayed) -> None:
         self._finished += 1
-        self._rows[event.tool].replayed += 1
-        self._saved.replayed += 1
-        self._saved.tokens += event.input_tokens + event.output_tokens
-        self._saved.seconds += event.seconds
         outcome = "" if event.outcome == "answered" else f" as {event.outcome}"
         agent = self._agents.get(event.tool, "")
         self._call_line(f"#{event.number} {event.tool} [{agent}] replayed{outcome}, saving {event.seconds:.2f} s")
@@ -146,6 +126,8 @@ class RunLog:
             self._print("\n")
         if event.outcome == "returned":
             self._caught += self._failures
+        if event.never_made:
+            self._say(f"The script stopped with {counted(event.never_made, 'call')} never made.")
         self._failures = 0
 
     def _run_ended(self, event: ev.RunEnded) -> None:
@@ -153,20 +135,20 @@ class RunLog:
         verdict = {"stopped": "was stopped", "paused": "paused for a person"}.get(event.outcome, event.outcome)
         advice = "" if event.outcome != "failed" else f" A retry {'can' if event.retryable else 'cannot'} help."
         self._say(f"Workflow {verdict} after {event.at - self._began:.1f} s.{advice}")
-        if self._rows:
-            rows = [(tool, *astuple(row)) for tool, row in self._rows.items()]
-            headers = ("tool", "sent", "replayed", "rejected", "failed", "tokens", "seconds")
-            for line in tabulate(rows, headers, floatfmt=".1f", intfmt=",").split("\n"):
-                self._say(line)
-        if self._saved.replayed:
-            self._say(f"Replay saved {counted(self._saved.replayed, 'call')}: {_cost(self._saved)}.")
-        if self._reattached:
-            self._say(f"Re-attached to {counted(self._reattached, 'call')} that had been sent before.")
+        for line in self._account.table():
+            self._say(line)
+        counts = total([self._account])
+        if counts.replayed:
+            saved = cost_in_words(counts.saved_seconds, counts.saved_tokens)
+            self._say(f"Replay saved {counted(counts.replayed, 'call')}: {saved}.")
+        if counts.reattached:
+            self._say(f"Re-attached to {counted(counts.reattached, 'call')} that had been sent before.")
         if self._sent_again:
             self._say(f"Sent again: {', '.join(f'{n:,} {why}' for why, n in self._sent_again.items())}.")
         if repaid := self._sent_again["not replayable"]:
+            cost = cost_in_words(self._repaid.seconds, self._repaid.tokens)
             self._say(
-                f"This try paid again for {counted(repaid, 'finished call')}: {_cost(self._repaid)}. To replay "
+                f"This try paid again for {counted(repaid, 'finished call')}: {cost}. To replay "
                 "them, mark an agent that only reads replayable=True, and one that changes things at_most_once=True.",
                 warning=True,
             )
@@ -200,7 +182,3 @@ _VERBS = {
     "abandoned": "abandoned after",
     "lost": "but its run was lost, after",
 }
-
-
-def _cost(row: _Row) -> str:
-    return f"{row.seconds:,.1f} s of the agents' time and {counted(row.tokens, 'reported token')}"

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 #: The arguments that hold clients, locks or functions. They can be neither deep-copied nor serialized.
 _LIVE_ARGUMENTS = ("toolsets", "on_event")
+_DATABASE_BACKEND = "airflow.state.metastore.MetastoreBackend"
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +130,8 @@ class BaseWorkflowOperator(BaseOperator):
 
     def _host(self, context: Context) -> "Host":
         # Imported here, so that parsing a Dag file loads neither the engine nor Monty.
+        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
         from airflow_managed_agents.engine.run import Host
         from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
         from airflow_managed_agents.journal.task_state import TaskStateStore
@@ -142,9 +145,14 @@ class BaseWorkflowOperator(BaseOperator):
                 raise WorkflowError("durable=True needs Airflow's task state store. Run the task through Airflow.")
             return host
         task = TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
+        # Only Airflow's own runner calls back. A test that calls execute() has nothing more to fail the task.
+        confirms = isinstance(ti, RuntimeTaskInstance) and not _cleared_on_success()
+        journal = Journal(TaskStateStore(accessor), task, ti.try_number, durable=self.durable, confirms=confirms)
+        if confirms:
+            self.on_success_callback = [lambda context: journal.confirm(), *self.on_success_callback]
         return replace(
             host,
-            journal=Journal(TaskStateStore(accessor), task, ti.try_number, durable=self.durable),
+            journal=journal,
             durable=self.durable,
             try_number=ti.try_number,
             max_tries=ti.max_tries,
@@ -171,6 +179,10 @@ class BaseWorkflowOperator(BaseOperator):
             self.toolsets = [replace(e, tool=leaves.with_templates(e.tool, render)) for e in self._entries()]
 
 
+def _cleared_on_success() -> bool:
+    return bool(conf.getboolean("state_store", "clear_on_success", fallback=False))
+
+
 def _check_deployment(catalog: "Catalog") -> list[str]:
     """Refuse, or return warnings about, Airflow settings that undermine at-most-once calls."""
     if not catalog.at_most_once:
@@ -180,9 +192,15 @@ def _check_deployment(catalog: "Catalog") -> list[str]:
             "at_most_once cannot be used with a custom [workers] state_store_backend: Airflow's REST API then "
             "returns references, not values, so an unknown outcome could not be settled. Unset it for this worker."
         )
-    if conf.getboolean("state_store", "clear_on_success", fallback=False):
-        return [
+    warnings = []
+    if conf.get("state_store", "backend", fallback=_DATABASE_BACKEND) != _DATABASE_BACKEND:
+        warnings.append(
+            "[state_store] backend is a custom one, which Airflow's REST API does not read. So `managed-agents` "
+            "cannot see this journal: settle an unknown outcome in the task's Agent calls tab."
+        )
+    if _cleared_on_success():
+        warnings.append(
             "[state_store] clear_on_success is on, so Airflow deletes this journal when the task succeeds. "
             "Clearing the task after that would repeat its at-most-once calls."
-        ]
-    return []
+        )
+    return warnings

@@ -15,9 +15,10 @@ from pydantic_ai.usage import UsageLimits
 from airflow_managed_agents.authoring.settings import MAX_CALLS, Settings
 from airflow_managed_agents.authoring.toolset import refuse_nesting
 from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
 from airflow_managed_agents.options import picked
-from airflow_managed_agents.toolsets.common_ai import coerce_usage_limits, mask_secrets
+from airflow_managed_agents.toolsets.common_ai import coerce_usage_limits
 
 if TYPE_CHECKING:
     from airflow_managed_agents.authoring.gate import Gate
@@ -116,7 +117,7 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
         if approval.granted:
             return self._run_approved(context, approval)
         prompt = self._prompt(context)
-        approval.refuse_another_prompt(mask_secrets(prompt))
+        approval.refuse_another_prompt(masked(prompt))
         if approval.proposal is None:
             if not isinstance(output := self._converse(context, prompt, Gate(None)), Proposal):
                 return output

@@ -11,13 +11,14 @@ from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessE
 from airflow.api_fastapi.common.db.common import SessionDep
 from airflow.api_fastapi.core_api.security import GetUserDep, get_user, requires_access_dag
 from airflow.utils.session import create_session
-from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi import Body, Depends, FastAPI, HTTPException, Query, Request, Response
 from pydantic import BaseModel, ConfigDict
 
 from airflow_managed_agents.inspection import settle, view
+from airflow_managed_agents.inspection.tries import Try
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.plugin import payload
-from airflow_managed_agents.plugin.database import StoredTask
+from airflow_managed_agents.plugin.database import StoredTask, stored_task
 
 _TASK = "/api/dags/{dag_id}/runs/{run_id}/tasks/{task_id}"
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -54,7 +55,7 @@ class _Settlement(_Change):
 def _stored_task(
     dag_id: str, run_id: str, task_id: str, session: SessionDep, map_index: Annotated[int, Query(ge=-1, lt=2**31)] = -1
 ) -> StoredTask:
-    return StoredTask(session, TaskInstanceKey(dag_id, run_id, task_id, map_index))
+    return stored_task(session, TaskInstanceKey(dag_id, run_id, task_id, map_index))
 
 
 _Task = Annotated[StoredTask, Depends(_stored_task)]
@@ -98,12 +99,16 @@ def overview(
 
 @app.get(_TASK + "/tries/{try_number}/calls/{index}", dependencies=[Depends(_may_read)])
 def call_details(task: _Task, try_number: int, index: int) -> Response:
-    state = _state(task)
-    found = _view(task.key, state, task.version(state))
-    one = next((one for one in found.tries if one.number == try_number), None)
-    if one is None or not 0 <= index < len(one.calls):
+    found, one = _try(task, try_number)
+    if not 0 <= index < len(one.calls):
         raise HTTPException(404, "The record has no such call. It may have been reset.")
     return _json({**payload.details(found, one.calls[index]), "script": one.script_of(one.calls[index])})
+
+
+# Not a GET, whose query would put a part of a prompt into access logs.
+@app.post(_TASK + "/tries/{try_number}/search", dependencies=[Depends(_may_read)])
+def search_calls(task: _Task, try_number: int, text: Annotated[str, Body(embed=True, max_length=1000)]) -> Response:
+    return _json(payload.search(_try(task, try_number)[1], text))
 
 
 @app.post(_TASK + "/settle", status_code=204, dependencies=[Depends(_may_settle), Depends(_from_this_site)])
@@ -146,6 +151,14 @@ def _state(task: StoredTask, *, lock: bool = False) -> view.TaskState:
     raise HTTPException(404, "Airflow has no such task instance.")
 
 
+def _try(task: StoredTask, number: int) -> tuple[view.View, Try]:
+    state = _state(task)
+    found = _view(task.key, state, task.version(state))
+    if one := next((one for one in found.tries if one.number == number), None):
+        return found, one
+    raise HTTPException(404, "The record has no such try. It may have been reset.")
+
+
 def _state_for_change(task: StoredTask, change: _Change) -> view.TaskState:
     state = _state(task, lock=True)
     settle.check_at_rest(state)
@@ -158,7 +171,7 @@ def _state_for_change(task: StoredTask, change: _Change) -> view.TaskState:
 def _view(key: TaskInstanceKey, state: view.TaskState, version: str) -> view.View:
     """Kept by version, so that opening one call after another does not decode the journal each time."""
     with create_session(scoped=False) as session:
-        return view.read(StoredTask(session, key).values(), state)
+        return view.read(stored_task(session, key).values(), state)
 
 
 def _json(data: Any, status_code: int = 200) -> Response:

@@ -2,19 +2,21 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from airflow.models.dagrun import DagRun
 from airflow.models.log import Log
 from airflow.models.task_state_store import TaskStateStoreModel as Entry
 from airflow.models.taskinstance import TaskInstance
+from airflow.state import TaskScope, get_state_backend
+from airflow.state.metastore import MetastoreBackend
 from airflow.utils.sqlalchemy import with_row_locks
 from sqlalchemy import ColumnElement, delete, func, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from airflow_managed_agents.inspection.settle import Refused
+from airflow_managed_agents.inspection.settle import Refused, keys_to_reset
 from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.store import TaskInstanceKey
@@ -47,12 +49,8 @@ class StoredTask:
         return digest(state.state, state.try_number, state.max_tries, count, str(written_at))
 
     def values(self) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for key, text in self._session.execute(select(Entry.key, Entry.value).where(*self._is_journal())):
-            values[key] = text  # What is not JSON then reads as damage.
-            with suppress(ValueError):
-                values[key] = json.loads(text)
-        return values
+        rows = self._session.execute(select(Entry.key, Entry.value).where(*self._is_journal()))
+        return {key: _parsed(text) for key, text in rows}
 
     def keep(self, values: Mapping[str, Any]) -> None:
         """Add keys that never expire. Unlike the store's own ``set``, this overwrites none."""
@@ -78,3 +76,46 @@ class StoredTask:
     def _is_journal(self) -> list[ColumnElement[bool]]:
         # Not LIKE, which SQLite matches whatever the case.
         return [*self._is_mine(Entry), func.substr(Entry.key, 1, len(streams.PREFIX)) == streams.PREFIX]
+
+
+class _InCustomBackend(StoredTask):
+    """With a custom ``[state_store] backend``, the journal is not in the table, and its keys cannot be listed."""
+
+    def version(self, state: TaskState) -> str:
+        return digest(state.state, state.try_number, state.max_tries, self.values())
+
+    def values(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+
+        @cache
+        def get(key: str) -> Any:
+            if (text := get_state_backend().get(self._scope, key, session=self._session)) is not None:
+                values[key] = _parsed(text)
+            return values.get(key)
+
+        state = self.state()
+        streams.read(get, state.try_number if state else 0)
+        return values
+
+    def keep(self, values: Mapping[str, Any]) -> None:
+        for key, value in values.items():
+            get_state_backend().set(self._scope, key, json.dumps(value), session=self._session)
+
+    def forget(self) -> None:
+        for key in keys_to_reset(self.values()):
+            get_state_backend().delete(self._scope, key, session=self._session)
+
+    @property
+    def _scope(self) -> TaskScope:
+        return TaskScope(**vars(self.key))
+
+
+def stored_task(session: Session, key: TaskInstanceKey) -> StoredTask:
+    return (StoredTask if type(get_state_backend()) is MetastoreBackend else _InCustomBackend)(session, key)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text  # It then reads as damage.

@@ -1,16 +1,18 @@
 """A view as the page's JSON. Only one try's calls are listed, briefly; a call's texts are fetched when it is opened."""
 
 import json
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from airflow_managed_agents.inspection.account import CallRow, Totals, Try
+from airflow_managed_agents.inspection.account import MODEL, Counts, total
 from airflow_managed_agents.inspection.settle import what_reset_forgets
-from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, View
+from airflow_managed_agents.inspection.tries import CallRow, Try
+from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, Hold, View
+from airflow_managed_agents.plugin.previews import PREVIEW, previews
 
-_PREVIEW = 100
 _LONGEST_TEXT = 100_000
-_MOST_UNKNOWN = 20
+_MOST_CARDS = 20
 _MOST_WARNINGS = 50
 
 
@@ -26,11 +28,13 @@ def overview(view: View, try_number: int | None, since: int) -> dict[str, Any]:
         "at_rest": view.task.at_rest,
         "unreadable": CUSTOM_BACKEND if view.custom_backend else None,
         "damage": view.damage,
-        "totals": asdict(view.totals),
+        "totals": view.totals.as_data(),
         "next_try": view.next_try and {"action": view.next_try.action, "summary": view.next_try.summary},
         "reset": what_reset_forgets(view),
         "unknown_count": len(view.unknown),
-        "unknown": [details(view, row, 2000) for row in view.unknown[:_MOST_UNKNOWN]],
+        "unknown": [details(view, row, 2000) for row in view.unknown[:_MOST_CARDS]],
+        "hold_count": len(view.holds),
+        "holds": [_hold(view, hold) for hold in view.holds[:_MOST_CARDS]],
         "tries": [_summary(one) for one in view.tries],
         "shown": shown and _listing(shown, since),
     }
@@ -38,67 +42,94 @@ def overview(view: View, try_number: int | None, since: int) -> dict[str, Any]:
 
 def details(view: View, row: CallRow, limit: int = _LONGEST_TEXT) -> dict[str, Any]:
     fields = {name: getattr(row, name) for name in CallRow.__slots__ if name not in ("arguments", "revision")}
+    record = view.history.records.get(row.call)
     step = view.next_try.calls.get(row.call) if view.next_try else None
     return {
         **fields,
-        "prompt": _cut(_prompt(row), limit),
+        "state": row.status,
+        "prompt": _cut(_prompt(row.arguments), limit),
         "answer": _cut(_text(row.answer), limit),
         "settled": row.settled and {"action": row.settled.action, "by": row.settled.by, "at": row.settled.at},
         "next": step and {"step": step[0], "why": step[1]},
         "can_settle": any(other.call == row.call for other in view.unknown),
-        "can_release": view.can_release(row.call),
+        "can_resend": not (record and record.masked),
+        "can_release": any(hold.before.call == row.call for hold in view.holds),
         "takes_json": view.returns_data(row.tool),
+        "schema": _text(view.schema(row.tool)),
     }
+
+
+def search(one: Try, text: str) -> list[int]:
+    """The positions of the calls that hold ``text`` anywhere, in any letter case."""
+    wanted = text.casefold()
+
+    def texts(row: CallRow) -> list[str | None]:
+        said = [_text(part, None) for part in (*(row.arguments or {}).values(), row.answer)]
+        return [f"#{row.number}", row.call, row.key, row.request_id, row.error, *said]
+
+    return [i for i, row in enumerate(one.calls) if any(part and wanted in part.casefold() for part in texts(row))]
+
+
+def _hold(view: View, hold: Hold) -> dict[str, Any]:
+    now = {"number": hold.now.number, "tool": hold.now.tool, "key": hold.now.key}
+    now["prompt"] = _cut(_prompt(hold.now.arguments), 2000)
+    return {"before": details(view, hold.before, 2000), "now": now}
 
 
 def _summary(one: Try) -> dict[str, Any]:
     names = ("number", "durable", "resumed", "outcome", "started_at", "ended_at", "error", "retryable")
-    return {name: getattr(one, name) for name in names} | {"totals": asdict(Totals.of(one.calls))}
+    last = one.scripts[-1] if one.scripts else None
+    return {name: getattr(one, name) for name in names} | {
+        "totals": total([one.account]).as_data(),
+        "states": Counter(row.status for row in one.calls),
+        "cause": last and last.cause,
+        "failed_call": last and last.failed_call,
+        "failing_line": last and last.failing_line,
+    }
 
 
 def _listing(one: Try, since: int) -> dict[str, Any]:
     # When a try ends, rows change with no event of their own.
     since = since if one.outcome == "running" else 0
+    counts = {tool: Counts() for tool in one.tools} | one.account.by_tool
+    prompts = previews([_prompt(row.arguments, indent=None) or "" for row in one.calls])
     return {
         **_summary(one),
         "agents": [
-            {"tool": tool, **one.tools.get(tool, {}), "totals": asdict(totals)}
-            for tool, totals in one.totals_by_tool().items()
+            {"tool": tool, **one.tools.get(tool, {}), "is_model": tool == MODEL, "totals": own.as_data()}
+            for tool, own in counts.items()
         ],
         "scripts": [asdict(script) for script in one.scripts],
         "warnings": one.warnings[:_MOST_WARNINGS],
         "warning_count": len(one.warnings),
         "since": since,
         "revision": max((row.revision for row in one.calls), default=0),
-        "calls": [_brief(index, row) for index, row in enumerate(one.calls) if row.revision > since],
+        "calls": [_brief(index, row, prompts[index]) for index, row in enumerate(one.calls) if row.revision > since],
     }
 
 
-def _brief(index: int, row: CallRow) -> dict[str, Any]:
+def _brief(index: int, row: CallRow, prompt: str) -> dict[str, Any]:
     fields = {
         "index": index,
         "number": row.number,
         "call": row.call,
         "tool": row.tool,
-        "state": row.state,
+        "state": row.status,
         "at": round(row.at, 3),
         "seconds": round(row.seconds, 3),
         "tokens": row.input_tokens + row.output_tokens,
     }
     optional = {
-        "prompt": (_prompt(row, indent=None) or "")[:_PREVIEW],
-        "error": (row.error or "")[:_PREVIEW],
+        "prompt": prompt,
+        "error": (row.error or "")[:PREVIEW],
         "request_id": row.request_id,
         "key": row.key,
-        "settled": row.settled is not None and row.settled.action != "release",
     }
     return fields | {name: value for name, value in optional.items() if value}
 
 
-def _prompt(row: CallRow, indent: int | None = 2) -> str | None:
-    if row.arguments and list(row.arguments) == ["prompt"]:
-        return _text(row.arguments["prompt"], indent)
-    return _text(row.arguments, indent)
+def _prompt(arguments: dict[str, Any] | None, indent: int | None = 2) -> str | None:
+    return _text(arguments["prompt"] if arguments and list(arguments) == ["prompt"] else arguments, indent)
 
 
 def _text(value: Any, indent: int | None = 2) -> str | None:

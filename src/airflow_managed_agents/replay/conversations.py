@@ -1,9 +1,13 @@
 """Which recorded calls are the turns of each conversation, and whether the vendor's session can take another."""
 
+import math
+
 from airflow_managed_agents.replay.record import CallRecord
 
 #: Scope, tool and name.
 Conversation = tuple[str, str, str]
+# A turn needs time to get to the vendor, so it must leave within this share of a session's lifetime.
+_SAFE_SHARE = 0.99
 
 
 class Conversations:
@@ -36,11 +40,15 @@ class Conversations:
         last = self._last_turn(conversation)
         if last is None or last.ending is None or last.start.call != parent:
             return "the agent's history holds a turn that the script has not seen"
-        turns = (self._records[turn] for turn in reversed(self._turns[conversation]))
-        used_at = next((turn.last_heard_of for turn in turns if not turn.never_arrived), now)
-        if lifetime is not None and now - used_at > lifetime:
-            return f"it was idle for over {lifetime:g} s, so the agent may have forgotten it"
+        if now > self.expiry(conversation, lifetime):
+            return f"it was idle for about {lifetime:g} s or more, so the agent may have forgotten it"
         return None
+
+    def expiry(self, conversation: Conversation, lifetime: float | None) -> float:
+        """The last moment at which its next turn may leave."""
+        turns = (self._records[turn] for turn in reversed(self._turns.get(conversation, ())))
+        used_at = next((turn.last_heard_of for turn in turns if not turn.never_arrived), math.inf)
+        return math.inf if lifetime is None else used_at + lifetime * _SAFE_SHARE
 
     def _last_turn(self, conversation: Conversation) -> CallRecord | None:
         """The last turn that the vendor may know of, or that the script saw fail."""

@@ -7,7 +7,7 @@ them, but never rename or remove one. ``journal/codec.py`` says how each is stor
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypedDict, dataclass_transform
+from typing import Any, ClassVar, Literal, NotRequired, TypedDict, dataclass_transform
 
 Mode = Literal["default", "replayable", "at_most_once"]
 OnClear = Literal["auto", "resume", "restart"]
@@ -26,6 +26,8 @@ class ToolInfo(TypedDict):
     platform: str
     agent: str
     mode: Mode
+    #: For an at-most-once agent with an ``output_type``: what a person's answer must fit.
+    schema: NotRequired[dict[str, Any]]
 
 
 @_event
@@ -131,11 +133,13 @@ class CallEnded(CallEvent):
 
 @_event
 class CallAnswered(CallEnded):
-    """``answer`` is as the agent gave it. ``misfit`` is the rejection that ``output_type`` made of it."""
+    """``answer`` is the agent's, unread. ``misfit`` is the rejection that ``output_type`` made of it."""
 
     kind = "call_answered"
     answer: Any = None
     misfit: str | None = None
+    #: The script was given a secret that ``answer`` lacks, so it cannot be replayed from this.
+    masked: bool = False
 
     @property
     def outcome(self) -> Literal["answered", "rejected"]:
@@ -149,6 +153,17 @@ class CallFailed(CallEnded):
     outcome: FailedAs
     reached: Literal["no", "maybe", "yes"]
     error: str = ""
+    #: The failure is terminal, but says nothing of the remote run, which a later try may still collect.
+    run_kept: bool = False
+
+
+@_event
+class Unmasked(Event):
+    """What the agent really said, for a masked answer. No observer is shown it, and it is not stored."""
+
+    kind = "unmasked"
+    call: str
+    answer: Any = None
 
 
 @_event
@@ -172,6 +187,26 @@ class OutcomeUnknown(CallEvent):
 
 
 @_event
+class CallHeld(CallEvent):
+    """A new at-most-once call was not sent, since it could be a recorded one in other words."""
+
+    kind = "call_held"
+    scope: str = ""
+    line: int | None = None
+    arguments: dict[str, Any] | None = None
+    key: str | None = None
+
+
+@_event
+class Unasked(Event):
+    """The recorded calls that hold back a script's held ones. Each needs a release, unless the edit is undone."""
+
+    kind = "unasked"
+    scope: str = ""
+    calls: list[str]
+
+
+@_event
 class Settled(Event):
     """A person's word on an at-most-once call. It takes effect after try ``after_try``."""
 
@@ -192,6 +227,17 @@ class Delivered(Event):
     calls: list[str]
     #: How many of them are failures that the script may catch.
     failures: int = 0
+    #: How far the script's monotonic clock is behind ``at``, since it leaves out the time between tries.
+    gap: float = 0.0
+
+
+@_event
+class SleepBegan(Event):
+    """A long sleep ends at ``until``, in whichever try that is."""
+
+    kind = "sleep_began"
+    sleep: str
+    until: float
 
 
 @_event
@@ -210,12 +256,36 @@ class ConversationRestarted(Event):
 
 
 @_event
+class TurnRepeated(Event):
+    """A turn of a model's earlier script was sent again, to give a new session its history."""
+
+    kind = "turn_repeated"
+    tool: str
+    seconds: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@_event
 class Remembered(Event):
     """A named value, such as a model's turn, that later tries can read back."""
 
     kind = "remembered"
     name: str
     value: Any = None
+
+
+@_event
+class ModelTurn(Event):
+    """The model that writes the scripts has spoken. If that was ``replayed``, the tokens are what it saved."""
+
+    kind = "model_turn"
+    number: int
+    model: str = ""
+    replayed: bool = False
+    seconds: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
 
 
 @_event
@@ -241,6 +311,12 @@ class ScriptEnded(Event):
     scope: str = ""
     outcome: Literal["returned", "raised", "halted"]
     line: int | None = None
+    #: The number of the call whose failure ended it, if one did.
+    failed_call: int | None = None
+    #: The value of ``max_failures``, if going past that ended it.
+    max_failures: float | None = None
+    #: How many calls it had asked for that were neither sent nor replayed.
+    never_made: int = 0
 
 
 @_event

@@ -6,8 +6,10 @@ from typing import Any
 
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversations
+from airflow_managed_agents.replay.identity import keyed_identity
 from airflow_managed_agents.replay.order import RecordedOrder
 from airflow_managed_agents.replay.record import CallRecord
+from airflow_managed_agents.replay.renames import Renames
 
 
 class History:
@@ -15,7 +17,7 @@ class History:
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
         self.last_try: ev.RunStarted | None = None
-        self.succeeded = False
+        self.succeeded = self.paused = False
         self._forget()
         for event in events:
             self.apply(event)
@@ -23,12 +25,19 @@ class History:
     def _forget(self) -> None:
         self.first_try: ev.RunStarted | None = None
         self.damage: list[str] = []
-        self.too_new = False
+        #: What a later release wrote, if this one has met any of that.
+        self.too_new: str | None = None
         #: By identity.
         self.records: dict[str, CallRecord] = {}
         self.conversations = Conversations(self.records)
+        self.renames = Renames()
         self.slept: set[str] = set()
+        #: When each long sleep that has begun is to end.
+        self.deadlines: dict[str, float] = {}
         self.remembered: dict[str, Any] = {}
+        #: By scope: the calls at which its latest pass was held, and the recorded ones that held them.
+        self.held: dict[str, list[ev.CallHeld]] = {}
+        self.unasked: dict[str, list[str]] = {}
         self._orders: defaultdict[str, RecordedOrder] = defaultdict(RecordedOrder)
         self._agents: dict[str, set[str]] = {}
         self._by_number: dict[int, ev.CallStarted] = {}
@@ -51,14 +60,25 @@ class History:
                 self.records[event.call].accept()
             case ev.Settled() if event.call in self.records:
                 self.records[event.call].settle(event)
+            case ev.Unmasked() if event.call in self.records:
+                self.records[event.call].unmask(event.answer)
+            case ev.SleepBegan():
+                self.deadlines[event.sleep] = event.until
             case ev.Slept():
                 self.slept.add(event.sleep)
+                self.deadlines.pop(event.sleep, None)
             case ev.Remembered():
                 self.remembered[event.name] = event.value
             case ev.ConversationRestarted():
                 self.conversations.start_over((event.scope, event.tool, event.conversation))
             case ev.ScriptStarted():
                 self._orders[event.scope].begin_pass()
+                self.held.pop(event.scope, None)
+                self.unasked.pop(event.scope, None)
+            case ev.CallHeld():
+                self.held.setdefault(event.scope, []).append(event)
+            case ev.Unasked():
+                self.unasked[event.scope] = event.calls
             case ev.EditionNamed():
                 self._orders[event.scope].name_edition(event.edition)
             case ev.ScriptEnded(outcome="raised"):
@@ -66,16 +86,19 @@ class History:
             case ev.RunStarted():
                 self._begin_try(event)
             case ev.RunEnded():
-                self.succeeded = event.outcome == "succeeded"
+                self.succeeded, self.paused = event.outcome == "succeeded", event.outcome == "paused"
+                if self.succeeded:  # A model may have gone on without a script that was held.
+                    self.held, self.unasked = {}, {}
             case ev.Damaged():
                 self.damage.append(event.problem)
-                self.too_new |= event.too_new
+                self.too_new = self.too_new or (event.problem if event.too_new else None)
 
     def _begin_try(self, event: ev.RunStarted) -> None:
         if not event.resumed:
             self._forget()
             self.first_try = event
-        self.last_try, self.succeeded = event, False
+        self.last_try, self.succeeded, self.paused = event, False, False
+        self.renames.begin_try(event.tools)
         for record in self.records.values():
             record.this_try = False
         if event.cleared:
@@ -91,7 +114,7 @@ class History:
         if before:
             record.outages = before.outages
             if event.reattached:
-                record.remote, record.sent_at = before.remote, before.sent_at
+                record.remote, record.sent_at, record.runs_kept = before.remote, before.sent_at, before.runs_kept
         self._by_number[event.number] = event
         if event.at_most_once and event.seen > (order := self._orders[event.scope]).pinned:
             for delivery in order.given[order.pinned : event.seen]:
@@ -105,6 +128,7 @@ class History:
         record.ending = event
         if isinstance(event, ev.CallFailed):
             record.outages += event.outcome == "transient"
+            record.runs_kept += event.run_kept
         if record.run_is_over:
             record.remote = None
 
@@ -119,7 +143,7 @@ class History:
     def drop_arguments(self, *, but: Container[str]) -> None:
         """Free the recorded prompts. Replay needs none, and errors quote only those of at-most-once tools."""
         for record in self.records.values():
-            if not record.start.at_most_once and record.start.tool not in but:
+            if not record.start.at_most_once and self.renames.current(record.start.tool) not in but:
                 record.start.arguments = None
 
     def order(self, scope: str) -> list[ev.Delivered]:
@@ -129,20 +153,36 @@ class History:
     def holds_at_most_once(self) -> bool:
         return any(record.start.at_most_once for record in self.records.values())
 
+    @property
+    def holders(self) -> list[CallRecord]:
+        """The recorded calls at which the last try stopped, less those that have been released since."""
+        records = (self.records.get(call) for calls in self.unasked.values() for call in calls)
+        return [record for record in records if record and not (record.released or record.never_arrived)]
+
     def record_behind(self, name: str) -> CallRecord | None:
         """The record that answers the call of this name. Calls that share a key all have the first one's."""
         first = self.records.get(f"{name.rpartition('.')[0]}.0")
         return first if first and first.start.key is not None else self.records.get(name)
 
     def must_match(self, scope: str, tools: Container[str]) -> dict[str, CallRecord]:
-        """The recorded calls that hold back any new at-most-once call with no key."""
+        """The recorded calls that can hold back a new at-most-once call. ``tools`` are the at-most-once ones."""
+        # A key spans scopes, so a script may have been given the answer of a call that another one sent.
+        given = {call for delivery in self.order(scope) for call in delivery.calls} if scope else ()
         return {
             call: record
             for call, record in self.records.items()
-            if (record.start.at_most_once or record.start.tool in tools)
-            and (record.start.scope, record.start.key) == (scope, None)
+            if (record.start.at_most_once or self.renames.current(record.start.tool) in tools)
+            and (record.start.scope == scope or call in given)
             and not (record.released or record.never_arrived)
         }
+
+    def name_for_key(self, tool: str, key: str, tools: Container[str]) -> str:
+        """The tool's own name, or a former one, gone from ``tools``, under which the key is recorded."""
+        if not (former := [name for name in self.renames.former(tool) if name not in tools]):
+            return tool
+        found = [(name, self.records.get(keyed_identity(name, key))) for name in (tool, *former)]
+        recorded = [(record.never_arrived, name) for name, record in found if record]
+        return min(recorded, key=lambda pair: pair[0])[1] if recorded else tool
 
     def why_unrecorded(self, tool: str, number: int, asked: Container[str]) -> str | None:
         """Explain, for the log only, why a resumed run has no record of a call."""

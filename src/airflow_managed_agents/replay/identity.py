@@ -29,8 +29,8 @@ class Identities:
 
     def keyed(self, tool: str, key: str) -> tuple[str, str]:
         """Return this call's own name, and the identity that all calls with the key share."""
-        content = digest(tool, key)
-        return self._next(content), f"{content}.0"
+        identity = keyed_identity(tool, key)
+        return self._next(identity.removesuffix(".0")), identity
 
     def sleep(self, seconds: float) -> str:
         return self._next(f"sleep-{self._scope}-{seconds!r}")
@@ -41,6 +41,10 @@ class Identities:
         occurrence = self._counts.get(first, 0)
         self._counts[first] = occurrence + 1
         return f"{content}.{occurrence}" if occurrence else first
+
+
+def keyed_identity(tool: str, key: str) -> str:
+    return f"{digest(tool, key)}.0"
 
 
 def call_id(journal_id: str, call: str) -> str:

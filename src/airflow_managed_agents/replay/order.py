@@ -60,9 +60,9 @@ class DeliveryOrder:
         else:
             self._unordered.append(call)
 
-    def take(self, coming: Collection[str]) -> tuple[list[str], float | None] | None:
+    def take(self, coming: Collection[str]) -> tuple[list[str], ev.Delivered | None] | None:
         """
-        Return the next delivery and its recorded time, if it has one. ``None`` means that there is none yet.
+        Return the next delivery, and the recorded one that it repeats, if any. ``None`` means that there is none yet.
 
         :param coming: The calls that are under way, and so may still get a result in this try.
         """
@@ -84,6 +84,6 @@ class DeliveryOrder:
             if len(here) < len(head.calls):
                 self._recorded.appendleft(replace(head, calls=[c for c in head.calls if c not in self._ready]))
             self._ready.difference_update(here)
-            return here, head.at
+            return here, head
         calls, self._unordered = self._unordered, []
         return (calls, None) if calls else None

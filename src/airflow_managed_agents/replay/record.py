@@ -17,6 +17,8 @@ class CallRecord:
     sent_at: float = 0.0
     #: How often it met an outage.
     outages: int = 0
+    #: How often its remote run was kept after a terminal failure.
+    runs_kept: int = 0
     #: The script has seen the ending, and nothing since says that a failure should be tried again.
     stands: bool = False
     #: The script had seen the ending when it asked for an at-most-once call.
@@ -43,7 +45,13 @@ class CallRecord:
     @property
     def run_is_over(self) -> bool:
         """Whether re-attaching to its remote run could only fail the same way."""
-        return isinstance(self.ending, ev.CallFailed) and self.ending.outcome in ("lost", "terminal")
+        ending = self.ending
+        return isinstance(ending, ev.CallFailed) and ending.outcome in ("lost", "terminal") and not ending.run_kept
+
+    @property
+    def masked(self) -> bool:
+        """Whether the script was given a secret that the stored answer lacks."""
+        return isinstance(self.ending, ev.CallAnswered) and self.ending.masked
 
     @property
     def last_heard_of(self) -> float:
@@ -53,7 +61,7 @@ class CallRecord:
     @property
     def unsettled(self) -> bool:
         """Whether this is an at-most-once call that may have acted and has no usable answer."""
-        usable = isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is None
+        usable = isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is None and not self.masked
         return self.flagged or (self.start.at_most_once and not usable and not self.never_arrived)
 
     def accept(self) -> None:
@@ -62,12 +70,19 @@ class CallRecord:
         if isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is not None:
             self.ending = replace(self.ending, misfit=None)
 
+    def unmask(self, answer: Any) -> None:
+        """The try that got an answer can use it again, secrets and all."""
+        if isinstance(self.ending, ev.CallAnswered):
+            self.ending = replace(self.ending, answer=answer, masked=False)
+
     def settle(self, event: ev.Settled) -> None:
         if event.action == "release":
             self.released = True
             return
         # A stopped worker can still store the agent's real answer after a person has settled the call. That one wins.
         if not self.unsettled or (isinstance(self.ending, ev.CallAnswered) and self.ending.at > event.at):
+            return
+        if self.masked and event.action == "resend":  # The agent answered, so it did get the call.
             return
         which: dict[str, Any] = {"call": event.call, "number": self.start.number, "tool": self.start.tool}
         self.remote, self.flagged = None, False

@@ -8,7 +8,7 @@ Invariants:
 
 Identity
     A call's identity is its content (tool, agent, arguments, earlier turns) and which occurrence of that content
-    it is, or else its tool and key. It is never its position.
+    it is, or else its tool and key. It is never its position. A keyed call keeps it when its tool is renamed.
 Prefix
     Events are stored in order, and the script is given an answer only once it is stored. Whatever was stored is
     therefore a prefix of what happened, and holds every answer that the script had seen.
@@ -16,13 +16,16 @@ Order
     Recorded deliveries are repeated in their order. One is passed over only when the script does not ask for it
     and nothing else can move. An edit that is undone gets back the order that it had.
 Time
-    The seed and the clock's start come from the journal's first try; the clock moves only with deliveries.
+    The seed and the clock's start come from the journal's first try; the clock moves only with deliveries. The
+    monotonic one leaves out the time between tries. A sleep keeps its first deadline, and a timeout starts again.
+Secrets
+    An answer that held a secret is stored masked, and what is stored is never given to a script as that answer.
 Failures
     A failure that the script caught is replayed until a clear, or until an exception leaves the script. It is
     replayed for good once the script, having seen it, asked for an at-most-once call.
 Side effects
     An at-most-once call is marked before it is sent. It is sent again only if it certainly did not reach the agent
-    or a person allowed that, and no new one without a key is sent while a recorded one is unmatched.
+    or a person allowed that, and no new one is sent while a recorded one that could be the same is unmatched.
 Conversations
     A turn is sent only into a conversation whose history at the vendor is exactly the turns before it.
 Damage
@@ -36,6 +39,8 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.record import CallRecord
 
+HELD_A_SECRET = "its answer held a secret"
+
 
 class Opening(NamedTuple):
     """How a try begins, and the sentence that tells the user."""
@@ -48,24 +53,29 @@ class Opening(NamedTuple):
 def open_try(history: History, try_number: int, max_tries: int, on_clear: ev.OnClear, guarded: bool) -> Opening:
     """Decide whether a durable try resumes. ``guarded`` says that it has at-most-once tools."""
     last = history.last_try
+    goes_on = last is not None and history.paused and try_number == last.try_number
+    made_again = last is not None and try_number <= last.try_number and not goes_on
     # A retry leaves max_tries alone; a clear raises it, and is the only way past it.
-    cleared = last is not None and (max_tries != last.max_tries or try_number > last.max_tries + 1)
+    cleared = made_again or (last is not None and (max_tries != last.max_tries or try_number > last.max_tries + 1))
+    if history.too_new:
+        return Opening("refuse", cleared, f"The journal is newer than this release: {history.too_new}.")
     if history.damage:
         action: Literal["refuse", "restart"] = "refuse" if guarded or history.holds_at_most_once else "restart"
         return Opening(action, cleared, f"The journal cannot be read whole: {history.damage[0]}.")
     if history.first_try is None:
         return Opening("first", cleared, "There is no journal yet, so every call is sent.")
-    state = "after it succeeded" if history.succeeded else "before it had succeeded"
+    state = "deleted and made again " if made_again else "cleared "
+    state += "after it succeeded" if history.succeeded else "before it had succeeded"
     if not cleared:
         reason = "This is a retry, so it resumes the journal."
     elif history.holds_at_most_once:
-        reason = f"The task was cleared {state}. It resumes, as its journal holds at-most-once calls."
+        reason = f"The task was {state}. It resumes, as its journal holds at-most-once calls."
     elif on_clear == "resume" or (on_clear == "auto" and not history.succeeded):
-        reason = f'The task was cleared {state}, and resumes the journal; on_clear="restart" would not.'
+        reason = f'The task was {state}, and resumes the journal; on_clear="restart" would not.'
     else:
-        reason = f'The task was cleared {state}, and starts afresh; on_clear="resume" would replay its calls.'
+        reason = f'The task was {state}, and starts afresh; on_clear="resume" would replay its calls.'
         return Opening("restart", cleared, reason)
-    if last and last.try_number == try_number:
+    if goes_on:
         reason = "The task goes on after waiting, so it resumes the journal."
     return Opening("resume", cleared, reason)
 
@@ -98,7 +108,7 @@ def decide(
 
     :param misfit: The recorded answer does not fit today's ``output_type``.
     :param paid_for: This very try got the ending, and may reuse it whatever the mode.
-    :param could_repeat: The call has no key, and the script has yet to ask for a recorded at-most-once call.
+    :param could_repeat: The script has yet to ask for a recorded at-most-once call that this one could be.
     :param cannot_continue: For a turn, why its conversation cannot take another.
     """
     action, why = _by_its_record(record, mode, misfit, paid_for) if record else (Action.SEND, None)
@@ -112,6 +122,8 @@ def decide(
 def _by_its_record(record: CallRecord, mode: ev.Mode, misfit: bool, paid_for: bool) -> tuple[Action, str]:
     if record.finished and mode == "default" and not paid_for:
         return Action.SEND, "not replayable"
+    if isinstance(record.ending, ev.CallAnswered) and record.masked and not record.ending.misfit:
+        return (Action.SETTLE, why_unknown(record)) if mode == "at_most_once" else (Action.SEND, HELD_A_SECRET)
     if isinstance(record.ending, ev.CallAnswered) and not misfit:
         return Action.REPLAY, "answered"
     if record.remote and not record.finished and mode != "default":
@@ -131,11 +143,13 @@ def needs_settling(record: CallRecord, mode: ev.Mode) -> bool:
     if mode != "at_most_once" or record.never_arrived:
         return False
     if isinstance(record.ending, ev.CallFailed):
-        return not (record.remote and record.ending.outcome in ("transient", "abandoned"))
+        return not (record.remote and record.ending.outcome in ("transient", "abandoned", "terminal"))
     return record.ending is None or record.ending.misfit is not None
 
 
 def why_unknown(record: CallRecord) -> str:
+    if record.masked:
+        return "it did happen, but its answer held a secret, which is not stored. Settle it with an answer"
     if isinstance(record.ending, ev.CallAnswered):
         return "it answered, but not as output_type asks. If the type is at fault, correct it and settle nothing"
     if record.ending is None or record.ending.outcome == "abandoned":

@@ -8,6 +8,7 @@ so it is used from a thread, with one hop for each delivery.
 import asyncio
 import json
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,6 +31,8 @@ _SHORTEST_ROUND_TRIP = 100e-6
 _SCRIPT_FEED = "<python-input-1>"
 # A shorter sleep counts as this long. Otherwise a loop of `sleep(0)` would never reach ``max_sleep``.
 _SHORTEST_SLEEP = 0.02
+# The timeout of `asyncio.wait` comes as a sleep too. Only the source at its position tells them apart.
+_SLEEP_CALL = re.compile(rb"[\w.]*sleep\s*\(")
 
 
 class RawCall(NamedTuple):
@@ -45,6 +48,15 @@ class RawCall(NamedTuple):
 class Sleep(NamedTuple):
     slot: int
     seconds: float
+    #: It is the limit on a wait, not a sleep that the script wrote.
+    is_timeout: bool = False
+
+
+class Moment(NamedTuple):
+    """What the script's clocks show."""
+
+    wall: float
+    monotonic: float
 
 
 class Raised(Exception):
@@ -64,6 +76,7 @@ class Step:
     #: The script stands in ``time.sleep`` for this long, and can be given nothing else meanwhile.
     blocked_for: float | None = None
     printed: str = ""
+    read_wall_clock: bool = False
     raised: Raised | None = None
     done: bool = False
     result: Any = None
@@ -124,7 +137,7 @@ class Sandbox:
         """Check a script without running it."""
         return await self._on_thread(self._type_check, source, stubs)
 
-    async def start(self, program: Program, inputs: dict[str, Any], seed: str, now: float, room: int) -> Step:
+    async def start(self, program: Program, inputs: dict[str, Any], seed: str, now: Moment, room: int) -> Step:
         """Run the script until it waits, ends, or has asked for more than ``room`` calls."""
 
         def feed() -> Any:
@@ -135,10 +148,10 @@ class Sandbox:
             session.feed_run(program.prelude, inputs=program.given | bounds)
             return session.feed_start(program.source, inputs=inputs, print_callback=self._print)
 
-        self._batches, self._seconds, self._slept = Batches(), 0.0, 0.0
+        self._batches, self._seconds, self._slept, self._source = Batches(), 0.0, 0.0, program.source.encode()
         return await self._on_thread(self._advance, feed, now, room)
 
-    async def deliver(self, results: Mapping[int, Any], now: float, room: int) -> Step:
+    async def deliver(self, results: Mapping[int, Any], now: Moment, room: int) -> Step:
         """Give the script values and exceptions, by slot. After ``time.sleep`` there are none to give."""
         ended = self._batches.settle(results)
         if results and not ended:
@@ -222,7 +235,7 @@ class Sandbox:
             pass
         return []
 
-    def _advance(self, resume: Callable[[], Any], now: float, room: int) -> Step:
+    def _advance(self, resume: Callable[[], Any], now: Moment, room: int) -> Step:
         step = Step()
         limit = self._limits.get("max_duration_secs", float("inf"))
         try:
@@ -250,7 +263,7 @@ class Sandbox:
         self._printed.clear()
         return step
 
-    def _answer(self, state: monty.FunctionSnapshot | monty.NameLookupSnapshot, step: Step, now: float) -> Any:
+    def _answer(self, state: monty.FunctionSnapshot | monty.NameLookupSnapshot, step: Step, now: Moment) -> Any:
         if isinstance(state, monty.NameLookupSnapshot):
             return state.resume()
         name, args = state.function_name, state.args
@@ -267,17 +280,22 @@ class Sandbox:
             self._slept += max(_SHORTEST_SLEEP, args[0])
         match name:
             case "asyncio.sleep":
-                step.sleeps.append(Sleep(slot(state.call_id), args[0]))
+                written = _SLEEP_CALL.match(self._source, state.position.start)
+                step.sleeps.append(Sleep(slot(state.call_id), args[0], is_timeout=not written))
                 return state.resume({"future": ...})
             case "time.sleep":
                 step.blocked_for = args[0]
                 return state
+            case "time.time" if args and args[0].startswith(("time.monotonic", "time.perf_counter")):
+                return state.resume({"return_value": now.monotonic})
+        step.read_wall_clock |= name in ("time.time", "date.today", "datetime.now")
+        match name:
             case "time.time":
-                return state.resume({"return_value": now})
+                return state.resume({"return_value": now.wall})
             case "date.today":
-                return state.resume({"return_value": datetime.fromtimestamp(now, UTC).date()})
+                return state.resume({"return_value": datetime.fromtimestamp(now.wall, UTC).date()})
             case "datetime.now":
-                moment, zone = datetime.fromtimestamp(now, UTC), args[0] if args else None
+                moment, zone = datetime.fromtimestamp(now.wall, UTC), args[0] if args else None
                 return state.resume({"return_value": moment.astimezone(zone) if zone else moment.replace(tzinfo=None)})
         return state.resume_not_handled()
 

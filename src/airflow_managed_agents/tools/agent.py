@@ -11,12 +11,12 @@ from pydantic_ai.models import Model
 from pydantic_ai.usage import RunUsage, UsageLimits
 
 from airflow_managed_agents.exceptions import Reached
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.tools.base import PromptTool
 from airflow_managed_agents.tools.local import as_part_of_a_workflow, storable
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 
 
@@ -94,8 +94,8 @@ class AgentTool(PromptTool):
                 self._options.total_usage.incr(usage)
             call.input_tokens, call.output_tokens = usage.input_tokens, usage.output_tokens
         if call.in_conversation:
-            call.handle = json.dumps(mask_secrets(json.loads(result.all_messages_json())))
-        return storable(result.output, call)
+            call.handle = json.dumps(masked(json.loads(result.all_messages_json())))
+        return storable(result.output)
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
         return classify_model_error(error)

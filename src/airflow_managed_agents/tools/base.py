@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.toolsets.call import AgentCall
@@ -33,6 +34,10 @@ class Tool(ABC):
     max_concurrency: int | None = None
     #: The JSON schema of what the script gets, if known.
     returns: dict[str, Any] | None = None
+    #: The JSON schema that its text is read by, if it has an ``output_type``.
+    output_schema: dict[str, Any] | None = None
+    #: Whether its caller may be given a secret. A model's script may not.
+    shows_secrets = True
 
     def __init__(self, entry: WorkflowTool, *, name: str, description: str, platform: str, agent: str) -> None:
         """``agent`` is part of each call's identity."""
@@ -52,7 +57,7 @@ class Tool(ABC):
 
     @abstractmethod
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> Any:
-        """Make the call, or collect ``call.run_id`` if that is set. Returns masked JSON data to store."""
+        """Make the call, or collect ``call.run_id`` if that is set. Returns JSON data."""
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
         return classify_by_type(error)
@@ -73,12 +78,14 @@ class Tool(ABC):
         if isinstance(ending, ev.CallFailed):
             kind = AgentRejected if ending.outcome == "rejected" else AgentFailed
             return kind(well_formed(ending.error), reached=Reached(ending.reached))
+        if ending.masked:  # All that can be replayed of it is a rejection.
+            return AgentRejected(ending.misfit or "bad_output: the answer is stored only with its secrets masked.")
         try:
             return self.read(ending.answer)
         except AgentRejected as misfit:
-            return misfit
+            return AgentRejected(masked(str(misfit)), reached=misfit.reached)
         except Exception as error:  # A validator of the user's own must not lose an answer that is paid for.
-            return AgentRejected(f"bad_output: reading the answer raised {type(error).__name__}: {error}")
+            return AgentRejected(masked(f"bad_output: reading the answer raised {type(error).__name__}: {error}"))
 
     def why_no_conversation(self) -> str | None:
         if self.mode == "at_most_once":

@@ -19,6 +19,7 @@ from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.tools.function import FunctionTool
 from airflow_managed_agents.tools.local import as_part_of_a_workflow
 from airflow_managed_agents.tools.managed import ManagedTool
+from airflow_managed_agents.tools.unmasked import unmasked
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
 from airflow_managed_agents.toolsets.leaves import leaves
@@ -82,10 +83,12 @@ class Catalog:
         return {name for name, tool in self.tools.items() if tool.mode == "at_most_once"}
 
     def describe(self) -> dict[str, ev.ToolInfo]:
-        return {
-            name: {"platform": tool.platform, "agent": tool.agent, "mode": tool.mode}
-            for name, tool in self.tools.items()
-        }
+        described: dict[str, ev.ToolInfo] = {}
+        for name, tool in self.tools.items():
+            info = described[name] = {"platform": tool.platform, "agent": tool.agent, "mode": tool.mode}
+            if tool.mode == "at_most_once" and tool.output_schema is not None:
+                info["schema"] = tool.output_schema
+        return described
 
     def with_tools(self, tools: Iterable[Tool]) -> Self:
         """A catalog of these tools instead."""
@@ -111,10 +114,11 @@ class Catalog:
             toolset = await source.for_run(self._ctx)
         toolset = await self._resources.enter_async_context(toolset)
         toolset = await toolset.for_run_step(self._ctx)
-        found = await toolset.get_tools(self._ctx)
+        called = unmasked(toolset)
+        found = await called.get_tools(self._ctx)
         if len(found) != 1 and (entry.name or entry.description):
             raise ValueError(
                 f"WorkflowTool's name and description are for one tool, but {toolset.label} has {len(found)}. "
                 "Use toolset.renamed({...}) or toolset.prefixed(...)."
             )
-        return [FunctionTool(entry, toolset, tool, self._ctx) for tool in found.values()]
+        return [FunctionTool(entry, toolset, called, tool, self._ctx) for tool in found.values()]

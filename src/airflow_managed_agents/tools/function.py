@@ -24,8 +24,15 @@ _Parameter = inspect.Parameter
 
 
 class FunctionTool(Tool):
+    """``toolset`` is the user's own, and names the agent. ``called`` is the same with no masking."""
+
     def __init__(
-        self, entry: WorkflowTool, toolset: AbstractToolset[Any], tool: ToolsetTool[Any], ctx: RunContext[Any]
+        self,
+        entry: WorkflowTool,
+        toolset: AbstractToolset[Any],
+        called: AbstractToolset[Any],
+        tool: ToolsetTool[Any],
+        ctx: RunContext[Any],
     ) -> None:
         definition = tool.tool_def
         platform, agent = "toolset", f"{toolset.id or type(toolset).__name__}.{definition.name}"
@@ -45,7 +52,7 @@ class FunctionTool(Tool):
                 f"The tool {definition.name!r} needs approval or runs elsewhere, which a script cannot wait "
                 "for. Leave it out with toolset.filtered(...)."
             )
-        self._toolset, self._tool, self._ctx = toolset, tool, ctx
+        self._toolset, self._tool, self._ctx = called, tool, ctx
         self.parameters = definition.parameters_json_schema
         self.returns = definition.return_schema
         self.max_concurrency = 1 if definition.sequential else None
@@ -55,7 +62,7 @@ class FunctionTool(Tool):
         bound = self.signature.bind(*args, **kwargs).arguments
         bound.update(bound.pop("_wf_more", {}))
         key = None if "key" in self.parameters.get("properties", ()) else read_key(bound.pop("key", None))
-        arguments = to_jsonable_python(bound, inf_nan_mode="constants", fallback=_refuse_object)
+        arguments = to_jsonable_python(_in_order(bound), inf_nan_mode="constants", fallback=_refuse_object)
         try:
             self._tool.args_validator.validate_python(arguments)
         except ValidationError as error:
@@ -69,7 +76,7 @@ class FunctionTool(Tool):
         validated = self._tool.args_validator.validate_python(arguments)
         with as_part_of_a_workflow():
             result = await self._toolset.call_tool(name, validated, ctx, self._tool)
-        return storable(result.return_value if isinstance(result, ToolReturn) else result, call)
+        return storable(result.return_value if isinstance(result, ToolReturn) else result)
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
         if isinstance(error, pai.ApprovalRequired | pai.CallDeferred):
@@ -78,6 +85,16 @@ class FunctionTool(Tool):
         if isinstance(error, pai.ToolFailed):
             return Failure(Bucket.TRANSIENT, Reached.YES, agent_failed=True, message=f"crashed: {error}")
         return classify_by_type(error)
+
+
+def _in_order(value: Any) -> Any:
+    """Sort each set, since another process would list it in another order and so make it another call."""
+    if isinstance(value, dict):
+        return {key: _in_order(item) for key, item in value.items()}
+    # Numbers hash alike in every process, and stored identities have them in that order.
+    if isinstance(value, set | frozenset) and not all(isinstance(item, int | float) for item in value):
+        return sorted(map(_in_order, value), key=repr)
+    return list(map(_in_order, value)) if type(value) in (list, tuple) else value
 
 
 def _refuse_object(value: object) -> Any:

@@ -28,7 +28,8 @@ class ManagedTool(PromptTool):
         self.holds_conversations = toolset.holds_conversations
         self.conversation_lifetime = toolset.conversation_lifetime
         self.max_concurrency = toolset.max_concurrency
-        self.returns = self._caller.output.schema if self._caller.output else self.TEXT
+        self.output_schema = self._caller.output.schema if self._caller.output else None
+        self.returns = self.TEXT if self.output_schema is None else self.output_schema
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> str:
         return await self._caller.send(arguments["prompt"], call, at_most_once=self.mode == "at_most_once")

@@ -1,7 +1,6 @@
 """The contract that every managed agent meets."""
 
 import copy
-import logging
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +14,10 @@ from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.call import AgentCall, current_call
 from airflow_managed_agents.toolsets.calling import Caller
-from airflow_managed_agents.toolsets.common_ai import AgentToolset, ref_of
+from airflow_managed_agents.toolsets.common_ai import AgentToolset
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
 
 __all__ = ["BaseManagedAgentToolset"]
-
-log = logging.getLogger(__name__)
 
 
 class BaseManagedAgentToolset(AgentToolset):
@@ -179,14 +176,7 @@ class BaseManagedAgentToolset(AgentToolset):
         self, name: str, tool_args: dict[str, Any], *, ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         self._refuse_at_most_once()
-        caller, call = Caller(self), AgentCall()
-        try:
-            return caller.read(await caller.send(tool_args["prompt"], call))
-        finally:
-            ref = ref_of(caller.member(call))
-            log.info("Consulted managed agent %s on %s", ref.name, ref.platform)
-            for warning in call.warnings:
-                log.warning("%s: %r", self.tool_name, warning)
+        return await Caller(self).consult(tool_args["prompt"], for_a_model=True)
 
     def _refuse_at_most_once(self) -> None:
         if self.at_most_once:

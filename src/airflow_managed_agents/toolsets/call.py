@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 __all__ = ["AgentCall"]
 
@@ -57,12 +56,6 @@ class AgentCall:
             self.run_id = run_id
             if self.on_started:
                 self.on_started()
-
-    def masked(self, answer: Any, masked: Any) -> Any:
-        """Return ``masked``, with a warning if masking changed the answer."""
-        if masked is not answer and repr(masked) != repr(answer):
-            self.warnings.append("The answer held a secret that Airflow knows, and is passed on with *** for it.")
-        return masked
 
 
 current_call: ContextVar[AgentCall | None] = ContextVar("managed_agents_call", default=None)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from airflow_managed_agents.exceptions import AgentFailed, Reached, RunLost
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.toolsets.answers import OutputType, check_size
 from airflow_managed_agents.toolsets.call import AgentCall, current_call
-from airflow_managed_agents.toolsets.common_ai import mask_secrets, ref_of, serialize_for_llm
+from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
+from airflow_managed_agents.toolsets.serializing import as_text
 
 log = logging.getLogger("airflow_managed_agents.toolsets.base")
 
@@ -49,8 +51,23 @@ class Caller:
     def read(self, answer: str) -> Any:
         return answer if self.output is None else self.output.read(answer)
 
+    async def consult(self, prompt: str, *, for_a_model: bool) -> Any:
+        """Make one call outside the engine, and return its value."""
+        call = AgentCall()
+        try:
+            answer = await self.send(prompt, call)
+            if for_a_model and (hidden := masked(answer)) is not answer:
+                call.warnings.append("The answer held a secret that Airflow knows, and is passed on with *** for it.")
+                answer = hidden
+            return self.read(answer)
+        finally:
+            ref = ref_of(self.member(call))
+            log.info("Consulted managed agent %s on %s", ref.name, ref.platform)
+            for warning in call.warnings:
+                log.warning("%s: %r", self._members[0].tool_name, masked(warning))
+
     async def send(self, prompt: str, call: AgentCall, *, at_most_once: bool = False) -> str:
-        """Return the answer as masked text. If ``call.run_id`` is set, that run is collected and nothing is sent."""
+        """Return the answer as text. If ``call.run_id`` is set, that run is collected and nothing is sent."""
         call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
         if call.served_by >= len(self._members):
             call.served_by = 0
@@ -68,6 +85,8 @@ class Caller:
                 may_have_acted = at_most_once and (call.run_id or failure.reached is not Reached.NO)
                 if may_have_acted or not (failure.is_outage or broken_standby):
                     raise
+                if call.durable and member is not self._members[-1]:  # Otherwise it is cancelled, or will be collected.
+                    await _cancel(member, call)
                 failures.append((call.served_by, error, failure))
                 call.warnings.append(f"{ref_of(member).name} did not answer ({type(error).__name__}: {error})")
         # A throttle is waited out and sent again, so it must not stand for an agent that was reached.
@@ -94,10 +113,13 @@ async def _attempt(agent: Agent, call: AgentCall) -> str:
         if not call.durable:  # A durable task cannot tell a stop from an eviction, after which it collects the run.
             await _cancel(agent, call)
         raise
+    except Exception as error:
+        if call.run_id and not call.durable and agent.classify(error).is_outage:  # No later try will collect it.
+            await _cancel(agent, call)
+        raise
     finally:
         current_call.reset(token)
-    masked = call.masked(answer, mask_secrets(answer))
-    return check_size(masked if isinstance(masked, str) else serialize_for_llm(masked))
+    return check_size(as_text(answer))
 
 
 async def _cancel(agent: Agent, call: AgentCall) -> bool:

@@ -13,7 +13,9 @@ export function settleButtons(call, data) {
     const kinds = [h("option", { value: "text" }, "Text"), h("option", { value: "json" }, "JSON")];
     const kind = h("select", { "aria-label": "The answer is", hidden: !call.takes_json && "" }, kinds);
     const note = "Nothing is sent. The answer is stored as you type it, with no secret masking, and cannot be changed.";
-    const body = [sent(), h("label", {}, "The answer that the script gets", text), kind, h("p.muted", {}, note)];
+    const schema = call.schema && [h("p", {}, "It must be JSON of this schema:"), h("pre", { tabindex: 0 }, call.schema)];
+    const body = [sent(), h("label", {}, "The answer that the script gets", text), kind, ...(schema || [])];
+    body.push(h("p.muted", {}, note));
     ask(`Record an answer for ${name}`, body, "Record answer", "", () =>
       settle("answer", { answer: text.value, answer_is: kind.value }),
     );
@@ -37,16 +39,19 @@ export function settleButtons(call, data) {
       "div.actions",
       {},
       button("It happened…", answer),
-      button("It did not happen…", resend),
+      call.can_resend && button("It did not happen…", resend),
       blocked && h("span.muted", {}, blocked),
     ),
-    release: h("div.actions", {}, button("Release…", release)),
+    release: h("div.actions", {}, button("Release…", release), blocked && h("span.muted", {}, blocked)),
   };
 }
 
 export function resetButton(data) {
   const blocked = whyBlocked(data, "reset");
-  const reset = () => change("reset", { version: data.version });
+  const reset = async () => {
+    await change("reset", { version: data.version });
+    document.dispatchEvent(new Event("journal-reset"));
+  };
   const onclick = () => ask("Reset the journal?", [h("p", {}, data.reset)], "Reset journal", "bad", reset);
   return [
     h("button", { onclick, disabled: blocked && "", "data-key": "reset" }, "Reset journal…"),

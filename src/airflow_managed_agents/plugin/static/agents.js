@@ -4,28 +4,32 @@ import { byId, fill, h } from "./dom.js";
 import { STATES, duration, number } from "./words.js";
 
 const MODES = { replayable: "replayable", at_most_once: "at most once" };
+const SAME_COLOUR = { reattached: "replayed", settled: "replayed", held: "unknown", not_sent: "muted" };
 const MOST_TRACKS = 8;
-const NEEDS_ATTENTION = ["rejected", "failed", "unknown"];
+const NEEDS_ATTENTION = ["rejected", "failed", "held", "unknown"];
+const COUNTS = ["sent", "reattached", "replayed", "rejected", "failed", "throttled"];
 
 let lanes = [];
 
 /** `extent(call)` gives a call's start and end as shares of `span` seconds. */
 export function showAgents(agents, calls, { span, extent }, onPick) {
-  const states = Object.keys(STATES).filter((state) => agents.some(({ totals }) => totals[state]));
+  const states = COUNTS.filter((state) => agents.some(({ totals }) => totals[state]));
   const axis = h("span.axis", {}, h("span", {}, "Timeline"), h("span", {}, duration(span)));
-  const figures = [...states.map((state) => STATES[state]), "Tokens", "Time"].map((text) => h("th.figure", {}, text));
+  const headings = [...states.map((state) => STATES[state] ?? "Throttled"), "Tokens", "Time"];
+  const figures = headings.map((text) => h("th.figure", {}, text));
   lanes = [];
-  const rows = agents.map(({ tool, platform, agent, mode, totals }) => {
+  const rows = agents.map(({ tool, platform, agent, mode, is_model, totals }) => {
     const bars = pack(calls.filter((call) => call.tool === tool), extent);
     const canvas = h("canvas", { "aria-hidden": "true", onclick: (event) => pick(event, bars, onPick) });
     lanes.push({ canvas, bars });
-    const about = h("small", { title: agent }, [platform, MODES[mode]].filter(Boolean).join(" · "));
+    const kind = is_model ? "writes the scripts" : [platform, MODES[mode]].filter(Boolean).join(" · ");
+    const about = h("small", { title: [agent, kind].filter(Boolean).join("\n") }, kind);
     const count = (state) => h(`td.figure.${totals[state] ? `toned.${state}` : "muted"}`, {}, number(totals[state]));
     return h(
       "tr",
       {},
-      h("th", { scope: "row" }, tool, about),
-      h("td.lane", {}, canvas),
+      h("th", { scope: "row" }, is_model ? "Model's turns" : tool, about),
+      h("td.lane", {}, !is_model && canvas),
       states.map(count),
       h("td.figure", {}, totals.tokens ? number(totals.tokens) : "–"),
       h("td.figure", {}, duration(totals.seconds)),
@@ -54,7 +58,8 @@ function pack(calls, extent) {
 
 export function drawLanes() {
   const style = getComputedStyle(document.documentElement);
-  const colours = Object.fromEntries(Object.keys(STATES).map((state) => [state, style.getPropertyValue(`--${state}`)]));
+  const colour = (state) => style.getPropertyValue(`--${SAME_COLOUR[state] ?? state}`);
+  const colours = Object.fromEntries(Object.keys(STATES).map((state) => [state, colour(state)]));
   for (const { canvas, bars } of lanes) {
     const { clientWidth: width, clientHeight: height } = canvas;
     canvas.width = width * devicePixelRatio;

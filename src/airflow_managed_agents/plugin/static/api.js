@@ -31,7 +31,12 @@ export const overview = (query) => request("", query);
 
 export const callDetails = (tryNumber, index) => request(`/tries/${tryNumber}/calls/${index}`);
 
-export function change(verb, body) {
+function post(path, body) {
   const headers = { "Content-Type": "application/json", "X-Requested-With": "managed-agents" };
-  return request(`/${verb}`, {}, { method: "POST", headers, body: JSON.stringify(body) });
+  return request(path, {}, { method: "POST", headers, body: JSON.stringify(body) });
 }
+
+/** Resolves to the indexes of the calls that hold the text. */
+export const search = (tryNumber, text) => post(`/tries/${tryNumber}/search`, { text });
+
+export const change = (verb, body) => post(`/${verb}`, body);

@@ -1,10 +1,12 @@
 // The list of a try's calls, and its filters. Only the rows in view are in the document.
 
+import { search } from "./api.js";
 import { byId, fill, h } from "./dom.js";
 import { STATES, counted, duration, number, stateOf } from "./words.js";
 
 const ROW = 28;
 const SPARE_ROWS = 8;
+const TYPING_PAUSE = 150;
 
 export class CallList {
   #box = byId("calls");
@@ -12,6 +14,8 @@ export class CallList {
   #rows = [];
   #state = null;
   #selected = null;
+  #found = null; // The indexes that the search has found, or null if there is none.
+  #searching = null;
   #shown;
   #extent;
   #onSelect;
@@ -27,7 +31,25 @@ export class CallList {
       if (row) this.select(this.#rows[row.getAttribute("aria-posinset") - 1]);
     });
     new ResizeObserver(() => this.#draw()).observe(this.#box);
-    for (const id of ["tool", "search"]) byId(id).addEventListener("input", () => this.#refilter());
+    byId("tool").addEventListener("input", () => this.#refilter());
+    byId("search").addEventListener("input", async () => (await this.search()) && this.#refilter());
+  }
+
+  /** The list has only a line of each text, so the server searches. Resolves to whether there is a new result. */
+  async search() {
+    const [text, request] = [byId("search").value.trim(), (this.#searching = {})];
+    if (text) await new Promise((resolve) => setTimeout(resolve, TYPING_PAUSE));
+    if (request !== this.#searching) return false;
+    try {
+      const found = text ? new Set(await search(this.#shown.number, text)) : null;
+      if (request !== this.#searching) return false;
+      this.#found = found;
+      this.#filter();
+      return true;
+    } catch (error) {
+      byId("count").textContent = `The search failed. ${error.message}`;
+      return false;
+    }
   }
 
   show(shown, calls, extent) {
@@ -39,7 +61,7 @@ export class CallList {
     const atEnd = box.scrollTop > 0 && box.scrollTop + box.clientHeight >= box.scrollHeight - ROW;
     [this.#shown, this.#extent] = [shown, extent];
     this.#all = calls.toSorted((a, b) => a.number - b.number);
-    const tools = ["", ...shown.agents.map(({ tool }) => tool)];
+    const tools = ["", ...shown.agents.filter(({ is_model }) => !is_model).map(({ tool }) => tool)];
     const menu = byId("tool");
     if (String(tools) !== String([...menu.options].map(({ value }) => value))) {
       fill(menu, tools.map((value) => h("option", { value }, value || "All agents")));
@@ -52,7 +74,7 @@ export class CallList {
   select(call, { centre = false } = {}) {
     this.#selected = call?.index ?? null;
     if (call && this.#position() < 0) {
-      this.#state = null;
+      this.#state = this.#found = this.#searching = null;
       byId("tool").value = byId("search").value = "";
       this.#filter();
     }
@@ -77,11 +99,7 @@ export class CallList {
 
   #filter() {
     const tool = byId("tool").value;
-    const text = byId("search").value.trim().toLowerCase();
-    const words = (call) => [`#${call.number}`, call.prompt, call.error, call.key, call.request_id, call.call].join("\n");
-    const found = this.#all.filter(
-      (call) => (!tool || call.tool === tool) && (!text || words(call).toLowerCase().includes(text)),
-    );
+    const found = this.#all.filter((call) => (!tool || call.tool === tool) && (this.#found?.has(call.index) ?? true));
     this.#rows = found.filter(({ state }) => !this.#state || state === this.#state);
 
     const chip = (state, label, count) => {
@@ -93,7 +111,7 @@ export class CallList {
       return h(state ? `button.dot.${state}` : "button", attributes, `${label} ${number(count)}`);
     };
     const chips = Object.entries(STATES)
-      .filter(([state]) => this.#shown.totals[state] || state === this.#state)
+      .filter(([state]) => this.#shown.states[state] || state === this.#state)
       .map(([state, label]) => chip(state, label, found.filter((call) => call.state === state).length));
     fill(byId("states"), chip(null, "All", found.length), chips);
     const narrowed = this.#rows.length < this.#all.length;
@@ -120,6 +138,8 @@ export class CallList {
     const bar = h("i");
     Object.assign(bar.style, { left: `min(${from * 100}%, 100% - 3px)`, width: `${(to - from) * 100}%` });
     const cost = call.state === "replayed" ? "span.figure.muted" : "span.figure";
+    const item = call.prompt ?? call.key ?? call.request_id;
+    const said = (text, kind) => text && h(kind, { title: text }, text);
     const row = h(
       `div.row.${call.state}`,
       {
@@ -131,8 +151,8 @@ export class CallList {
       },
       h("span.figure.muted", {}, String(call.number)),
       h("span.state", {}, stateOf(call, this.#shown.outcome === "running")),
-      h("span", {}, call.tool),
-      h(call.error ? "span.toned" : "span", {}, call.error ?? call.prompt ?? call.request_id),
+      h("span", { title: call.tool }, call.tool),
+      h("span.said", {}, said(item, "span"), said(call.error, "span.toned")),
       h("span.track", {}, bar),
       h(cost, {}, call.seconds ? duration(call.seconds) : "–"),
       h(cost, {}, call.tokens ? number(call.tokens) : "–"),
@@ -145,9 +165,8 @@ export class CallList {
     const [at, last] = [this.#position(), this.#rows.length - 1];
     const page = Math.floor(this.#box.clientHeight / ROW);
     const moves = { ArrowDown: at + 1, ArrowUp: at - 1, PageDown: at + page, PageUp: at - page, Home: 0, End: last };
-    if (event.key in moves && last >= 0) this.select(this.#rows[Math.max(0, Math.min(moves[event.key], last))]);
-    else if (event.key === "Escape") this.select(null);
-    else return;
+    if (!(event.key in moves) || last < 0) return;
+    this.select(this.#rows[Math.max(0, Math.min(moves[event.key], last))]);
     event.preventDefault();
   }
 }

@@ -62,6 +62,7 @@ function describe(call, data, onclick) {
     Started: moment(call.at),
     [call.state === "replayed" ? "Saved" : "Cost"]: cost.filter(Boolean).join(", "),
     Failure: call.state !== "replayed" && FAILURES[call.outcome],
+    Held: call.state === "held" && "It was not sent, since it could be a recorded call in other words",
     "Reached agent": call.reached,
     Throttled: call.throttles && counted(call.throttles, "time"),
     [call.reattached ? "Re-attached" : "Sent again"]: call.why !== "new" && call.why,
@@ -76,7 +77,6 @@ function describe(call, data, onclick) {
   const known = (entries) => Object.entries(entries).filter(([, value]) => value);
   const state = h(`span.state.${call.state}`, {}, stateOf(call, shown.outcome === "running"));
   const buttons = settleButtons(call, data);
-  const holdsBack = call.can_release && data.tries.at(-1).error?.includes("--release");
   return [
     h(
       "div.bar",
@@ -86,7 +86,7 @@ function describe(call, data, onclick) {
       h("button.link", { onclick, "data-key": "close" }, "Close"),
     ),
     call.can_settle && buttons.settle,
-    holdsBack && buttons.release,
+    call.can_release && buttons.release,
     h("dl", {}, known(facts).flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, value)])),
     ...known(texts).flatMap(([name, text]) => [h("h3", {}, name), h("pre", {}, text)]),
     !shown.durable && h("p.muted", {}, "Prompts and answers are stored only when the task has durable=True."),

@@ -5,7 +5,7 @@ import { namesATask, overview } from "./api.js";
 import { CallList } from "./calls.js";
 import { showDetails } from "./details.js";
 import { byId } from "./dom.js";
-import { showScripts } from "./scripts.js";
+import { revealFailingLine, showScripts } from "./scripts.js";
 import { showEmpty, showSummary, showTries } from "./summary.js";
 import { followTheme } from "./theme.js";
 
@@ -18,6 +18,7 @@ let calls = [];
 let pickedTry = null; // null follows the latest.
 let selected = null;
 let latestRequest = 0;
+let wasReset = false;
 let timer;
 
 const list = new CallList((call) => {
@@ -56,6 +57,7 @@ function accept(fresh) {
   const { shown } = data;
   if (data.unreadable) return showEmpty("The record cannot be shown", data.unreadable);
   if (!shown && !data.damage.length) return showNoRecord();
+  wasReset = false;
   byId("empty").hidden = true;
   byId("record").hidden = false;
   byId("try").hidden = !shown;
@@ -66,6 +68,7 @@ function accept(fresh) {
   showTries(data, pickTry);
   showScripts(shown.scripts);
   showTimeline();
+  list.search();
   showDetails(selected, data, closeDetails);
 }
 
@@ -85,6 +88,7 @@ function showTimeline() {
 }
 
 function showNoRecord() {
+  if (wasReset) return showEmpty("The journal is reset", "Clear the task to run it afresh. It sends every call again.");
   const what =
     "When a task runs AgentWorkflowOperator, LLMWorkflowOperator or @task.agent_workflow, this tab shows each " +
     "call that it makes to an agent, what the calls cost, and what a retry will do.";
@@ -110,11 +114,9 @@ function pickTry(number) {
 
 async function findFailure() {
   if (pickedTry) await pickTry(data.tries.at(-1).number);
-  // An outage's error names its call. Otherwise a failure left the script, and that was the last one.
-  const named = Number(/^In call (\d+),/m.exec(data.shown.error)?.[1]);
-  const failures = calls.filter(({ state }) => state === "failed" || state === "rejected");
-  const quoted = (call) => call.error && data.shown.error?.includes(call.error);
-  reveal(failures.find(({ number }) => number === named) ?? failures.findLast(quoted) ?? failures.at(-1));
+  const failed = calls.findLast(({ number }) => number === data.shown.failed_call);
+  if (failed) reveal(failed);
+  else revealFailingLine();
 }
 
 function reveal(call) {
@@ -125,11 +127,13 @@ function reveal(call) {
 followTheme(drawLanes);
 new ResizeObserver(drawLanes).observe(byId("agents"));
 document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && selected !== null && !event.target.closest("input, dialog")) return closeDetails();
   if (event.key !== "/" || event.target.closest("input, textarea, dialog")) return;
   event.preventDefault();
   byId("search").focus();
 });
 if (namesATask) {
+  document.addEventListener("journal-reset", () => (wasReset = true));
   document.addEventListener("journal-changed", () => refresh({ anew: true }));
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
   refresh();

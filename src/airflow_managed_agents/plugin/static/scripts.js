@@ -38,6 +38,13 @@ export function markCalledLine(call) {
   scrollTo(source, line);
 }
 
+export function revealFailingLine() {
+  const source = sources.at(-1);
+  source.parentElement.open = true;
+  scrollTo(source, source.querySelector(".failing"));
+  source.focus();
+}
+
 function scrollTo(source, line) {
   if (line) source.scrollTop = line.offsetTop - source.clientHeight / 2;
 }

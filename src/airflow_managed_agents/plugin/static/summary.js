@@ -8,10 +8,13 @@ export function showSummary(data, onFindFailure) {
   showVerdict(data, onFindFailure);
   showTotals(data);
   const more = data.unknown_count - data.unknown.length;
+  const moreHolds = data.hold_count - data.holds.length;
   fill(
     byId("unknown"),
     data.unknown.map((call) => unknownOutcome(call, data)),
     more > 0 && h("p.muted", {}, `The outcome of ${counted(more, "more call")} is unknown. Filter the list to see them.`),
+    data.holds.map((hold) => heldCall(hold, data)),
+    moreHolds > 0 && h("p.muted", {}, `And ${number(moreHolds)} more. \`managed-agents show --all\` lists them.`),
   );
   const hasJournal = data.damage.length || data.tries.some((one) => one.durable);
   fill(byId("footer"), hasJournal && resetButton(data));
@@ -20,29 +23,39 @@ export function showSummary(data, onFindFailure) {
 function showVerdict(data, onFindFailure) {
   const last = data.tries.at(-1);
   const running = last?.outcome === "running";
-  const awaitedAPerson = last?.totals.unknown > 0;
+  const awaitedAPerson = last?.states.settled > 0;
   let [tone, title] = last ? [last.outcome, `Try ${last.number} ${OUTCOMES[last.outcome]}`] : [];
   let text = last?.error?.split("\n")[0];
   if (last?.outcome === "interrupted") text = "It recorded no end: its worker was killed or lost.";
-  if (running) text = `${counted(last.totals.in_flight, "call")} in flight. This page follows the task.`;
+  if (last?.outcome === "paused") {
+    text = data.at_rest
+      ? "The model's script was not approved, so it did not run."
+      : "The model has written a script, which runs once a person approves it in the task's Required Action tab.";
+  }
+  if (running) text = `${counted(last.states.in_flight ?? 0, "call")} in flight. This page follows the task.`;
   if (data.damage.length) {
     [tone, title] = ["bad", "The record is damaged"];
     text = data.damage.slice(0, 3).join("; ") + (data.damage.length > 3 ? "; and more." : ".");
   } else if (data.unknown_count) {
     [tone, title] = ["unknown", `The outcome of ${counted(data.unknown_count, "call")} is unknown`];
     text = "Look in the system that the agent changes, settle each call below, then clear the task.";
-  } else if (awaitedAPerson && !running) {
-    [tone, title] = ["replayed", "Every call is settled"];
+  } else if (data.hold_count) {
+    [tone, title] = ["held", "A new at-most-once call is held"];
+    text = "It may repeat a recorded call. If so, undo the edit. If not, release each call below. Then clear the task.";
+  } else if ((awaitedAPerson || last?.states.held) && !running && last.outcome !== "succeeded") {
+    [tone, title] = ["replayed", last.states.held ? "Nothing is held any more" : "Every call is settled"];
     text = data.at_rest ? "Clear the task to go on." : "The next try is about to start.";
   }
-  const failed = last && last.totals.failed + last.totals.rejected;
-  const find = h("button.link", { onclick: onFindFailure, "data-key": "find" }, "Show the call that failed");
+  const failed = last && (last.states.failed ?? 0) + (last.states.rejected ?? 0);
+  const where = last?.failed_call ? "Show the call that failed" : last?.failing_line && "Show the failing line";
+  const find = where && h("button.link", { onclick: onFindFailure, "data-key": "find" }, where);
   const unrecorded = last && last.number < data.try_number;
   byId("verdict").className = `card ${tone}`;
   fill(
     byId("verdict"),
     h("h1", {}, title),
-    text && h("p", {}, text.length > 300 ? `${text.slice(0, 300)}…` : text, " ", tone === "failed" && failed && find),
+    text && h("p", {}, text.length > 300 ? `${text.slice(0, 300)}…` : text, " ", tone === "failed" && find),
+    tone === "failed" && last.cause && h("p", {}, last.cause),
     tone === "succeeded" && failed && h("p", {}, `The script caught ${counted(failed, "rejected or failed call")}.`),
     unrecorded && h("p", {}, `Try ${data.try_number} (${data.state ?? "no state"}) has recorded nothing.`),
     data.next_try && h("p", {}, h("b", {}, "Next: "), data.next_try.summary),
@@ -50,13 +63,13 @@ function showVerdict(data, onFindFailure) {
 }
 
 function showTotals({ totals, tries }) {
-  const sent = totals.sent + totals.rejected + totals.failed + totals.in_flight + totals.unknown;
+  const made = [tries.length > 1 && `in ${tries.length} tries`, totals.reattached && `${number(totals.reattached)} re-attached`];
   const saved = [duration(totals.saved_seconds), totals.saved_tokens && counted(totals.saved_tokens, "token")];
   const tile = (label, value, note) =>
     h("div.card", {}, h("dt", {}, label), h("dd", {}, h("b", {}, value), note && h("small", {}, note)));
   fill(
     byId("totals"),
-    tile("Calls made", number(sent), tries.length > 1 && `in ${tries.length} tries`),
+    tile("Calls made", number(totals.sent), made.filter(Boolean).join(", ")),
     tile("Tokens", totals.tokens ? number(totals.tokens) : "–", !totals.tokens && "none reported"),
     tile("Agents' time", duration(totals.seconds)),
     tile("Replay saved", counted(totals.replayed, "call"), totals.replayed && saved.filter(Boolean).join(", ")),
@@ -72,6 +85,23 @@ function unknownOutcome(call, data) {
     h("div.bar", {}, title, settleButtons(call, data).settle),
     h("p", {}, h("span.muted", {}, "It may have acted: "), call.error),
     call.prompt && h("pre", { tabindex: 0, "aria-label": "Prompt", "data-key": call.call }, call.prompt),
+  );
+}
+
+function heldCall({ before, now }, data) {
+  const side = (label, call) =>
+    h(
+      "div",
+      {},
+      h("p.muted", {}, `${label}: ${call.tool}${call.key ? `, key ${call.key}` : ""}`),
+      h("pre", { tabindex: 0, "aria-label": label, "data-key": label + before.call }, call.prompt),
+    );
+  const title = h("h2", {}, `The script no longer makes call ${before.number}, of ${before.tool}`);
+  return h(
+    "article.card.held",
+    {},
+    h("div.bar", {}, title, settleButtons(before, data).release),
+    h("div.pair", {}, side("Sent before", before), side("Held now", now)),
   );
 }
 

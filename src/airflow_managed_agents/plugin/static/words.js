@@ -2,11 +2,15 @@
 
 export const STATES = {
   sent: "Sent",
+  reattached: "Re-attached",
   replayed: "Replayed",
   rejected: "Rejected",
   failed: "Failed",
   in_flight: "In flight",
+  not_sent: "Not sent",
   unknown: "Unknown",
+  settled: "Settled",
+  held: "Held",
 };
 
 export const OUTCOMES = {
@@ -29,7 +33,4 @@ export function duration(seconds) {
   return seconds < 6000 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-export function stateOf(call, running) {
-  if (call.state === "in_flight" && !running) return "Was in flight";
-  return call.state === "unknown" && call.settled && call.settled.action !== "release" ? "Settled" : STATES[call.state];
-}
+export const stateOf = ({ state }, running) => (state === "in_flight" && !running ? "Was in flight" : STATES[state]);

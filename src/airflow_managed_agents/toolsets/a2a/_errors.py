@@ -2,9 +2,9 @@
 
 import httpx
 
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.toolsets._http.stages import Stage
 from airflow_managed_agents.toolsets._http.transport import classify_http, classify_transport
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
 READING_CARD = Stage("This happened while reading the agent card.", Reached.NO)
@@ -25,7 +25,7 @@ _CODE_FIXES = {
 
 def excerpt(words: object) -> str:
     """Return a server's words for an error message. They may repeat the credentials that it was sent."""
-    return str(mask_secrets(str(words).strip()))[:2000]
+    return str(masked(str(words).strip()))[:2000]
 
 
 def classify_response(response: httpx.Response) -> Failure:

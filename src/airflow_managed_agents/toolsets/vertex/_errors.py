@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.toolsets._http.stages import Stage
 from airflow_managed_agents.toolsets._http.transport import classify_transport
-from airflow_managed_agents.toolsets.common_ai import mask_secrets
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
 OPENING_SESSION = Stage("This happened while opening a session. The prompt was not sent.", Reached.NO)
@@ -121,4 +121,4 @@ def _agent_raised(words: str) -> Failure:
 def _trimmed(message: object) -> str:
     # The runtime appends the request to its errors. The prompt must neither decide a bucket nor be logged.
     words = str(message).partition("Request Data:")[0].removesuffix("\\n").strip()
-    return str(mask_secrets(words))[:2000]
+    return str(masked(words))[:2000]
