@@ -2,8 +2,10 @@
 
 import random
 import time
+from typing import Annotated
 
 import pytest
+from annotated_types import Predicate
 from pydantic_ai.toolsets import FunctionToolset
 
 from airflow_managed_agents import WorkflowTool
@@ -41,9 +43,9 @@ def test_a_resend_allows_one_more_send():
     assert task.run() == "T-3"
 
 
-def test_an_answer_that_does_not_fit_can_be_settled_again():
-    task, tickets = stopped_on_a_ticket(output_type=int)
-    settle(task, "answer", "seven")
+def test_an_answer_that_only_the_types_validator_refuses_can_be_settled_again():
+    task, tickets = stopped_on_a_ticket(output_type=Annotated[int, Predicate(lambda number: number % 2)])
+    settle(task, "answer", "8")
     with pytest.raises(UnknownOutcome):
         task.run()
     settle(task, "answer", "7")

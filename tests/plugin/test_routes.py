@@ -12,6 +12,7 @@ from airflow_managed_agents.inspection import view
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.plugin import payload
 from airflow_managed_agents.replay import events as ev
+from tests.replay.story import began
 from tests.support.recorded import copy_to_airflow, stopped_on_a_ticket, stored_in
 
 FROM_THE_PAGE = {"X-Requested-With": "managed-agents"}
@@ -54,12 +55,13 @@ def test_no_login_gets_401_from_every_route(airflow, untouched):
         assert airflow.api.send("GET", path).status_code == 200
     url = airflow.url + route(untouched)
     assert httpx.get(url, trust_env=False).status_code == 401
-    for verb, body in changes(untouched).items():
+    for verb, body in {**changes(untouched), "tries/1/search": {"text": "odd"}}.items():
         assert httpx.post(f"{url}/{verb}", json=body, headers=FROM_THE_PAGE, trust_env=False).status_code == 401
 
 
 def test_a_user_without_the_dag_gets_403(prefixed, untouched):
     outsider = prefixed["outsider"]
+    assert outsider.send("POST", route(untouched) + "/tries/1/search", json={"text": "odd"}).status_code == 403
     assert prefixed["admin"].send("GET", route(untouched)).status_code == 200
     assert outsider.send("GET", "/managed-agents/api/dags/run_page_mapped/runs/x/tasks/y").status_code == 404
     for path in "", "?dag_id=run_page_mapped", "/tries/1/calls/0":
@@ -121,14 +123,14 @@ def test_settle_and_reset_are_audited_and_touch_only_the_journal(airflow, journa
 
 def test_a_running_try_lists_only_the_calls_that_changed():
     first, second = ({"call": f"{number}.0", "number": number, "tool": "ask"} for number in (1, 2))
-    events = [ev.CallStarted(**first), ev.CallStarted(**second), ev.CallAnswered(**first)]
+    events = [began(), ev.CallStarted(**first), ev.CallStarted(**second), ev.CallAnswered(**first)]
 
     def listing(events, state, since):
         values = {"managed-agents/try-1/0": format.encode(events, durable=True)[0]}
         shown = payload.overview(view.read(values, view.TaskState(state, 1, 0)), None, since)["shown"]
         return shown["revision"], [(call["index"], call["state"]) for call in shown["calls"]]
 
-    revision, calls = listing(events[:2], "running", 0)
+    revision, calls = listing(events[:3], "running", 0)
     assert calls == [(0, "in_flight"), (1, "in_flight")]
     assert listing(events, "running", revision)[1] == [(0, "sent")]
     assert listing(events, "failed", revision)[1] == [(0, "sent"), (1, "in_flight")]

@@ -114,12 +114,17 @@ async def _attempt(agent: Agent, call: AgentCall) -> str:
             await _cancel(agent, call)
         raise
     except Exception as error:
-        if call.run_id and not call.durable and agent.classify(error).is_outage:  # No later try will collect it.
+        if call.run_id and not call.durable and _may_go_on(agent.classify(error)):  # No later try will collect it.
             await _cancel(agent, call)
         raise
     finally:
         current_call.reset(token)
     return check_size(as_text(answer))
+
+
+def _may_go_on(failure: Failure) -> bool:
+    """A refusal or a crash is the run's own last word. Any other failure may be only that of a poll."""
+    return failure.is_outage or failure.bucket is Bucket.TERMINAL
 
 
 async def _cancel(agent: Agent, call: AgentCall) -> bool:

@@ -108,10 +108,6 @@ class Run:
             await self._follow(run_id)
         except RunLost as lost:
             raise TransientAgentError(str(lost)) from lost
-        except Exception:
-            if not self._call.durable and not self._call.abandoned:  # No later try will collect it.
-                await in_thread(self._cancel, run_id)
-            raise
 
     async def _follow(self, run_id: str) -> None:
         """Attach until the run has ended. The agent was reached, whatever fails here."""

@@ -30,12 +30,7 @@ async def run_response(client: "FoundryClient", call: AgentCall, *, background: 
     if is_running(response):
         run_id = read_id(response)
         await asyncio.sleep(_PACE.shortest_pause)
-        try:
-            response = await _wait(client, call, run_id, is_new=True)
-        except Exception:
-            if not call.durable:  # No later try will collect it.
-                await in_thread(_cancel_orphan, client, run_id)
-            raise
+        response = await _wait(client, call, run_id, is_new=True)
     add_tokens(response, call)
     return _answer(response, call)
 
