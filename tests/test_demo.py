@@ -49,6 +49,7 @@ def test_the_command_loses_a_worker_finishes_and_stays_until_ctrl_c(tmp_path):
             user, password = re.search(r"Log in as (\w+), with the password (\w+)", output).groups()
             with closing(AirflowClient(url, user, password)) as api:
                 task = DagRun(api, "claims_review", "demo").task("review").get()
+                page = api.send("GET", "/managed-agents/api/dags/claims_review/runs/demo/tasks/review").json()
             process.send_signal(signal.SIGINT)
             process.wait(30)
         finally:
@@ -56,6 +57,7 @@ def test_the_command_loses_a_worker_finishes_and_stays_until_ctrl_c(tmp_path):
 
     assert process.returncode == 0
     assert (task["state"], task["try_number"]) == ("success", 2)
+    assert (page["totals"]["sent"], page["totals"]["reattached"]) == (15, 4)
     assert survivors(started) == []
     assert list(tmp_path.iterdir()) == []
 

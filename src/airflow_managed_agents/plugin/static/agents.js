@@ -7,6 +7,7 @@ const MODES = { replayable: "replayable", at_most_once: "at most once" };
 const SAME_COLOUR = { reattached: "replayed", settled: "replayed", held: "unknown", not_sent: "muted" };
 const MOST_TRACKS = 8;
 const NEEDS_ATTENTION = ["rejected", "failed", "held", "unknown"];
+const HEADINGS = { sent: "Made", throttled: "Throttled" };
 const COUNTS = ["sent", "reattached", "replayed", "rejected", "failed", "throttled"];
 
 let lanes = [];
@@ -15,7 +16,7 @@ let lanes = [];
 export function showAgents(agents, calls, { span, extent }, onPick) {
   const states = COUNTS.filter((state) => agents.some(({ totals }) => totals[state]));
   const axis = h("span.axis", {}, h("span", {}, "Timeline"), h("span", {}, duration(span)));
-  const headings = [...states.map((state) => STATES[state] ?? "Throttled"), "Tokens", "Time"];
+  const headings = [...states.map((state) => HEADINGS[state] ?? STATES[state]), "Tokens", "Time"];
   const figures = headings.map((text) => h("th.figure", {}, text));
   lanes = [];
   const rows = agents.map(({ tool, platform, agent, mode, is_model, totals }) => {

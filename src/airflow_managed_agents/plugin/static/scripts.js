@@ -21,7 +21,8 @@ export function showScripts(scripts) {
     const line = script.failing_line && ` at line ${script.failing_line + script.first_line - 1}`;
     const title = h("b", {}, scripts.length > 1 ? `Script ${position + 1} of ${scripts.length}` : "Script");
     const file = !/^script( \d+)?$/.test(script.filename) && script.filename;
-    const about = [file, script.outcome && OUTCOMES[script.outcome] + (line || "")];
+    const outcome = script.max_failures === null ? OUTCOMES[script.outcome] : "went past max_failures";
+    const about = [file, outcome && outcome + (line || "")];
     const summary = h("summary", {}, title, h("span.muted", {}, about.map((text) => text && ` · ${text}`)));
     const ontoggle = () => scrollTo(source, source.querySelector(".failing"));
     const open = position === scripts.length - 1 && "";
