@@ -48,6 +48,14 @@ def add_connection(monkeypatch):
 
 
 @pytest.fixture
+def no_shared_sandboxes():
+    """For a test that counts Monty's processes: ends those that tests in virtual time keep for each other."""
+    from tests.support.virtual import close_shared_pool
+
+    close_shared_pool()
+
+
+@pytest.fixture
 def secret(monkeypatch):
     """Tell Airflow of a secret for one test: ``secret("hunter2")``."""
     from airflow.sdk._shared.secrets_masker import _secrets_masker

@@ -18,6 +18,8 @@ from airflow_managed_agents.testing.fake_agent import FakeAgent
 from tests.support import agentcore
 from tests.support.models import ScriptedModel
 
+pytestmark = pytest.mark.usefixtures("no_shared_sandboxes")
+
 SECRET = "s3cret-of-the-worker"
 LIMITS = {"max_duration_secs": 0.5, "max_memory": 32 * 2**20}
 CATCH = 'try:\n    await ask("x")\n    text = ""\nexcept Exception as error:\n    text = f"{error} {error!r}"\ntext'

@@ -1,8 +1,12 @@
 """A side effect is done once, whatever is renamed, respelled or made again between tries."""
 
+from contextlib import nullcontext
+
 import pytest
+from airflow.sdk._shared.secrets_masker import reset_secrets_masker
 
 from airflow_managed_agents import WorkflowTool
+from airflow_managed_agents.testing import FakeAgent
 from airflow_managed_agents.workflow.errors import ReplayError
 from tests.engine.cast import agent, desk, fails, settle
 from tests.support.recorded import seen
@@ -82,6 +86,48 @@ def test_a_new_key_with_a_new_prompt_is_another_action(paid):
     task, _, _ = paid
     edit(task, "await ticket('refund 9', key='C-9')")
     assert task.run() == "refund 9#4"
+
+
+def test_keys_that_shift_along_the_items_are_held(paid):
+    task, bank, _ = paid
+    edit(task, refunds(key="f'C-{i + 1}'"))
+    fails(task, ReplayError, match=r"(?s)Now: .*'C-3'.*refund 2.*Before: .*'C-2'.*refund 2")
+    assert len(bank.prompts) == 3
+
+
+def test_the_log_warns_of_a_key_that_answers_other_arguments(paid):
+    task, _, result = paid
+    edit(task, refunds())
+    task.run()
+    assert not [notice for notice in task.of("notice") if notice.warning]
+    edit(task, refunds().replace("refund ", "charge "))
+    assert task.run() == result
+    (warning,) = [notice.text for notice in task.of("notice") if notice.warning]
+    assert "3 at-most-once calls" in warning
+    assert "'C-0'" in warning
+
+
+def test_a_tool_whose_name_went_to_another_agent_holds_back_calls_of_its_own(paid):
+    task, bank, _ = paid
+    edit(
+        task,
+        refunds("pay"),
+        [WorkflowTool(bank, name="pay"), WorkflowTool(agent("other", at_most_once=True), name="ticket")],
+    )
+    fails(task, ReplayError, match="no longer for 3 calls")
+    assert len(bank.prompts) == 3
+
+
+@pytest.mark.parametrize("known", [("918273", "unused"), ("unused", "918273"), ("918273", "claim-9"), ("918273",) * 2])
+def test_a_respelled_key_is_held_whichever_secrets_each_try_knows(known, secret):
+    task = Task("", [bank := FakeAgent("ticket", "T", at_most_once=True)])
+    for key, text in zip("aA", known, strict=True):
+        reset_secrets_masker()
+        secret(text)
+        edit(task, f"await ticket('claim-9918273', key={key!r})")
+        with pytest.raises(ReplayError) if key == "A" else nullcontext():
+            task.run()
+    assert len(bank.prompts) == 1
 
 
 @pytest.mark.parametrize("tries", [1, 2, 4])

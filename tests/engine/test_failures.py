@@ -195,6 +195,7 @@ def sandboxes():
     return [child for child in psutil.Process().children() if "monty" in child.name()]
 
 
+@pytest.mark.usefixtures("no_shared_sandboxes")
 @pytest.mark.parametrize("rest", ["await ask('never')", "while True: pass", "import time; time.sleep(600)"])
 def test_a_stop_ends_the_run_and_its_sandbox(rest):
     agent = FakeAgent("ask", delay=lambda prompt: 600 * (prompt == "never"))

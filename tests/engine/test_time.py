@@ -68,3 +68,71 @@ def test_a_sleep_ends_at_its_first_deadline(sleep, gap, left):
 def test_the_gap_does_not_run_out_a_timeout(wait):
     source = f"import asyncio\ncall = asyncio.create_task(ask('2'))\n{wait}\ncall.done()"
     assert retried_300_s_later(source) == (True, [])
+
+
+@pytest.mark.parametrize("replayable", [True, False])
+@pytest.mark.parametrize("between", ["pass", "await asyncio.sleep(2)"])
+@pytest.mark.parametrize("down_at", "12")
+def test_the_gap_does_not_win_a_race_against_a_chain_of_calls(down_at, between, replayable):
+    source = (
+        f"import asyncio\nasync def work():\n    for step in '123':\n        await ask(step)\n        {between}\n"
+        "job, timer = asyncio.create_task(work()), asyncio.create_task(asyncio.sleep(60))\n"
+        "await asyncio.wait([job, timer], return_when=asyncio.FIRST_COMPLETED)\njob.done()"
+    )
+    task = Task(source, [agent(faults={down_at: outage()}, delay=5, replayable=replayable)])
+    fails(task, TransientAgentError)
+    task.machine.epoch += 300
+    assert task.run() is True
+
+
+def test_a_script_that_only_polls_for_a_sleep_does_not_prolong_it():
+    source = "import asyncio\ntimer = asyncio.create_task(asyncio.sleep(60))\n"
+    task = Task(source + "while not timer.done():\n    await asyncio.sleep(0.5)", [])
+    began = task.machine.now()
+    with pytest.raises(Killed):
+        task.run(kill_when=lambda: task.machine.now() > began + 5)
+    task.machine.epoch = resumed = began + 300
+    task.run()
+    assert task.machine.now() - resumed < 1
+
+
+EACH = """\
+import asyncio, time
+for item in items:
+    await ask(item)
+    {sleep}
+await ask('last')
+"""
+
+
+@pytest.mark.parametrize("sleep", ["await asyncio.sleep(60)", "time.sleep(60)"])
+@pytest.mark.parametrize(("items", "sleeps"), [("nab", 1), ("anb", 1), ("abn", 1), ("ba", 0), ("b", 0), ("n", 1)])
+def test_after_an_edit_each_item_keeps_its_own_sleep(sleep, items, sleeps):
+    task = Task(EACH.format(sleep=sleep), [agent(faults={"last": [outage(), outage()]})])
+    fails(task, TransientAgentError, {"items": "ab"})
+    began = task.machine.now()
+    fails(task, TransientAgentError, {"items": items})
+    task.run({"items": items})
+    assert task.machine.now() - began == pytest.approx(60 * sleeps, abs=1)
+
+
+@pytest.mark.parametrize("sleep", ["await asyncio.sleep(60)", "time.sleep(60)"])
+def test_a_new_item_in_front_sleeps_before_it_goes_on(sleep):
+    source = f"import asyncio, time\nfor item in items:\n    await ask(item)\n    {sleep}\n    await ask(item * 2)"
+    task = Task(source, [agent()])
+    task.run({"items": "a"})
+    task.clear()
+    task.run({"items": "na"}, on_clear="resume")
+    first, second = task.of("call_started")
+    assert second.at - first.at == pytest.approx(60, abs=1)
+
+
+@pytest.mark.parametrize(("prompt", "done"), [("slow", False), ("quick", True)])
+def test_a_timeout_that_ran_out_is_replayed_only_for_the_same_calls(prompt, done):
+    source = "import asyncio\ncall = asyncio.create_task(ask({!r}))\nawait asyncio.wait([call], timeout=60)\n"
+    source += "done = call.done()\nawait call\ndone"
+    task = Task(source.format("slow"), [agent(delay=lambda prompt: 90 if prompt == "slow" else 5)])
+    assert task.run() is False
+    task.clear()
+    task.script = source.format(prompt) + "  # Edited."
+    assert task.run(on_clear="resume") is done

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from types import SimpleNamespace
+from typing import Literal
 
 import pytest
 from airflow.sdk import DAG, task
@@ -16,7 +17,7 @@ from pydantic_ai.messages import ToolCallPart
 from airflow_managed_agents import LLMWorkflowOperator, Workflow
 from airflow_managed_agents.inspection.tries import fold
 from airflow_managed_agents.journal import streams
-from airflow_managed_agents.testing.fake_agent import FakeAgent
+from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome
 from tests.support.instance import Instance
 from tests.support.models import say, status, write
@@ -226,6 +227,40 @@ class TestAtMostOnce:
         ti.define(self.BROKEN, 'await ask("why?")', 'await act("open")', toolsets=[act, ask])
         ti.run()
         assert act.prompts == ["open"]
+
+    def test_a_question_that_a_script_in_between_asked_is_a_new_call_after_it(self, ti, act):
+        state = FakeAgent("state", ["open", "stuck", "closed"], replayable=True)
+        model = ti.define(self.BROKEN, *['await state("T")'] * 3, toolsets=[act, state])
+        ti.run()
+        assert [told["result"] for told in model.told[1:]] == ["open", "stuck", "closed"]
+
+    def test_a_reworded_action_of_another_failed_script_goes_back(self, ti, act):
+        failing = [write('int(await act("A"))'), write('int(await act("B"))')]
+        merged = ['[await act("A"), await act("B!")]', '[await act("A"), await act("C", key="C")]']
+        model = ti.define(failing, *merged, toolsets=[act])
+        ti.run()
+        assert ("act(B)" in model.told[2], act.prompts) == (True, ["A", "B", "C"])
+
+    def test_so_does_one_beside_a_correction_in_the_background(self, ti, act):
+        beside = [write("1", background=True), write('await act("open it")')]
+        ti.define(self.BROKEN, beside, status(2), toolsets=[act], background=True)
+        ti.run()
+        assert act.prompts == ["open"]
+
+    @pytest.mark.parametrize("edit", ["renamed", "answers otherwise"])
+    def test_an_interrupted_script_that_no_longer_gets_to_its_action_stops_the_task(self, ti, act, edit):
+        def tools(name="flaky", **options):
+            return [act, FakeAgent("ask", '"x"', replayable=True, **options), FakeAgent(name, "ok", replayable=True)]
+
+        script = 'import json\njson.loads(str(await ask("q")))\nawait act("open")\nawait flaky("x")'
+        flaky = FakeAgent("flaky", Fail.UNREACHABLE, replayable=True)
+        ti.define(script, "1 + 1", 'await act("open")', toolsets=[*tools()[:2], flaky])
+        ti.fail(Exception)
+        edited = tools("notify") if edit == "renamed" else tools(output_type=Literal["x"])
+        ti.fail(AirflowFailException, "(?s)no longer gets as far as 1 at-most-once call.*--release", toolsets=edited)
+        assert act.prompts == ["open"]
+        ti.model.turns[1:] = []
+        assert (ti.run(toolsets=tools()), act.prompts) == ("done", ["open"])
 
     def test_an_unknown_outcome_is_for_a_person_and_not_for_the_model(self, ti):
         model = ti.define('await act("open")', toolsets=[FakeAgent("act", [ModelRetry("no")], at_most_once=True)])

@@ -21,8 +21,8 @@ SAME, OTHER = {"prompt": "refund 1"}, {"prompt": "refund 2"}
     ],
 )
 def test_it_holds_what_it_could_be_until_it_is_asked_for(recorded_key, tools, new, held):
-    unmatched = Unmatched([record_after(arguments=SAME, key=recorded_key, at_most_once=True)], tools)
+    unmatched = Unmatched([record_after(arguments=SAME, key=recorded_key, at_most_once=True)], {t: t for t in tools})
     holding = unmatched.holding(*new)
     assert bool(holding) == held
-    assert set(holding) <= set(unmatched.match("c"))
+    assert set(holding) <= set(unmatched.match("c", SAME))
     assert unmatched.holding(*new) == []

@@ -61,9 +61,14 @@ class InlineThread:
 @functools.cache
 def shared_pool():
     """Starting a Monty worker takes longer than a whole try, so all tries share a few."""
-    pool = monty.Monty(min_processes=0, max_processes=64).__enter__()
-    atexit.register(pool.__exit__, None, None, None)
-    return pool
+    atexit.register(close_shared_pool)
+    return monty.Monty(min_processes=0, max_processes=64).__enter__()
+
+
+def close_shared_pool():
+    if shared_pool.cache_info().currsize:
+        shared_pool().__exit__(None, None, None)
+        shared_pool.cache_clear()
 
 
 class UncheckedSandbox(Sandbox):

@@ -63,6 +63,11 @@ def test_a_side_effect_made_of_a_conversation_needs_a_key():
     assert assert_replay_safe(TALK.format(", key=1"), fakes(conversations=True)) == "ask(b)"
 
 
+def test_a_key_made_of_a_conversation_is_reported():
+    with pytest.raises(AssertionError, match=r"ticket acts twice, because its key changes"):
+        assert_replay_safe(TALK.format(", key=first"), fakes(conversations=True))
+
+
 def test_a_retry_that_fails_is_reported():
     with pytest.raises(AssertionError, match=r"The retry fails with ScriptError(?s:.*)ZeroDivisionError"):
         assert_replay_safe(operator("await ask('a')\n1 / (2 - int(claim))"))

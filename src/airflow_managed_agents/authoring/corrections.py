@@ -5,11 +5,13 @@ The engine matches calls within a scope. A correction runs in the failed script'
 calls that finished there. Any other script gets a scope of its own, in which the same question is a new call.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
 from airflow_managed_agents.authoring.report import CallSummary, Report
+from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.tools.base import CallArguments
 
 
@@ -23,6 +25,16 @@ class Lineage:
     taken: bool = True
     #: The reusable calls that finished in it, by identity.
     finished: dict[str, CallSummary] = field(default_factory=dict)
+    #: How many of its scripts succeeded with each question, and yet left an action out.
+    _answered: Counter[str] = field(default_factory=Counter)
+
+    def note_success(self, calls: list[CallSummary]) -> None:
+        questions = (call for call in calls if not (call.at_most_once or call.key or call.conversation))
+        self._answered.update({digest(call.tool, call.arguments) for call in questions})
+
+    def times_answered(self, tool: str, given: CallArguments) -> int:
+        """After a success the same question is a new call, so this count is part of its identity."""
+        return self._answered[digest(tool, given.values)] if self._answered and given.key is None else 0
 
     @property
     def actions(self) -> list[CallSummary]:
@@ -49,6 +61,7 @@ class Corrections:
             left_out = {call.identity for call in lineage.actions} - {call.identity for call in report.calls}
             if report.calls and not left_out:
                 return
+            lineage.note_success(report.calls)
         else:
             lineage.source, lineage.failed_at = source, turn
         for call in report.calls:
@@ -64,6 +77,13 @@ class Corrections:
             return None
         # Within a scope, the engine holds a call with another key until the script has asked for the first one too.
         return next((call for where, call in alike if where != scope or None in (call.key, given.key)), None)
+
+    def rival_action(self, tool: str, given: CallArguments, own: Lineage, turn: int) -> CallSummary | None:
+        """An action of another failed script, known in ``turn``, that this call with no key could be in other words."""
+        if given.key is not None or any(where == own.scope for where, _ in self._actions_like(tool, given)):
+            return None
+        others = (lineage for lineage in self._open if lineage is not own and lineage.failed_at < turn)
+        return next((call for lineage in others for call in lineage.actions if call.tool == tool), None)
 
     def _actions_like(self, tool: str, given: CallArguments) -> Iterator[tuple[str, CallSummary]]:
         for lineage in self._open:

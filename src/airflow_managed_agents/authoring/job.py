@@ -1,7 +1,7 @@
 """One script of a model: its scope, its check, and which of its errors are the model's to mend."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -41,6 +41,8 @@ class Job:
     helpers: Sequence[Helper]
     lineage: Lineage
     background: bool
+    #: The model's turn that wrote it.
+    turn: int
     report: Report | None = None
     _budget: ScriptBudget | None = None
     _printed: list[str] = field(default_factory=list)
@@ -56,7 +58,7 @@ class Job:
             self._script = Script.from_text(self.code, self.name)
             tools = [*run.catalog.tools.values(), *helper_tools(self.helpers, run.catalog.names, helper_options)]
             self._budget = budget = ScriptBudget(run.budget, self.lineage.finished)
-            given = self.lineage.scope, self.background, corrections, transcripts, budget, run.bus
+            given = self.lineage, self.turn, self.background, corrections, transcripts, budget, run.bus
             self._scope = replace(
                 run,
                 name=self.lineage.scope,
@@ -68,6 +70,7 @@ class Job:
             if findings := await passes.findings(self._scope, self._script, {}, description.stubs(tools)):
                 raise refusal(self._script, findings)
         except ScriptError as error:
+            self._check_nothing_is_forgotten(())
             self.report = Report(status="refused", error=str(error))
 
     async def execute(self) -> Report:
@@ -76,6 +79,7 @@ class Job:
         assert budget is not None
         outcome = await passes.play(self._scope, self._script, {}, check=False)
         report = _returned(outcome.value) if isinstance(outcome, Done) else self._failed(outcome, budget)
+        self._check_nothing_is_forgotten(budget.asked)
         budget.refund()
         if report.status == "over_budget":
             report.error = budget.why_stopped()
@@ -100,6 +104,12 @@ class Job:
             bus.emit(ev.CallQueued(**which))
             bus.emit(ev.CallReplayed(**which, **tokens, outcome=call.outcome, seconds=call.seconds))
         bus.emit(ev.ScriptEnded(scope=scope, outcome=ending))
+
+    def _check_nothing_is_forgotten(self, asked: Container[str]) -> None:
+        """The model hears only of the actions that a script asks for. It could repeat others of an earlier try."""
+        recorded = self.run.bus.history.must_match(self.lineage.scope, self.run.catalog.at_most_once)
+        if lost := [r for call, r in recorded.items() if call not in asked and call not in self.lineage.finished]:
+            raise explain.forgotten(self.name, lost, self.run.bus)
 
     def _failed(self, outcome: Failed | Waiting, budget: ScriptBudget) -> Report:
         actions = self.lineage.actions

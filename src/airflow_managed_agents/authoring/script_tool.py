@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.authoring.budget import ScriptBudget
-from airflow_managed_agents.authoring.corrections import Corrections
+from airflow_managed_agents.authoring.corrections import Corrections, Lineage
 from airflow_managed_agents.authoring.scrub import reason_alone, scrubbed
 from airflow_managed_agents.authoring.transcripts import Transcript, Transcripts
 from airflow_managed_agents.engine.bus import Bus
@@ -16,7 +16,8 @@ from airflow_managed_agents.tools.function import FunctionTool
 from airflow_managed_agents.tools.wrapper import ToolWrapper
 from airflow_managed_agents.toolsets.call import AgentCall
 
-#: Beside a turn's prompt: the transcript that it continues, which makes the earlier turns part of its identity.
+#: Among a call's arguments, to be part of its identity: the transcript that a turn continues, or how often a question
+#: has been answered.
 AFTER = "_wf_after"
 
 
@@ -28,7 +29,8 @@ class ScriptTool(ToolWrapper):
     def __init__(
         self,
         inner: Tool,
-        scope: str,
+        lineage: Lineage,
+        turn: int,
         background: bool,
         corrections: Corrections,
         transcripts: Transcripts,
@@ -36,25 +38,32 @@ class ScriptTool(ToolWrapper):
         bus: Bus,
     ) -> None:
         super().__init__(inner)
-        self._scope, self._background, self._corrections = scope, background, corrections
+        self._lineage, self._turn, self._background, self._corrections = lineage, turn, background, corrections
         self._transcripts, self._budget, self._bus = transcripts, budget, bus
         self._continued: dict[str, Transcript] = {}
         self._logged: set[str] = set()
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
         given = self.inner.bind(args, kwargs)
-        if done := self._corrections.repeated_action(self.name, given, self._scope):
+        if done := self._corrections.repeated_action(self.name, given, self._lineage.scope):
             raise ValueError(f"a script that failed has already done this, as {done.shown(100)}. Leave the call out")
+        if done := self._corrections.rival_action(self.name, given, self._lineage, self._turn):
+            raise ValueError(
+                f"a script that failed has already done {done.shown(100)}. If this is another action, give it a key"
+            )
         if given.conversation is not None:
             if self._background:
                 raise ValueError("a script in the background cannot take turns of a conversation. Run it in front")
             if transcript := self._transcripts.get(self.name, given.conversation):
                 self._continued[transcript.id] = transcript
                 given.values[AFTER] = transcript.id
+        elif times := self._lineage.times_answered(self.name, given):
+            given.values[AFTER] = times
         return given
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> Any:
         transcript = self._continued.get(arguments.get(AFTER, "")) if call.in_conversation else None
+        arguments = {name: value for name, value in arguments.items() if name != AFTER}
         if transcript is None or call.handle is not None or call.run_id is not None:
             return await self.inner.send(arguments, call)
         await self._transcripts.resume(transcript, self.inner, call, self._budget.take)

@@ -57,7 +57,7 @@ class Workbench:
         code = masked(well_formed(code)).replace("\r\n", "\n")
         number, self.last_writing_turn = len(self._jobs) + 1, turn
         lineage = self._corrections.choose(number, code, turn)
-        job = Job(self.run, number, code, masked(list(helpers)), lineage, background)
+        job = Job(self.run, number, code, masked(list(helpers)), lineage, background, turn)
         self._jobs.append(job)
         self._show_source(job)
         verdict = await self._admit(job)

@@ -10,11 +10,10 @@ from airflow_managed_agents.engine.inbox import Inbox
 from airflow_managed_agents.engine.outcome import Failed, Outcome, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.exceptions import AgentRejected
-from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay import rules
 from airflow_managed_agents.replay.conversations import Conversation
-from airflow_managed_agents.replay.holds import Group, Unmatched
+from airflow_managed_agents.replay.holds import Group, Unmatched, is_reworded
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Action
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
@@ -48,7 +47,9 @@ class Broker:
         #: The names of the calls that are under way.
         self.coming: set[str] = set()
         guarded = self._history.must_match(scope.name, scope.catalog.at_most_once)
-        self.unmatched = Unmatched(guarded.values(), scope.catalog.names)
+        self.unmatched = Unmatched(guarded.values(), {name: tool.agent for name, tool in scope.catalog.tools.items()})
+        #: The keys of the at-most-once calls that were given the answer to other arguments.
+        self.reworded: list[str] = []
         #: Once a conversation has to start over, nothing more is sent. Replay goes on, to find the others that must.
         self.restart: Restart | None = None
         #: A tool that has run in this pass, and that another pass might run again.
@@ -61,7 +62,7 @@ class Broker:
     def accept(self, calls: list[Call]) -> None:
         """Take all that the script asked for between two deliveries."""
         self._asked.update(call.identity for call in calls)
-        for group in [group for call in calls for group in self.unmatched.match(call.identity)]:
+        for group in [group for call in calls for group in self.unmatched.match(call.identity, call.arguments)]:
             for call in self.held.pop(group, ()):
                 self._reconsider(call)
         for call in consumed(calls):
@@ -189,15 +190,13 @@ class Broker:
                 call.expires_at = turns.expiry(conversation, tool.conversation_lifetime)
             call.remote = record.remote if record and action is Action.REATTACH else None
             call.earlier_outages = record.outages if record else 0
-            if record and not record.this_try and not record.finished:
-                self._inbox.left_over.add(call.name)
             self._move(call, State.QUEUED)
             self._dispatcher.submit(call)
 
     def _holding(self, call: Call) -> list[Group]:
         if not (call.at_most_once and self.unmatched):
             return []
-        return self.unmatched.holding(call.tool.name, masked(call.arguments), call.key)
+        return self.unmatched.holding(call.tool.name, call.arguments, call.key)
 
     def _start_over(self, conversation: Conversation, why: str) -> None:
         scope, tool, name = conversation
@@ -217,6 +216,8 @@ class Broker:
             event.seconds = ending.seconds
             event.input_tokens, event.output_tokens = ending.input_tokens, ending.output_tokens
             self._scope.budget.replayed(call, ending.input_tokens + ending.output_tokens)
+        if call.key and call.at_most_once and is_reworded(record, call.arguments):
+            self.reworded.append(call.key)
         self._bus.emit(event)
         self._resolve(call, State.REPLAYED, result, stored=not record.this_try)
 

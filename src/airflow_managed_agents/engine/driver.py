@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +18,7 @@ from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.replay.identity import Identities, digest, is_sleep
+from airflow_managed_agents.replay.identity import Identities, SleepId, digest, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
 from airflow_managed_agents.script.rewrite import rewrite
 from airflow_managed_agents.script.sandbox import Raised, RawCall, Sandbox, Step
@@ -127,9 +128,11 @@ class Driver:
         """Accept all of a step's calls or none, so that a wrong one costs nothing."""
         bound = [(raw.slot, raw.line, *self._bind(raw)) for raw in consumed(step.calls)]
         self._scope.budget.check(Counter(tool for _, _, tool, _ in bound))
+        calls = [self._new_call(*each) for each in consumed(bound)]
+        limited = [digest([call.name for call in calls])] if any(sleep.is_timeout for sleep in step.sleeps) else []
         for sleep in step.sleeps:
-            self._inbox.sleep(self._identities.sleep(sleep.seconds), sleep)
-        self._broker.accept([self._new_call(*each) for each in consumed(bound)])
+            self._inbox.sleep(self._name_sleep(sleep.seconds, limited if sleep.is_timeout else []), sleep)
+        self._broker.accept(calls)
 
     def _bind(self, raw: RawCall) -> tuple[Tool, CallArguments]:
         if error := explain.stray_coroutine(self._script, (raw.args, raw.kwargs), raw.line):
@@ -159,16 +162,20 @@ class Driver:
         self._bus.emit(ev.CallQueued(call=identity, number=number, tool=tool.name))
         return call
 
+    def _name_sleep(self, seconds: float, limited: Sequence[str] = ()) -> SleepId:
+        sleep = self._identities.sleep(seconds, limited)
+        return self._history.sleeps.in_edited_script(sleep) if self._history.edited(self._scope.name) else sleep
+
     async def _block(self, seconds: float) -> _Results | Outcome:
         """Wait out a ``time.sleep``, during which the script can be given nothing."""
-        if (name := self._identities.sleep(seconds)) not in self._history.slept:
+        if (sleep := self._name_sleep(seconds)).name not in self._history.sleeps.ended:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._inbox.left_of_sleep(name, seconds)):
+                async with asyncio.timeout(self._inbox.left_of_sleep(sleep, seconds)):
                     while not (self._broker.halted or self._broker.restart):
                         await self._inbox.wait()
             if ended := self._broker.halted or self._broker.restart:
                 return ended
-            self._bus.emit(ev.Slept(sleep=name))
+            self._bus.emit(ev.Slept(sleep=sleep.name, place=sleep.place))
         self._clock.wall += seconds
         return {}
 
@@ -189,6 +196,7 @@ class Driver:
                 deadlock = "RuntimeError: the script's tasks all wait for each other."
                 return broker.waiting() or Failed(self._script.error(deadlock, None))
             await inbox.wait()
+        self._identities.delivered(delivery.names)
         failures = [result for result in delivery.results.values() if isinstance(result, Exception)]
         if too_many := self._failures.add(sum(not is_sleep(name) for name in delivery.names), failures):
             return self._too_many(too_many)
@@ -206,8 +214,10 @@ class Driver:
         warnings = await explain.crashed_tasks(self._script, self._sandbox)
         if left := self._inbox.unanswered_calls:
             warnings += [f"The script ended without waiting for {counted(left, 'call')}, which may not have been sent."]
-        if unmatched := len(self._broker.unmatched):
+        if unmatched := self._broker.unmatched.unasked:
             warnings += [f"The script no longer makes {counted(unmatched, 'recorded at-most-once call')}."]
+        if self._broker.reworded:
+            warnings += [explain.reworded(self._broker.reworded)]
         for warning in warnings:
             self._bus.tell(warning, warning=True)
         return Done(result)

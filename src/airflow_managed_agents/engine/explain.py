@@ -1,7 +1,7 @@
 """The errors that end a script, in words that say what happened, where, and what to do."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from airflow_managed_agents.engine.bus import Bus
@@ -83,6 +83,13 @@ async def crashed_tasks(script: Script, sandbox: Sandbox) -> list[str]:
     ]
 
 
+def reworded(keys: Sequence[str]) -> str:
+    return (
+        f"The answer to other arguments was given to {counted(len(keys), 'at-most-once call')} with a known key, such "
+        f"as {one_line(masked(keys[0]))!r}, and nothing was sent. If that is another action, it needs another key."
+    )
+
+
 def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
     """What a script that did not finish ends its try with. Nothing outranks an unknown outcome."""
     failure = outcome.error if isinstance(outcome, Failed) else None
@@ -140,14 +147,25 @@ def _diverged(held: Call, unmatched: Sequence[CallRecord], bus: Bus) -> ReplayEr
         "earlier try sent. It may be the same action in other words, so it is not sent.",
         f"  Now:    {held.tool.name}{_keyed(held.key)} {_shown(masked(held.arguments))}",
     ]
-    for record in unmatched[:_MOST_CALLS]:
-        parts.append(f"  Before: {record.start.tool}{_keyed(record.start.key)} {_shown(record.start.arguments)}")
-        release = bus.command("settle", f"--call={record.start.call}", "--release")
-        parts.append(f"    If this is another action: {release}")
-    if len(unmatched) > _MOST_CALLS:
-        parts.append(f"For the others, see: {bus.command('show')}")
-    parts.append("Otherwise undo the change to the script, its inputs or the agent. Then clear the task.")
-    return ReplayError("\n".join(parts))
+    advice = "Otherwise undo the change to the script, its inputs or the agent. Then clear the task."
+    return ReplayError("\n".join([*parts, *_to_release(unmatched, "If this is another action", bus), advice]))
+
+
+def forgotten(script: str, records: Sequence[CallRecord], bus: Bus) -> ReplayError:
+    cause = (
+        f"The model's {script} no longer gets as far as {counted(len(records), 'at-most-once call')} that it sent in "
+        "an earlier try. The model would go on without knowing of that, and might repeat it."
+    )
+    advice = "Otherwise undo the change to the tools. Then clear the task."
+    return ReplayError("\n".join([cause, *_to_release(records, "If it may be done again", bus), advice]))
+
+
+def _to_release(records: Sequence[CallRecord], condition: str, bus: Bus) -> Iterator[str]:
+    for start in (record.start for record in records[:_MOST_CALLS]):
+        yield f"  Before: {start.tool}{_keyed(start.key)} {_shown(start.arguments)}"
+        yield f"    {condition}: {bus.command('settle', f'--call={start.call}', '--release')}"
+    if len(records) > _MOST_CALLS:
+        yield f"For the others, see: {bus.command('show')}"
 
 
 def _keyed(key: str | None) -> str:

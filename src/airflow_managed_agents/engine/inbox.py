@@ -7,12 +7,9 @@ from typing import Any, NamedTuple
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.clock import ScriptClock
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.replay.identity import is_sleep
+from airflow_managed_agents.replay.identity import SleepId, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
 from airflow_managed_agents.script.sandbox import Moment, Sleep
-
-# A shorter sleep is not worth an event, and a retry sleeps all of it.
-_LONG_SLEEP = 1.0
 
 
 class Delivery(NamedTuple):
@@ -28,6 +25,7 @@ class Inbox:
 
     def __init__(self, order: DeliveryOrder, bus: Bus, clock: ScriptClock) -> None:
         self._order, self._bus, self._clock = order, bus, clock
+        self._sleeps = bus.history.sleeps
         self.deliveries = 0
         #: Where in the sandbox each result goes, for all that the script still waits for.
         self._slots: dict[str, int] = {}
@@ -37,20 +35,24 @@ class Inbox:
         #: When each undelivered sleep ends by the script's clock, and the timers of those that are still running.
         self._due: dict[str, Moment] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        #: The calls that an earlier try left unfinished, while they are under way again.
-        self.left_over: set[str] = set()
+        #: The work that the last try left unfinished: the calls and sleeps that follow no sleep that it began.
+        self._left_over: set[str] = set()
+        self._follows_left_over = bool(self._sleeps.deadlines)
+        self._any_was_sent = False
         #: The sleeps that an earlier try began, once they are past their deadline.
-        self._overdue: list[str] = []
+        self._overdue: list[SleepId] = []
         self._time_stands_still = False
         self._changed = asyncio.Event()
 
     def expect(self, name: str, slot: int) -> None:
         self._slots[name] = slot
+        if self._follows_left_over:
+            self._left_over.add(name)
 
     def put(self, name: str, result: Any, *, stored: bool) -> None:
         self._results[name] = result
-        self.left_over.discard(name)
         if not stored:
+            self._any_was_sent = True
             self._unstored.add(name)
         self._order.offer(name)
         self.wake()
@@ -64,6 +66,8 @@ class Inbox:
             return None
         self._clock.advance(self._bus.now(), chosen[1], [self._due.pop(name) for name in names if name in self._due])
         self.deliveries += 1
+        self._follows_left_over = not self._left_over.isdisjoint(names)
+        self._left_over.difference_update(names)
         if unstored := not self._unstored.isdisjoint(names):
             self._unstored.clear()  # The write that this delivery waits for stores every other result too.
         return Delivery(names, {self._slots.pop(name): self._results.pop(name) for name in names}, unstored)
@@ -84,25 +88,27 @@ class Inbox:
     def sleeping(self) -> bool:
         return bool(self._timers)
 
-    def sleep(self, name: str, sleep: Sleep) -> None:
-        self.expect(name, sleep.slot)
+    def sleep(self, which: SleepId, sleep: Sleep) -> None:
+        self.expect(name := which.name, sleep.slot)
         self._due[name] = self._clock.after(sleep.seconds)
-        if name in self._bus.history.slept:
+        if name in self._sleeps.ended:
             self.put(name, None, stored=True)
         elif not self._time_stands_still:
+            if sleep.is_timeout or name in self._sleeps.deadlines or not self._any_was_sent:
+                self._left_over.discard(name)
             later = asyncio.get_running_loop().call_later
-            left = sleep.seconds if sleep.is_timeout else self.left_of_sleep(name, sleep.seconds)
+            left = sleep.seconds if sleep.is_timeout else self.left_of_sleep(which, sleep.seconds)
             if left < sleep.seconds:
-                self._timers[name] = later(left, self._reach_deadline, name, sleep.seconds - left)
+                self._timers[name] = later(left, self._reach_deadline, which, sleep.seconds - left)
             else:
-                self._timers[name] = later(left, self._end_sleep, name)
+                self._timers[name] = later(left, self._end_sleep, which)
 
-    def left_of_sleep(self, name: str, seconds: float) -> float:
-        """Begin a sleep, or go on with it, and return the seconds until its first deadline."""
-        if (until := self._bus.history.deadlines.get(name)) is not None:
+    def left_of_sleep(self, which: SleepId, seconds: float) -> float:
+        """Begin a sleep, or go on with it, and return the seconds until its first deadline. A short one has none."""
+        if (until := self._sleeps.deadlines.get(which.name)) is not None:
             return min(max(until - self._bus.now(), 0.0), seconds)
-        if seconds >= _LONG_SLEEP:
-            self._bus.emit(ev.SleepBegan(sleep=name, until=self._bus.now() + seconds))
+        if which.place:
+            self._bus.emit(ev.SleepBegan(sleep=which.name, until=self._bus.now() + seconds, place=which.place))
         return seconds
 
     def drop_sleeps_except(self, pending: Callable[[], Collection[int]]) -> None:
@@ -111,6 +117,7 @@ class Inbox:
         for name in [name for name in self._due if self._slots[name] not in slots]:
             del self._due[name], self._slots[name]
             self._results.pop(name, None)
+            self._left_over.discard(name)
             if timer := self._timers.pop(name, None):
                 timer.cancel()
 
@@ -122,23 +129,24 @@ class Inbox:
         self._timers.clear()
         self.wake()
 
-    def _reach_deadline(self, name: str, rest: float) -> None:
+    def _reach_deadline(self, which: SleepId, rest: float) -> None:
         # A script may race a call against a sleep. If the time between tries could win that race, it would hide the
-        # outage that ended the last one. So the sleep waits for the calls left over, at most for its whole length.
-        self._timers[name] = asyncio.get_running_loop().call_later(rest, self._end_sleep, name)
-        self._overdue.append(name)
+        # outage that ended the last one. So the sleep waits for the work left over, at most for its whole length.
+        self._timers[which.name] = asyncio.get_running_loop().call_later(rest, self._end_sleep, which)
+        self._overdue.append(which)
         self.wake()
 
     def _choose(self, coming: Collection[str]) -> tuple[list[str], ev.Delivered | None] | None:
-        if (chosen := self._order.take(coming)) or not self._overdue or self.left_over:
+        if (chosen := self._order.take(coming)) or not self._overdue or self._left_over:
             return chosen
         overdue, self._overdue = self._overdue, []
-        for name in filter(self._timers.__contains__, overdue):
-            self._end_sleep(name)
+        for which in overdue:
+            if which.name in self._timers:
+                self._end_sleep(which)
         return self._order.take(coming)
 
-    def _end_sleep(self, name: str) -> None:
-        self._timers.pop(name).cancel()
-        self._bus.emit(ev.Slept(sleep=name))
+    def _end_sleep(self, which: SleepId) -> None:
+        self._timers.pop(which.name).cancel()
+        self._bus.emit(ev.Slept(sleep=which.name, place=which.place))
         # No write is waited for: any later write holds this event too, and a lost sleep costs only time.
-        self.put(name, None, stored=True)
+        self.put(which.name, None, stored=True)

@@ -12,7 +12,7 @@ from airflow_managed_agents.engine.pacing import Pace
 from airflow_managed_agents.exceptions import JournalUnavailable, Reached, RunLost, TerminalAgentError, with_reason
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.replay.identity import call_id
+from airflow_managed_agents.replay.identity import call_id, digest
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
@@ -180,6 +180,7 @@ def _left(call: Call) -> bool:
 
 
 def _start_of(call: Call, now: float) -> ev.CallStarted:
+    arguments = masked(call.arguments)
     return ev.CallStarted(
         at=now,
         call=call.identity,
@@ -187,7 +188,8 @@ def _start_of(call: Call, now: float) -> ev.CallStarted:
         tool=call.tool.name,
         scope=call.scope,
         line=call.line,
-        arguments=masked(call.arguments),
+        arguments=arguments,
+        sent=digest(call.arguments) if call.at_most_once and arguments is not call.arguments else None,
         key=call.key and masked(call.key),
         conversation=call.conversation,
         parent=call.parent,

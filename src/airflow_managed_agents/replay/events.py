@@ -97,6 +97,8 @@ class CallStarted(CallEvent):
     scope: str = ""
     line: int | None = None
     arguments: dict[str, Any] | None = None
+    #: For an at-most-once call whose ``arguments`` were masked: the digest of those that were sent.
+    sent: str | None = None
     key: str | None = None
     conversation: str | None = None
     #: The turn before this one in its conversation.
@@ -238,12 +240,15 @@ class SleepBegan(Event):
     kind = "sleep_began"
     sleep: str
     until: float
+    #: What it follows in the script, by which it is known after an edit.
+    place: str | None = None
 
 
 @_event
 class Slept(Event):
     kind = "slept"
     sleep: str
+    place: str | None = None
 
 
 @_event

@@ -10,6 +10,7 @@ from airflow_managed_agents.replay.identity import keyed_identity
 from airflow_managed_agents.replay.order import RecordedOrder
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.renames import Renames
+from airflow_managed_agents.replay.sleeps import Sleeps
 
 
 class History:
@@ -31,9 +32,7 @@ class History:
         self.records: dict[str, CallRecord] = {}
         self.conversations = Conversations(self.records)
         self.renames = Renames()
-        self.slept: set[str] = set()
-        #: When each long sleep that has begun is to end.
-        self.deadlines: dict[str, float] = {}
+        self.sleeps = Sleeps()
         self.remembered: dict[str, Any] = {}
         #: By scope: the calls at which its latest pass was held, and the recorded ones that held them.
         self.held: dict[str, list[ev.CallHeld]] = {}
@@ -62,11 +61,8 @@ class History:
                 self.records[event.call].settle(event)
             case ev.Unmasked() if event.call in self.records:
                 self.records[event.call].unmask(event.answer)
-            case ev.SleepBegan():
-                self.deadlines[event.sleep] = event.until
-            case ev.Slept():
-                self.slept.add(event.sleep)
-                self.deadlines.pop(event.sleep, None)
+            case ev.SleepBegan() | ev.Slept():
+                self.sleeps.apply(event)
             case ev.Remembered():
                 self.remembered[event.name] = event.value
             case ev.ConversationRestarted():
@@ -111,6 +107,8 @@ class History:
         if event.conversation is not None and not event.reattached:
             self.conversations.add((event.scope, event.tool, event.conversation), event.call, event.parent)
         record = self.records[event.call] = CallRecord(event, sent_at=event.at)
+        if self.last_try and (info := self.last_try.tools.get(event.tool)):
+            record.agent = info["agent"]
         if before:
             record.outages = before.outages
             if event.reattached:
@@ -148,6 +146,10 @@ class History:
 
     def order(self, scope: str) -> list[ev.Delivered]:
         return self._orders[scope].to_repeat
+
+    def edited(self, scope: str) -> bool:
+        """Whether the script, its inputs or its agents are other than when it first ran."""
+        return self._orders[scope].edited
 
     @property
     def holds_at_most_once(self) -> bool:

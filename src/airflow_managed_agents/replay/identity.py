@@ -2,13 +2,22 @@
 
 import hashlib
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+#: In seconds. A shorter sleep is not worth a deadline or a place.
+_LONG_SLEEP = 1.0
 
 
 def digest(*content: Any) -> str:
     return hashlib.blake2b(_canonical(content).encode(), digest_size=12).hexdigest()
+
+
+class SleepId(NamedTuple):
+    name: str
+    #: For a long sleep: which one of its length it is since the last call's result.
+    place: str | None
 
 
 class Identities:
@@ -18,6 +27,7 @@ class Identities:
         self._scope = scope
         self._counts: dict[str, int] = {}
         self._last_turns: dict[tuple[str, str], str] = {}
+        self._last_result = ""
 
     def call(self, tool: str, agent: str, arguments: Any, conversation: str | None) -> tuple[str, str | None]:
         """Return the call's identity, and that of the turn before it."""
@@ -32,8 +42,13 @@ class Identities:
         identity = keyed_identity(tool, key)
         return self._next(identity.removesuffix(".0")), identity
 
-    def sleep(self, seconds: float) -> str:
-        return self._next(f"sleep-{self._scope}-{seconds!r}")
+    def delivered(self, names: list[str]) -> None:
+        self._last_result = next((name for name in names if not is_sleep(name)), self._last_result)
+
+    def sleep(self, seconds: float, limited: Sequence[str] = ()) -> SleepId:
+        """:param limited: For a timeout, what stands for the calls that were asked for with it."""
+        place = self._next(digest(self._scope, self._last_result, seconds, limited)) if seconds >= _LONG_SLEEP else None
+        return SleepId(self._next(f"sleep-{self._scope}-{seconds!r}"), place)
 
     def _next(self, content: str) -> str:
         # Most calls occur once. Counting under the first occurrence's name lets them share that one string.

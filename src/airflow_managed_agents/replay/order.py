@@ -16,6 +16,7 @@ class RecordedOrder:
     given: list[ev.Delivered] = field(default_factory=list)
     #: How many of ``given`` the script had seen when it last asked for an at-most-once call.
     pinned: int = 0
+    _first_edition: str | None = None
     _edition: str | None = None
     _earlier_editions: dict[str, list[ev.Delivered]] = field(default_factory=dict)
 
@@ -32,7 +33,11 @@ class RecordedOrder:
         if self._edition is not None and self._edition != edition:
             self._earlier_editions[self._edition] = self.to_repeat
             self.to_repeat = _followed_by(self._earlier_editions.pop(edition, []), self.to_repeat)
-        self._edition = edition
+        self._first_edition, self._edition = self._first_edition or edition, edition
+
+    @property
+    def edited(self) -> bool:
+        return self._edition != self._first_edition
 
 
 def _followed_by(order: list[ev.Delivered], other: list[ev.Delivered]) -> list[ev.Delivered]:

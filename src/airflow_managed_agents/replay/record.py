@@ -13,6 +13,8 @@ class CallRecord:
     start: ev.CallStarted
     ending: ev.CallAnswered | ev.CallFailed | None = None
     remote: ev.RemoteRunStarted | None = None
+    #: The agent that its tool then had.
+    agent: str | None = None
     #: When the request left, which re-attaching does not change.
     sent_at: float = 0.0
     #: How often it met an outage.

@@ -134,14 +134,17 @@ def _retry(tries: TaskTries | _WorkflowTries, store: MemoryStore, unbroken: Hist
     unmarked = [start for start in starts if start.why == "not replayable"]
     for start in unmarked:
         yield f"{start.tool} is paid again for calls that had finished. {_MARK}", f"{crash}: {_shown(start)}"
-    if unmarked or started_over:  # Fresh answers explain any prompt that changed.
-        return
     used = {event.call for event in events if isinstance(event, ev.CallReplayed)}
     wasted = [r.start for call, r in before.records.items() if call not in used and _is_answered(r)]
     for start in starts:
-        if old := next((old for old in wasted if (old.tool, old.line) == (start.tool, start.line)), None):
+        if (old := next((old for old in wasted if (old.tool, old.line) == (start.tool, start.line)), None)) is None:
+            continue
+        example = f"{crash}: {_shown(old)} became {_shown(start)}"
+        if start.at_most_once:
+            yield f"{start.tool} acts twice, because its key changes. Make the key of inputs that never do.", example
+        elif not (unmarked or started_over):  # Fresh answers explain any prompt that changed.
             problem = f"{start.tool} is paid again, because its prompt changes. {_STEADY}, or give the call a key=."
-            yield problem, f"{crash}: {_shown(old)} became {_shown(start)}"
+            yield problem, example
 
 
 def _settle(store: MemoryStore, unbroken: History) -> None:
