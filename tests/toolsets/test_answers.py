@@ -5,7 +5,7 @@ import json
 import math
 import uuid
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
@@ -44,6 +44,11 @@ class Aliased(BaseModel):
 
 class Renamed(BaseModel):
     flags: list[str] = Field([], validation_alias=AliasChoices("flags", "labels"))
+
+
+class Node(BaseModel):
+    name: str
+    children: list["Node"] = []
 
 
 class Checked(BaseModel):
@@ -130,6 +135,23 @@ WRAPPED_GOOD = [
     f'Here: {{"result": {GOOD}}}',
     f'{{"properties": {GOOD}}}',
     '{"risky": true, "risky": true, "why": "late"}',
+    f"<thinking_process>{DRAFT}</thinking_process>{GOOD}",
+    f"<|begin_of_thought|>{DRAFT}<|end_of_thought|>{GOOD}",
+    f"<|START_THINKING|>{DRAFT}<|END_THINKING|>{GOOD}",
+    f"<analysis>It is <b>late</b>.</analysis>\n<verdict>{GOOD}</verdict>",
+    f"<pre><code>{GOOD}</code></pre>",
+    f"<assessment>\n{fenced(GOOD)}\n</assessment>",
+    f'Result for "C-17": {GOOD}',
+    f"Here's the verdict for claim 'C-17':\n{GOOD}",
+    "> " + fenced(json.dumps(VALUE, indent=1)).replace("\n", "\n> "),
+    fenced(f"// The verdict\n{GOOD}", "javascript"),
+    f'He is [5, 6" tall]\n{fenced(GOOD)}',
+    f"Much is odd, for example the date.\n{fenced(GOOD)}",
+    f"- Much is odd, for example the date\n\n{fenced(GOOD)}",
+    f"In the format of your example, I would say:\n{fenced(GOOD)}",
+    f"The verdict for example.com: {GOOD}",
+    f"I could not check the date.\n{fenced(GOOD)}\nIt should be reviewed.",
+    f"{GOOD}\nWait, let me check. Yes:\n{GOOD}",
 ]
 READ = [
     *((Verdict, answer, VALUE) for answer in WRAPPED_GOOD),
@@ -156,6 +178,16 @@ READ = [
     (list[int], f"{fenced('[4]')}\nIt is late. [1][2] [3, p. 4]\n- [ ] Check\n[1] Handbook\nSource: [1]", [4]),
     (list[int], "[4]" + TABLE + SOURCES, [4]),
     (list[int], "The result is [].", []),
+    (list[int], "The answer is [7]", [7]),
+    (list[int], "Ids: [4, 5] [1]\n\nAsk if you need more.", [4, 5]),
+    (list[int], "[4, 5]\n\nReferences:\n[1]\n[2]", [4, 5]),
+    (list[int], "[4, 5]\n\nSources: [1, 2]", [4, 5]),
+    (list[Verdict], "I checked all sources:\n[]", []),
+    *((int, answer, 42) for answer in ("42.", "The answer is 42!", "The answer is **42.**", "The answer is 42. [1]")),
+    *((int, answer, 42) for answer in ("So the answer is 42.", "I counted. My final answer: 42", "42.0")),
+    (float, "1.000", 1.0),
+    (YES_NO, "yes.", "yes"),
+    (YES_NO, "I checked.\n<answer>\nyes\n</answer>", "yes"),
     (list[str], 'I read row["id"].\n["a"]', ["a"]),
     (dict[str, Any], '{"result": {"a": 1}}', {"result": {"a": 1}}),
     (dict[str, Any], f'{schema_of(dict[str, Any])}\n{{"a": 1}}', {"a": 1}),
@@ -248,6 +280,61 @@ REJECTED = [
     (YES_NO, "yes and no", "yes"),
     (Annotated[str, Field(min_length=5)], fenced('"ab"'), "5"),
     (str, "<think>It is", ONLY_REASONING),
+    *(
+        (Verdict, answer, UNSURE)
+        for answer in (
+            f"<reflection>{DRAFT}</reflection>More data is needed.",
+            f"<analysis>\n{fenced(DRAFT)}\n</analysis>More data is needed.",
+            f"<plan>Start from {DRAFT} and",
+            f"<tool_call>{DRAFT}</tool_call>",
+            f"Let me check <think> it is {DRAFT} and so </think> More data is needed.",
+            f"It is {DRAFT} or not [/THINK] More data is needed.",
+            f"Thought: it is {DRAFT}, but I must check.\nAction: lookup",
+            f"For example, a valid answer is {DRAFT}.",
+            f"Example output: {DRAFT}",
+            f"Here is an example of the format:\n\n{fenced(DRAFT)}",
+            f"### Example\n{fenced(DRAFT)}",
+            f"An answer would look like this:\n{fenced(DRAFT)}",
+            f"Send the claim. Then I will answer like {DRAFT}.",
+            f"If it was on time:\n{DRAFT}",
+            f"Format: {DRAFT}\nI cannot access the claim.",
+            f"I'm unable to open it. You will get:\n{DRAFT}",
+            f"{DRAFT}\n\nActually, risky should be true.",
+            f"{fenced(DRAFT)}\nThis is only an example.",
+            f'"id": 7, "old": {DRAFT}',
+        )
+    ),
+    (Verdict, f"<|begin_of_thought|>{DRAFT}<|end_of_thought|>More data is needed.", NO_JSON),
+    (Verdict, f"{fenced(DRAFT)}\nThat was an example, and mine is {GOOD}", DIFFER),
+    (Node, 'name: root\nchildren:\n  - {"name": "a"}', UNSURE),
+    (Node, '{"name": "search", "arguments": {"q": "Bob"}}', "a tool call"),
+    (Review, '{"score": 200, "result": {"score": 2}}', "also inside"),
+    (Review, "I will call the tool with: {}", UNSURE),
+    (list[Verdict], "The query returned: []\nSo I tried again and found two.", UNSURE),
+    (list[int], "Ids: [1, 2], [3, 4]", DIFFER),
+    (list[int], "The list is [3, 1, 2], which sorted becomes [1, 2, 3].", DIFFER),
+    (list[int], "Sorting gives [10, 20]. The list was: [20, 10]", DIFFER),
+    (list[int], f"{fenced([1, 2])}\nI missed one, so use [1, 2, 3] instead.", DIFFER),
+    (list[int], f"{fenced([1, 2])}\nBoth are void, which leaves [] only.", DIFFER),
+    (list[int], "Given: [3, 1, 2]\nSorted: 1, 2, 3", UNSURE),
+    (list[int], "There are no ids.\n\n[1]", UNSURE),
+    (list[int], "Es gibt keine. Quellen: [1]", UNSURE),
+    (list[int], "According to the policy: [1] no ids apply.", UNSURE),
+    (list[str], "To do: [ ] call Bob, [ ] file the claim", NO_JSON),
+    (list[str], 'The tool failed.\nKeyError: ["claim_id"]', UNSURE),
+    (dict[str, Any], 'The API said: {"error": "forbidden"}. That is all I have.', UNSURE),
+    (int, "Previous result: 41", UNSURE),
+    (int, "No access. Example answer: 42", UNSURE),
+    (int, "Corrected answer: 41\nAnswer: 42", DIFFER),
+    (int, f"For example:\n{fenced(42)}", UNSURE),
+    (int, f"I ran it with limit\n{fenced(100, '')}\nand the total is 42.", UNSURE),
+    (int, "The answer is 1.000", "a thousand"),
+    (int, "true", "not a number"),
+    (int, "> 100", "integer"),
+    (int, "42...", "integer"),
+    (date, "0", "not a date"),
+    (datetime, "2026", "not a date"),
+    (YES_NO, "It is late, so no.\nLast year's result: yes", UNSURE),
 ]
 
 
@@ -289,6 +376,7 @@ def test_a_rejection_shows_no_half_of_a_secret(secret):
         (Verdict, '{"risky": "yes", "why": "late"}', VALUE),
         (Verdict, '{"risky": true, "why": "late", "note": 1, "note": NaN}', VALUE),
         (bool, "True", True),
+        (datetime, "1767225600", "2026-01-01T00:00:00Z"),
     ],
 )
 def test_the_type_reads_more_than_its_schema_lets_a_person_settle_with(output_type, answer, value):
@@ -321,7 +409,20 @@ def test_a_schema_that_cannot_be_applied_refuses_nothing(schema):
 # At this size quadratic time would run into the suite's timeout.
 @pytest.mark.parametrize(
     "unit",
-    [*'{["`~<\n\\', '{"a":', "[a", "[1] ", "{]", '{"a"} ', "<think>", ". <think>", "</think>", "```a\n", "result: "],
+    [
+        *("<a>", '<a>{"b": 1}</a>', '{"b": 1} Wait, ', "> ```\n", "```a\n#\n[1]", ". *"),
+        *'{["`~<\n\\',
+        '{"a":',
+        "[a",
+        "[1] ",
+        "{]",
+        '{"a"} ',
+        "<think>",
+        ". <think>",
+        "</think>",
+        "```a\n",
+        "result: ",
+    ],
 )
 def test_a_hostile_answer_is_rejected(unit):
     with pytest.raises(AgentRejected):

@@ -19,8 +19,7 @@ class Ambiguous(Misfit):
 class Place(IntEnum):
     """Where a candidate stands, from the weakest sign that it is the answer to the surest."""
 
-    DOUBTFUL = auto()  #: It may be a draft or a correction. It is never the answer, but can contradict one.
-    ASIDE = auto()  #: The same, except that it cannot contradict a block. An example is one.
+    ASIDE = auto()  #: It is never the answer, but can contradict one that is not a block. An example is one.
     INLINE = auto()  #: It is in the middle of a sentence.
     STATED = auto()  #: It starts a line or a sentence, or follows a colon or "is".
     BLOCK = auto()  #: It is the whole answer, its first paragraph, or all that is in a JSON fence.
@@ -33,6 +32,7 @@ class Candidate:
     data: Any = None
     fault: str = ""  #: Why ``text`` is not JSON.
     repeated: frozenset[str] = frozenset()  #: The keys that one object gives twice, with values that differ.
+    doubt: str = ""  #: Why it cannot be the answer, wherever it stands. It can still contradict one.
     cut_off: bool = False
     sketch: bool = False  #: It only shows a format, as ``{"risky": <bool>}`` does.
     worded: bool = False  #: It is a word or a number that was taken from prose.

@@ -10,6 +10,9 @@ from airflow_managed_agents.toolsets._answers.finding import after_reasoning, fi
 from airflow_managed_agents.toolsets._answers.shape import Shape
 from airflow_managed_agents.toolsets._answers.words import all_words
 
+_UNSURE = "a value in the answer fits output_type, but may be a draft or an example"
+_OPENS_STRING = re.compile(r'''[{\[,:]\s*+"''')
+
 
 class Reading:
     """Reads one answer. ``fit`` returns what the type makes of a candidate, or raises ``Misfit``."""
@@ -28,7 +31,7 @@ class Reading:
             return self._choose([whole])
         text = after_reasoning(text)
         free_text = self._shape.free_text
-        found = [candidate for candidate in find(text) if not (free_text and candidate.worded)]
+        found = [candidate for candidate in find(text, self._shape) if not (free_text and candidate.worded)]
         if any(candidate.place is Place.BLOCK for candidate in found):
             return self._choose(found)
         words = all_words(text, free_text=free_text)
@@ -40,10 +43,11 @@ class Reading:
     def _choose(self, found: list[Candidate]) -> Any:
         # Named fields show that a value in mid-sentence is the answer. Without them it may be a quoted error.
         least = Place.INLINE if self._shape.fields else Place.STATED
-        winners = [(c.place is Place.BLOCK, i) for i, c in enumerate(found) if c.place >= least and self._fits(c)]
+        fitting = ((i, c) for i, c in enumerate(found) if c.place >= least and self._fits(c))
+        winners = [(not c.doubt, c.place is Place.BLOCK, i) for i, c in fitting]
         if not winners:
             raise self._why_none(found)
-        is_block, position = max(winners)
+        _, is_block, position = max(winners)
         winner, value = found[position], self._outcome(found[position])
         for index, rival in enumerate(found):
             if rival.place is Place.ASIDE and is_block:
@@ -54,11 +58,14 @@ class Reading:
             # A default such as a new id differs between two readings of the same data.
             elif outcome is not value and not same(outcome, value) and not same(rival.data, winner.data):
                 raise Misfit("the answer holds several JSON values that differ")
+        if winner.doubt:
+            raise Misfit(f"{_UNSURE}: {winner.doubt}. Give it alone")
         return value
 
     def _contradicts(self, rival: Candidate, winner: Candidate, *, later: bool) -> bool:
         """Whether a value that cannot be read may be the real answer, so that the one that fits is only a draft."""
-        if rival.cut_off and not later and re.sub(r"\\.", "", rival.text).count('"') % 2:
+        has_string = rival.cut_off and _OPENS_STRING.search(rival.text)
+        if has_string and not later and re.sub(r"\\.", "", rival.text).count('"') % 2:
             return True  # It ends within a string, so the winner may be a part of that string.
         if not self._shape.is_attempt(rival):
             return False
@@ -72,7 +79,9 @@ class Reading:
         """The cause is that of the candidate that came nearest to being the answer."""
         shape = self._shape
         if any(map(self._fits, found)):
-            return Misfit("a value in the answer fits output_type, but may be a draft or an example. Give it alone")
+            return Misfit(f"{_UNSURE}. Give it alone")
+        if ambiguous := next((x for x in map(self._outcome, found) if isinstance(x, Ambiguous)), None):
+            return ambiguous
         values = [c for c in found if not c.worded and (c.place is Place.BLOCK or c.text[0] in shape.brackets + "{")]
         values = values or [c for c in found if c.cut_off]
         if not values and not shape.scalars:
@@ -93,6 +102,8 @@ class Reading:
             return Misfit(f"the answer is not valid JSON: {candidate.fault}")
         if self._shape.is_echo(candidate.data):
             return Misfit("the answer repeats the JSON schema, in place of a value that fits it")
+        if mistaken := self._shape.mistaken(candidate):
+            return mistaken
         try:
             plain = self._fit(candidate)
         except Misfit as cause:

@@ -1,5 +1,5 @@
 """
-Finds the candidates in an answer that is more than JSON, and says where each one stands. It knows no type.
+Finds the candidates in an answer that is more than JSON, and says where each one stands.
 
 - What is inside a value is data, be it a tag, a fence or another value, and also if the outer value is broken.
 - The scan only moves forward, and the parser is handed slices. Its errors count lines from the start of what it was
@@ -9,15 +9,21 @@ Finds the candidates in an answer that is more than JSON, and says where each on
 import re
 from dataclasses import replace
 
+from airflow_managed_agents.toolsets._answers import cues
 from airflow_managed_agents.toolsets._answers.candidate import Candidate, Misfit, Place, parse
-from airflow_managed_agents.toolsets._answers.words import CITATION, CORRECTS, NEAR, NUMBER, scalar, scalars_in
+from airflow_managed_agents.toolsets._answers.placing import STARTS_LINE, placed
+from airflow_managed_agents.toolsets._answers.shape import Shape
+from airflow_managed_agents.toolsets._answers.words import NEAR, NUMBER, scalar, scalars_in
 
 #: Values, fences and tags in one answer. Each costs microseconds, and 32 MB can hold ten million.
 _MAX_PIECES = 100_000
 
-_THINK = r"(?:[a-z]{1,20}:)?(?:think|thinking|thoughts?|reasoning|scratchpad)"
-_OPENING = rf"<(?i:{_THINK})(?:\s[^<>\n]{{0,200}})?(?<!/)>|\[THINK\]|◁think▷|<\|channel\|>analysis"
-_CLOSING = rf"</(?i:{_THINK})\s?>|\[/THINK\]|◁/think▷|<\|channel\|>final"
+_THINK = r"(?:[a-z]{1,20}:)?(?:think|thinking|thoughts?|reasoning|scratchpad)(?:[_-]process)?"
+_OPENING = (
+    rf"<(?i:{_THINK})(?:\s[^<>\n]{{0,200}})?(?<!/)>|\[THINK\]|◁think▷|<\|channel\|>analysis"
+    rf"|<\|(?i:(?:begin_of|start)_{_THINK})\|>"
+)
+_CLOSING = rf"</(?i:{_THINK})\s?>|\[/THINK\]|◁/think▷|<\|channel\|>final|<\|(?i:end_(?:of_)?{_THINK})\|>"
 _OPENS, _CLOSES, _MORE = re.compile(rf"\s*+({_OPENING})"), re.compile(_CLOSING), re.compile(r"\S")
 #: A bracket that begins JSON, however badly. Prose has others, as in "[see below]", "{name}" and "[0, 1)".
 _BRACKET = (
@@ -41,19 +47,18 @@ _IN_VALUE = re.compile(
 _HEADING = re.compile(r"[ \t]*+(?P<label>[\w+#.-]*+)(?P<title>[^\n`{\[]{0,200}+)\n\s*+|[ \t]*+(?i:json)?+\s*+")
 _ONE_LINE = re.compile(r'("(?:[^"\\\n]++|\\.)*+"|[^\n`~{\[]++)\s*+(?:```|~~~)')
 _NOT_CODE = re.compile(r"|json\w?|te?xt|plaintext|markdown|md|output")
-
-_FOOTNOTE = re.compile(r'\[\[?\d{1,3}(?:[,;] ?(?:\d{1,3}|[a-z][^\[\]"\n]{0,30})){0,20}\]\]?|\[\s*\]|\{\s*\}')
-_STARTS_LINE = re.compile(r"(?:\A|\n|<[\w|]+>)[ \t*`>]*\Z")
-_ENDS_LINE = re.compile(rf"(?:[ \t\r*`.]|{CITATION}|</\w+>)*+(?:\n|\Z)")
-_INTRODUCES = re.compile(r"(?:[:\uff1a]|\b(?:is|are|should be))[ \t*`]*\Z")
-_NAMES_SOURCES = re.compile(r"\b(?:sources?|references?|refs?|citations?|footnotes?|see)\b[\w ]{0,12}[\s:*]*\Z", re.I)
-_NAMES_EXAMPLE = re.compile(r"\b(?:example(?: was| is)?|for instance|such as|e\.g\.)[\s,:*`]*\Z", re.I)
-_MORE_JSON = re.compile(r"""\s*+(?:,\s*+)?[\]}]|\s*+,\s*+["'][^\n"']*+["']\s*+:""")
+_COMMENTS = re.compile(r"(?:(?:#|//)[^\n]*+\n\s*+)*+")
+_QUOTED_FENCE = re.compile(r"^> ?(?:```|~~~)[^\n]*+(?:\n>[^\n]*+)++", re.M)
+_TAG = re.compile(r"<(?P<closes>/)?(?!(?:pre|code)\b)(?P<name>[A-Za-z][\w:-]{0,40}+)(?: [^<>\n]{0,200}+)?>")
+_WORDS = re.compile(r"\s*+\w")
+_IN_TAG, _SHOWN = "it is within a tag that may hold reasoning", "it is introduced as an example"
 
 
-def find(text: str) -> list[Candidate]:
+def find(text: str, shape: Shape) -> list[Candidate]:
     """Return the objects, lists and fenced values in the answer's order, and then the scalars in its prose."""
-    return _Scan(text).run()
+    if not shape.free_text:
+        text = _QUOTED_FENCE.sub(lambda quote: re.sub(r"(?m)^> ?", "", quote[0]), text)
+    return _Scan(text, shape).run()
 
 
 def after_reasoning(text: str) -> str:
@@ -74,13 +79,17 @@ def _end_of_reasoning(text: str, opening: str, start: int) -> int:
 class _Scan:
     """One pass over an answer. Each method that handles a piece returns the position to go on from."""
 
-    def __init__(self, text: str) -> None:
-        self._text = text
+    def __init__(self, text: str, shape: Shape) -> None:
+        self._text, self._shape = text, shape
         self._found: list[Candidate] = []
+        # The positions in ``_found`` that are not doubted yet, so that each is visited once. Blocks come second.
+        self._trusted: tuple[list[int], list[int]] = ([], [])
+        self._tags: dict[str, int] = {}  # The open tags, and how much was found before each.
         self._prose: list[str] = []
         self._start = 0  # Where the last reasoning ended. What is before it says nothing about a value after it.
         self._unclosed = False  # Reasoning has begun and never ends.
         self._fence, self._label, self._body = "", "", -1  # The open fence's marks, its label and its content's start.
+        self._shown = False  # The open fence is introduced as an example.
 
     def run(self) -> list[Candidate]:
         handlers = {"opening": self._tag, "closing": self._tag, "fence": self._marks, "value": self._value}
@@ -89,17 +98,45 @@ class _Scan:
             piece = _PIECE.search(self._text, position)
             self._say(self._text[position : piece.start() if piece else None])
             if piece is None:
-                return [*self._found, *scalars_in("".join(self._prose))]
+                return self._finish("".join(self._prose))
             position = piece.end() if piece["appendix"] else handlers[str(piece.lastgroup)](piece)
         raise Misfit(f"the answer has more than {_MAX_PIECES:,} JSON values, fences and tags")
 
-    def _say(self, words: str) -> None:
-        if not self._unclosed and _NOT_CODE.fullmatch(self._label):
-            self._prose.append(words)
+    def _finish(self, prose: str) -> list[Candidate]:
+        if (first := _TAG.match(prose)) and first["name"] in self._tags:
+            self._doubt(_IN_TAG)
+        if cues.REFUSES.search(prose):
+            self._doubt("the answer also says what the agent cannot do")
+        return [*self._found, *scalars_in(prose)]
 
-    def _add(self, candidate: Candidate) -> None:
+    def _say(self, words: str) -> None:
+        if self._unclosed or not _NOT_CODE.fullmatch(self._label):
+            return
+        self._prose.append(words)
+        if cues.RETRACTS.search(words):
+            self._doubt("the words after it take it back", blocks=True)
+        for tag in _TAG.finditer(words):
+            if self._shape.is_wrapper(tag["name"]):
+                continue
+            if tag["closes"]:
+                goes_on = tag["name"] in self._tags and bool(_WORDS.match(words, tag.end()))
+                self._doubt(_IN_TAG, since=self._tags.pop(tag["name"], 0), blocks=goes_on)
+            else:
+                self._tags.setdefault(tag["name"], len(self._found))
+
+    def _doubt(self, why: str, *, since: int = 0, blocks: bool = False) -> None:
+        """Doubt values that were found before the words that give cause."""
+        for trusted in self._trusted[: 1 + blocks]:
+            while trusted and trusted[-1] >= since:
+                index = trusted.pop()
+                self._found[index] = replace(self._found[index], doubt=why)
+
+    def _add(self, candidate: Candidate, doubt: str) -> None:
         if not re.fullmatch(_THINK, self._label):
-            self._found.append(replace(candidate, place=Place.DOUBTFUL) if self._unclosed else candidate)
+            doubt = _IN_TAG if self._unclosed else _SHOWN if self._fence and self._shown else doubt
+            if not doubt:
+                self._trusted[candidate.place is Place.BLOCK].append(len(self._found))
+            self._found.append(replace(candidate, doubt=doubt))
             self._say("\n\ufffc\n")  # The words on its two sides must not read as one line.
 
     def _around(self, start: int, end: int) -> tuple[str, str]:
@@ -108,9 +145,12 @@ class _Scan:
     def _tag(self, tag: re.Match[str]) -> int:
         before, after = self._around(*tag.span())
         if re.search(r"""(?:\w |[`"'])\Z""", before) and re.match(r"""[ .,`"']""", after):
-            self._say(tag[0])  # A sentence speaks of the tag.
+            self._prose.append("" if self._unclosed else tag[0])  # A sentence may speak of the tag.
+            if tag["closing"]:
+                self._doubt(_IN_TAG)
         elif tag["closing"]:  # Some chat templates put the opening tag into the prompt.
             self._found, self._prose, self._start = [], [], tag.end()
+            self._trusted, self._tags = ([], []), {}
             self._unclosed, self._fence, self._label = False, "", ""
         elif not self._unclosed:
             if end := _end_of_reasoning(self._text, tag[0], tag.end()):
@@ -130,51 +170,46 @@ class _Scan:
             return marks.end()
         line = _ONE_LINE.match(self._text, heading.end())
         is_bare = heading["title"] is not None and not heading["title"].strip()
-        starts_line = heading["title"] is not None and _STARTS_LINE.search(self._around(*marks.span())[0])
+        before = self._around(*marks.span())[0]
+        starts_line = heading["title"] is not None and STARTS_LINE.search(before)
         if not (is_bare or starts_line or line or self._text.startswith(("{", "["), heading.end())):
             self._say(marks[0])  # A sentence speaks of fences.
             return marks.end()
         self._say("\n" if line else "\n\ufffc\n")
         self._fence, self._label, self._body = marks[0], label, heading.end()
+        self._shown = cues.is_hedged(before, block=True)
         if line:
             value = scalar(line[1].strip(), Place.BLOCK if is_bare and label in ("", "json") else Place.STATED)
             if _NOT_CODE.fullmatch(label) or not value.worded:
-                self._add(replace(value, worded=value.worded or value.place is not Place.BLOCK))
+                goes_on = self._around(*line.span())[1].lstrip("`~ \r\n")[:1].islower()
+                is_quote = goes_on and not label and not cues.INTRODUCES.search(before.rstrip())
+                value = replace(value, worded=value.worded or value.place is not Place.BLOCK)
+                self._add(value, "it is in the middle of a sentence" if is_quote else "")
         return line.end(1) if line else heading.end()
 
     def _value(self, bracket: re.Match[str]) -> int:
         start = bracket.start()
         end, cut_off = _extent(self._text, start)
         value = self._text[start:end]
-        if start != self._body and not _NOT_CODE.fullmatch(self._label):
+        before, after = self._around(start, end)
+        fills_fence = bool(self._fence) and self._fence[:3].startswith(after.lstrip()[:3])
+        is_body = start == self._body
+        is_near = fills_fence and start - self._body < NEAR
+        follows_comments = is_near and _COMMENTS.fullmatch(self._text, self._body, start)
+        if not (is_body or _NOT_CODE.fullmatch(self._label) or follows_comments):
             return end  # A literal in code is no answer.
-        if place := Place.STATED if cut_off else self._place(value, start, end):
-            self._add(parse(value.rstrip(), place, cut_off=cut_off))
+        where: tuple[Place, str] | None
+        if cut_off:
+            where = Place.STATED, ""
+        elif is_body and fills_fence:
+            where = Place.BLOCK if self._label in ("", "json") else Place.STATED, ""
+        else:
+            where = placed(value, before, after, self._shape, is_first=not self._found)
+        if where:
+            self._add(parse(value.rstrip(), where[0], cut_off=cut_off), where[1])
         else:
             self._say(value)
         return end
-
-    def _place(self, value: str, start: int, end: int) -> Place | None:
-        """Say where a value stands, or ``None`` if its brackets are only punctuation."""
-        before, after = self._around(start, end)
-        if start == self._body and self._fence[:3].startswith(after.lstrip()[:3]):
-            return Place.BLOCK if self._label in ("", "json") else Place.STATED
-        if _MORE_JSON.match(after) or re.search(r"""["']\s*:\s*\Z""", before):
-            return Place.ASIDE  # It is a part of a value whose start is missing.
-        if start - self._start < NEAR and not before.strip() and re.match(r"[ \t\r]*(?:\n\r?\n|\Z)", after):
-            return Place.BLOCK
-        if value[0] == "[" and (after[:1] == "(" or re.search(r"[A-Za-z0-9_\])]\Z", before)):
-            return None  # A link, a subscript, or a citation mark that hangs on a word or on another mark.
-        starts_line, introduced = _STARTS_LINE.search(before), _INTRODUCES.search(before)
-        if _FOOTNOTE.fullmatch(value):
-            # "[1]" is a footnote, "[ ]" a check box and "{}" a figure of speech, unless they are put forward.
-            if _NAMES_SOURCES.search(before) or (after[:1] == "[" and "," not in value):
-                return None
-            if not introduced and not (starts_line and _ENDS_LINE.match(after)):
-                return Place.DOUBTFUL if CORRECTS.search(before.rpartition("\n")[2]) else None
-        if _NAMES_EXAMPLE.search(before):
-            return Place.ASIDE
-        return Place.STATED if starts_line or introduced or re.search(r"[.!?。][ *`]*\Z", before) else Place.INLINE
 
 
 def _extent(text: str, start: int) -> tuple[int, bool]:

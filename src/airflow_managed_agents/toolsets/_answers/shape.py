@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.text import one_line
-from airflow_managed_agents.toolsets._answers.candidate import Candidate, Misfit, Place
+from airflow_managed_agents.toolsets._answers.candidate import Ambiguous, Candidate, Misfit, Place
 
 Schema = dict[str, Any]
 
@@ -25,6 +25,7 @@ class Shape:
         models = [part for part in (*self._objects, *self._items) if part.get("properties")]
         unfixed = [top for top in tops if not top.keys() & {"enum", "const"}]
         anything = any("type" not in top for top in unfixed)
+        self._kinds = {top.get("format", top.get("type")) for top in tops}
         self.fields = {name for model in models for name in model["properties"]}
         self.brackets = "{" * bool(self._objects or anything) + "[" * bool(lists or anything)
         self.scalars = len(tops) > len(self._objects) + len(lists)
@@ -55,6 +56,29 @@ class Shape:
                 return True
         return data == self.schema
 
+    def is_wrapper(self, name: str) -> bool:
+        """Whether a key or a tag only says "here is the answer"."""
+        return _squeezed(name) in self._wrappers
+
+    def mistaken(self, candidate: Candidate) -> Misfit | None:
+        """Why a value that pydantic accepts is not what the agent meant, if the value itself shows that."""
+        data, kinds = candidate.data, self._kinds - {"null"}
+        if isinstance(data, dict) and self.fields & data.keys():
+            if data.keys() == {"name", "arguments"} and "arguments" not in self.fields and len(self._objects) == 1:
+                return Misfit("the answer is a tool call, in place of a value")
+            for key, inner in data.items():
+                shares = isinstance(inner, dict) and key not in self.fields and self.fields & inner.keys()
+                if shares and self.is_wrapper(key) and any(inner[name] != data.get(name) for name in shares):
+                    return Ambiguous(f'the answer gives its fields also inside "{one_line(key, 100)}", and they differ')
+        elif isinstance(data, bool):
+            if kinds <= {"integer", "number"}:
+                return Misfit("the answer is true or false, not a number")
+        elif kinds == {"integer"} and re.fullmatch(r"-?[1-9]\d{0,2}\.000", candidate.text):
+            return Ambiguous('the answer ends in ".000", which may mean a thousand times as much')
+        elif kinds <= {"date", "date-time"} and re.fullmatch(r'"?-?\d{1,8}(?:\.\d*)?"?', candidate.text):
+            return Misfit("the answer is a number, not a date")  # pydantic takes 2026 for seconds since 1970.
+        return None
+
     def unwrapped(self, candidate: Candidate) -> Candidate | None:
         """The value inside ``{"Review": ...}`` or ``{"result": ...}``."""
         outer = candidate.data
@@ -62,7 +86,7 @@ class Shape:
             return None
         ((key, data),) = outer.items()
         start = _FIRST_KEY.match(candidate.text)
-        if not start or _squeezed(key) not in self._wrappers or (self._objects and key in self.fields):
+        if not start or not self.is_wrapper(key) or (self._objects and key in self.fields):
             return None
         return replace(candidate, text=candidate.text[start.end() : -1].strip(), data=data)
 

@@ -6,22 +6,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from airflow_managed_agents.toolsets._answers.candidate import Candidate, Misfit, Place, parse
+from airflow_managed_agents.toolsets._answers.cues import CITATION, CORRECTS
 
 #: How many characters on each side of a value are looked at.
 NEAR = 120
 NUMBER = r"-?\d++(?:\.\d++)?(?:[eE][-+]?\d++)?"
-CITATION = r"\[\^?\d{1,3}(?:, ?\d{1,3}){0,20}\]|【[^【】\n]{0,100}】"
-CORRECTS = re.compile(
-    r"\b(?:(?:wait|actually|no)[,!:]|(?:oops|sorry|wrong|correction|meant|should be|make (?:it|that))\b)", re.I
-)
 
 _MAX_MENTIONS = 100_000
-_LAST_CITATIONS = re.compile(rf"(?<=\S)(?:\s?(?:{CITATION}))++\Z")
+_LAST_CITATIONS = re.compile(rf"(?<=\S)(?:\s?(?:{CITATION}))++\.?\Z")
 _MENTION = re.compile(
-    r"(?:\b(?:answer|result)\**+:|<answer>|(?:^|[.!] )(?:\w{1,10}, )?the (?:final )?(?:answer|result) is\b:?)"
-    rf'[\s*]*+(?P<announced>[^\n]{{1,200}}+)$|^[ \t]*+(?P<alone>{NUMBER}|[\w-]++|"[^\n]*")[ \t\r]*+$',
+    r"(?:(?P<label>\b(?:answer|result)\**+:)|<answer>"
+    r"|(?:^|[.!] )(?:\w{1,10}, |so )?the (?:final )?(?:answer|result) is\b:?)"
+    r"[\s*]*+(?P<announced>[^\n]{1,200}+)(?:\s*+</answer>)?$"
+    rf'|^[ \t]*+(?P<alone>{NUMBER}|[\w-]++|"[^\n]*")[ \t\r]*+$',
     re.I | re.M,
 )
+#: All that a sentence may say before its label. Any other word, as in "Previous result:", may name another value.
+_BEFORE_LABEL = re.compile(r"(?:\A|\n|[.!] )[ \t*#>-]*+(?:here(?: is|'s) )?(?:the |my )?\**(?:final )?\Z", re.I)
 
 
 def scalar(words: str, place: Place) -> Candidate:
@@ -45,14 +46,16 @@ def scalars_in(prose: str) -> Iterator[Candidate]:
     for count, mention in enumerate(_MENTION.finditer(prose)):
         if count == _MAX_MENTIONS:
             raise Misfit(f"the answer has more than {_MAX_MENTIONS:,} lines that may be its value")
-        place = Place.STATED if mention["announced"] and mention.end() == len(prose) else Place.ASIDE
-        yield _trimmed((mention["announced"] or mention["alone"]).removesuffix("."), place)
+        is_last = mention["announced"] and mention.end() == len(prose)
+        is_plain = is_last and (not mention["label"] or _BEFORE_LABEL.search(prose[: mention.start()][-NEAR:]))
+        yield _trimmed(mention["announced"] or mention["alone"], Place.STATED if is_plain else Place.ASIDE)
     if CORRECTS.search(ending := prose[-NEAR:]):
-        yield _trimmed(ending.split()[-1].rstrip(".!"), Place.DOUBTFUL)
+        yield replace(_trimmed(ending.split()[-1].rstrip(".!"), Place.STATED), doubt="it is only the last word")
 
 
 def _trimmed(words: str, place: Place) -> Candidate:
     words = words.strip().removeprefix("<answer>").removesuffix("</answer>").strip()
     if marks := _LAST_CITATIONS.search(words, max(0, len(words) - NEAR)):
         words = words[: marks.start()]
-    return replace(scalar(words.strip("*` "), place), worded=True)
+    words = words.strip("*` ")
+    return replace(scalar(words[:-1].rstrip("*` ") if words.endswith((".", "!")) else words, place), worded=True)
