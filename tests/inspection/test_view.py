@@ -10,7 +10,7 @@ from airflow_managed_agents.inspection import view
 from airflow_managed_agents.inspection.account import Counts
 from airflow_managed_agents.inspection.tries import Totals, fold
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.testing.fake_agent import FakeAgent
+from airflow_managed_agents.testing.fake_agent import Fail, FakeAgent
 from airflow_managed_agents.workflow.errors import ReplayError, ScriptError, UnknownOutcome
 from tests.support.recorded import outage, seen, stopped_on_a_ticket
 from tests.support.tries import Killed, Task
@@ -93,6 +93,27 @@ def test_the_forecast_is_what_clearing_a_success_does(mode, on_clear, action, se
     task.clear()
     task.run(on_clear=on_clear)
     assert len(agent.prompts) == sent
+
+
+def test_the_forecast_knows_that_a_failed_turn_starts_its_conversation_over():
+    agent = FakeAgent("ask", by_prompt={"c": [Fail.CRASHED, "fine"]}, conversations=True, replayable=True)
+    task = Task("for prompt in 'abc':\n    await ask(prompt, conversation='x')", [agent])
+    with pytest.raises(AgentFailed):
+        task.run()
+    assert "replays 0 calls and sends 3 again" in seen(task, "up_for_retry").next_try.summary
+    task.run()
+    assert agent.prompts == list("abcabc")
+
+
+def test_the_forecast_leaves_out_the_calls_that_an_edit_removed():
+    agent = FakeAgent("ask", by_prompt={"b": Fail.CRASHED, "d": [Fail.CRASHED, "fine"]}, replayable=True)
+    task = Task("for prompt in prompts:\n    await ask(prompt)", [agent])
+    for prompts in ("kab", "kcd"):
+        with pytest.raises(AgentFailed):
+            task.run({"prompts": prompts})
+    assert "replays 2 calls and sends 1 again" in seen(task, "up_for_retry").next_try.summary
+    task.run({"prompts": "kcd"})
+    assert (len(task.of("call_replayed")), agent.prompts) == (2, list("kabcdd"))
 
 
 def test_a_run_that_is_not_durable_shows_calls_but_no_text():

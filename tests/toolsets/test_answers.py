@@ -151,6 +151,8 @@ WRAPPED_GOOD = [
     f"In the format of your example, I would say:\n{fenced(GOOD)}",
     f"The verdict for example.com: {GOOD}",
     f"I could not check the date.\n{fenced(GOOD)}\nIt should be reviewed.",
+    f"I could not find any fraud. {GOOD}",
+    f"I can't see a problem: {GOOD}",
     f"{GOOD}\nWait, let me check. Yes:\n{GOOD}",
 ]
 READ = [

@@ -1,6 +1,7 @@
 """What the next try will do, by the same rules that it will follow. Nothing here does I/O."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -53,23 +54,11 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
     if opening.action != "resume":
         return Forecast("restart", f"{who} starts afresh and sends every call again.")
 
-    scopes = {record.start.scope for record in history.records.values()}
-    broken = {conversation for scope in scopes for conversation in history.conversations.broken(scope)}
-    calls: dict[str, tuple[Step, str]] = {}
-    for call, record in history.records.items():
-        start, ending = record.start, record.ending
-        if (start.scope, start.tool, start.conversation) in broken:
-            calls[call] = "send", "its conversation starts over"
-            continue
-        mode: ev.Mode = "at_most_once" if start.at_most_once else "default"
-        mode = tools[tool]["mode"] if (tool := history.renames.current(start.tool)) in tools else mode
-        misfit = isinstance(ending, ev.CallAnswered) and (record.flagged or ending.misfit is not None)
-        if cleared and record.stands:
-            record = replace(record, stands=False)
-        action, why = decide(record, mode, misfit=misfit)
-        calls[call] = _STEPS[action], why or ""
-
+    calls = _decide_each(history, tools, cleared)
     unasked = {call for names in history.unasked.values() for call in names}
+    for call, record in history.records.items():
+        if history.edited(record.start.scope) and not (record.this_try or record.replayed or record.unsettled):
+            unasked.add(call)
     asked = [each for call, each in calls.items() if call not in unasked]
     steps = Counter(step for step, _ in asked)
     text = f"{who} {_describe(steps, Counter(why for step, why in asked if step == 'send'))}."
@@ -83,6 +72,27 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
     if steps["settle"]:
         text += f" It stops at {counted(steps['settle'], 'call')} whose outcome is unknown, until that is settled."
     return Forecast("stop" if steps["settle"] or history.holders else "resume", text, calls)
+
+
+def _decide_each(history: History, tools: Mapping[str, ev.ToolInfo], cleared: bool) -> dict[str, tuple[Step, str]]:
+    scopes = {record.start.scope for record in history.records.values()}
+    broken = {conversation for scope in scopes for conversation in history.conversations.broken(scope)}
+    calls: dict[str, tuple[Step, str]] = {}
+    for call, record in history.records.items():
+        start, ending = record.start, record.ending
+        mode: ev.Mode = "at_most_once" if start.at_most_once else "default"
+        mode = tools[tool]["mode"] if (tool := history.renames.current(start.tool)) in tools else mode
+        misfit = isinstance(ending, ev.CallAnswered) and (record.flagged or ending.misfit is not None)
+        if cleared and record.stands:
+            record = replace(record, stands=False)
+        action, why = decide(record, mode, misfit=misfit)
+        calls[call] = _STEPS[action], why or ""
+        if start.conversation is not None and action is Action.SEND and record.finished and mode != "default":
+            broken.add((start.scope, start.tool, start.conversation))
+    for call, record in history.records.items():
+        if (record.start.scope, record.start.tool, record.start.conversation) in broken:
+            calls[call] = "send", "its conversation starts over"
+    return calls
 
 
 def _describe(steps: Counter[Step], reasons: Counter[str]) -> str:

@@ -55,8 +55,8 @@ class History:
                 self.records[event.call].remote = event
             case ev.OutcomeUnknown() if event.call in self.records:
                 self.records[event.call].flagged = True
-            case ev.CallReplayed(outcome="answered") if event.call in self.records:
-                self.records[event.call].accept()
+            case ev.CallReplayed() if event.call in self.records:
+                self.records[event.call].replay(event)
             case ev.Settled() if event.call in self.records:
                 self.records[event.call].settle(event)
             case ev.Unmasked() if event.call in self.records:
@@ -96,7 +96,7 @@ class History:
         self.last_try, self.succeeded, self.paused = event, False, False
         self.renames.begin_try(event.tools)
         for record in self.records.values():
-            record.this_try = False
+            record.this_try = record.replayed = False
         if event.cleared:
             self._reopen_failures(self.records.values())
         for name, info in event.tools.items():

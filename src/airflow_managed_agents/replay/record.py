@@ -30,6 +30,8 @@ class CallRecord:
     flagged: bool = False
     #: The latest try started it.
     this_try: bool = True
+    #: The latest try was answered from it.
+    replayed: bool = False
 
     @property
     def never_arrived(self) -> bool:
@@ -66,11 +68,12 @@ class CallRecord:
         usable = isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is None and not self.masked
         return self.flagged or (self.start.at_most_once and not usable and not self.never_arrived)
 
-    def accept(self) -> None:
-        """Take note that the answer fits ``output_type`` as it now is."""
-        self.flagged = False
-        if isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is not None:
-            self.ending = replace(self.ending, misfit=None)
+    def replay(self, event: ev.CallReplayed) -> None:
+        self.replayed = True
+        if event.outcome == "answered":  # So the answer fits ``output_type`` as it now is.
+            self.flagged = False
+            if isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is not None:
+                self.ending = replace(self.ending, misfit=None)
 
     def unmask(self, answer: Any) -> None:
         """The try that got an answer can use it again, secrets and all."""

@@ -16,7 +16,10 @@ CORRECTS = re.compile(
 )
 
 # These are searched for in all of the prose.
-REFUSES = re.compile(r"\bI(?: can(?:not|['\u2019]t)| could(?: not|n['\u2019]t)|(?: am| was|['\u2019]m) unable)\b")
+REFUSES = re.compile(
+    r"\bI(?: can(?:not|['\u2019]t)| could(?: not|n['\u2019]t)|(?: am| was|['\u2019]m) unable)\b"
+    r"(?! (?:to )?(?:find|see|detect|identify) (?:an?|any|anything)\b)"  # To find nothing is an answer.
+)
 RETRACTS = re.compile(r"\b(?:Wait|Actually|Oops|Correction)[,!:]|\b(?:This|That) (?:is|was) (?:only |just )?an example")
 
 _SHOWS = re.compile(r"(?:\A\W*|\b(?:an|for) )example\b(?!\.\w)|\bwould look\b", re.I)
