@@ -116,6 +116,17 @@ def test_the_forecast_leaves_out_the_calls_that_an_edit_removed():
     assert (len(task.of("call_replayed")), agent.prompts) == (2, list("kabcdd"))
 
 
+def test_the_forecast_keeps_the_calls_that_an_edited_script_has_not_reached():
+    faults = {"c": [Fail.CRASHED, "fine"], "new": [Fail.CRASHED, "fine"]}
+    task = Task("for p in prompts:\n    await ask(p)", [FakeAgent("ask", by_prompt=faults, replayable=True)])
+    for first in ("old", "new"):
+        with pytest.raises(AgentFailed):
+            task.run({"prompts": [first, "a", "b", "c"]})
+    assert "replays 2 calls and sends 2 again" in seen(task, "up_for_retry").next_try.summary
+    task.run({"prompts": ["new", "a", "b", "c"]})
+    assert len(task.of("call_replayed")) == 2
+
+
 def test_a_run_that_is_not_durable_shows_calls_but_no_text():
     task = Task('await ask("private")', [FakeAgent("ask")])
     task.run(durable=False)

@@ -55,10 +55,7 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
         return Forecast("restart", f"{who} starts afresh and sends every call again.")
 
     calls = _decide_each(history, tools, cleared)
-    unasked = {call for names in history.unasked.values() for call in names}
-    for call, record in history.records.items():
-        if history.edited(record.start.scope) and not (record.this_try or record.replayed or record.unsettled):
-            unasked.add(call)
+    unasked = {call for names in history.unasked.values() for call in names} | _edited_away(history)
     asked = [each for call, each in calls.items() if call not in unasked]
     steps = Counter(step for step, _ in asked)
     text = f"{who} {_describe(steps, Counter(why for step, why in asked if step == 'send'))}."
@@ -93,6 +90,18 @@ def _decide_each(history: History, tools: Mapping[str, ev.ToolInfo], cleared: bo
         if (record.start.scope, record.start.tool, record.start.conversation) in broken:
             calls[call] = "send", "its conversation starts over"
     return calls
+
+
+def _edited_away(history: History) -> set[str]:
+    """The recorded calls that an edited script has gone past. It may yet ask for those that it has not reached."""
+    reached = max((record.start.number for record in history.records.values() if record.this_try), default=0)
+    return {
+        call
+        for call, record in history.records.items()
+        if history.edited(record.start.scope)
+        and record.start.number <= reached
+        and not (record.this_try or record.replayed or record.unsettled)
+    }
 
 
 def _describe(steps: Counter[Step], reasons: Counter[str]) -> str:
