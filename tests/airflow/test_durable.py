@@ -153,7 +153,7 @@ PART = "managed-agents/try-1/1"
 DAMAGE = {
     "is damaged": lambda value: value | {"data": value["data"][::-1]},
     "is missing": None,
-    "has format 2": lambda value: value | {"version": 2},
+    "has format 99": lambda value: value | {"version": 99},
 }
 
 
