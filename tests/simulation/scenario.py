@@ -115,6 +115,8 @@ class Scenario:
             inherited = any(isinstance(e, ev.CallStarted) and e.reattached for e in self._events(self._workers[-1]))
             failures[type(error)] += not inherited
             excused = inherited or isinstance(error, UnknownOutcome | ReplayError | AgentRejected | AgentFailed)
+            # A session can expire in mid-try, and a script is not rerun within one once an unmarked tool has run.
+            excused |= self._unmarked and "left to a retry" in str(error) and self.vendor.has_an_old_session()
             if not excused or failures[type(error)] > (5 if isinstance(error, ReplayError | UnknownOutcome) else 1):
                 raise Violation(UNFINISHED, repr(error))
             if len(self._workers) > _RETRIES:

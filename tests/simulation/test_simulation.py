@@ -23,6 +23,12 @@ def test_the_invariants_hold():
     assert tally["finished"] >= 0.98 * len(SEEDS)
 
 
+def test_a_session_that_expires_after_an_unmarked_tool_has_run_costs_one_retry():
+    *_, expired, last = simulate(7678).story
+    assert "has to start over" in expired
+    assert last.endswith("green")
+
+
 def stored(scenario):
     """Every stored event, less the real times that pydantic-ai puts into a model's turn."""
     store = scenario.store

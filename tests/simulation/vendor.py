@@ -83,6 +83,9 @@ class Vendor:
         call.handle = job.session
         return await self._outcome(job)
 
+    def has_an_old_session(self):
+        return any(self._now() - used > 0.8 * self.lifetime for _, used in self._sessions.values())
+
     def _take_turn(self, job, seconds):
         history, used = self._sessions.get(job.session, ([], 0))
         job.history = history if self._now() - used <= self.lifetime else []
