@@ -80,10 +80,13 @@ class Corrections:
 
     def rival_action(self, tool: str, given: CallArguments, own: Lineage, turn: int) -> CallSummary | None:
         """An action of another failed script, known in ``turn``, that this call with no key could be in other words."""
-        if given.key is not None or any(where == own.scope for where, _ in self._actions_like(tool, given)):
+        if given.key is not None:
             return None
         others = (lineage for lineage in self._open if lineage is not own and lineage.failed_at < turn)
-        return next((call for lineage in others for call in lineage.actions if call.tool == tool), None)
+        rival = next((call for lineage in others for call in lineage.actions if call.tool == tool), None)
+        if rival is None or any(where == own.scope for where, _ in self._actions_like(tool, given)):
+            return None
+        return rival
 
     def _actions_like(self, tool: str, given: CallArguments) -> Iterator[tuple[str, CallSummary]]:
         for lineage in self._open:

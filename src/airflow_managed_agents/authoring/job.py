@@ -10,7 +10,7 @@ from airflow_managed_agents.authoring.budget import ScriptBudget
 from airflow_managed_agents.authoring.corrections import Corrections, Lineage
 from airflow_managed_agents.authoring.helpers import Helper, helper_tools
 from airflow_managed_agents.authoring.report import MAX_PRINTED, MAX_RESULT, CallSummary, Report, cut
-from airflow_managed_agents.authoring.script_tool import AFTER, ScriptTool
+from airflow_managed_agents.authoring.script_tool import ScriptTool, own_arguments
 from airflow_managed_agents.authoring.transcripts import Transcripts
 from airflow_managed_agents.engine import explain, passes
 from airflow_managed_agents.engine.outcome import Done, Failed, Waiting
@@ -141,7 +141,7 @@ class Job:
         return CallSummary(
             identity=start.call,
             tool=tool.name,
-            arguments={name: value for name, value in (start.arguments or {}).items() if name != AFTER},
+            arguments=own_arguments(start.arguments or {}),
             answer=None if failed else cut(_as_text(result), MAX_RESULT),
             error=str(result) if failed else None,
             key=start.key,

@@ -18,7 +18,12 @@ from airflow_managed_agents.toolsets.call import AgentCall
 
 #: Among a call's arguments, to be part of its identity: the transcript that a turn continues, or how often a question
 #: has been answered.
-AFTER = "_wf_after"
+_AFTER = "_wf_after"
+
+
+def own_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments as the script gave them."""
+    return {name: value for name, value in arguments.items() if name != _AFTER}
 
 
 class ScriptTool(ToolWrapper):
@@ -56,14 +61,14 @@ class ScriptTool(ToolWrapper):
                 raise ValueError("a script in the background cannot take turns of a conversation. Run it in front")
             if transcript := self._transcripts.get(self.name, given.conversation):
                 self._continued[transcript.id] = transcript
-                given.values[AFTER] = transcript.id
+                given.values[_AFTER] = transcript.id
         elif times := self._lineage.times_answered(self.name, given):
-            given.values[AFTER] = times
+            given.values[_AFTER] = times
         return given
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> Any:
-        transcript = self._continued.get(arguments.get(AFTER, "")) if call.in_conversation else None
-        arguments = {name: value for name, value in arguments.items() if name != AFTER}
+        transcript = self._continued.get(arguments.get(_AFTER, "")) if call.in_conversation else None
+        arguments = own_arguments(arguments)
         if transcript is None or call.handle is not None or call.run_id is not None:
             return await self.inner.send(arguments, call)
         await self._transcripts.resume(transcript, self.inner, call, self._budget.take)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from airflow_managed_agents.toolsets._answers import cues
 from airflow_managed_agents.toolsets._answers.candidate import Candidate, Misfit, Place, parse
-from airflow_managed_agents.toolsets._answers.placing import STARTS_LINE, placed
+from airflow_managed_agents.toolsets._answers.placing import MID_SENTENCE, STARTS_LINE, placed
 from airflow_managed_agents.toolsets._answers.shape import Shape
 from airflow_managed_agents.toolsets._answers.words import NEAR, NUMBER, scalar, scalars_in
 
@@ -184,7 +184,7 @@ class _Scan:
                 goes_on = self._around(*line.span())[1].lstrip("`~ \r\n")[:1].islower()
                 is_quote = goes_on and not label and not cues.INTRODUCES.search(before.rstrip())
                 value = replace(value, worded=value.worded or value.place is not Place.BLOCK)
-                self._add(value, "it is in the middle of a sentence" if is_quote else "")
+                self._add(value, MID_SENTENCE if is_quote else "")
         return line.end(1) if line else heading.end()
 
     def _value(self, bracket: re.Match[str]) -> int:

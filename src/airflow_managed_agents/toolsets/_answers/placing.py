@@ -7,6 +7,7 @@ from airflow_managed_agents.toolsets._answers.candidate import Place
 from airflow_managed_agents.toolsets._answers.shape import Shape
 from airflow_managed_agents.toolsets._answers.words import NEAR
 
+MID_SENTENCE = "it is in the middle of a sentence"
 STARTS_LINE = re.compile(r"(?:\A|\n|<[\w|]+>)[ \t*`>]*\Z")
 _TRAILER = rf"(?:[ \t\r*`.!。]|{cues.CITATION}|</\w+>)*+"
 _ENDS_LINE, _ENDS_PARAGRAPH = re.compile(rf"{_TRAILER}(?:\n|\Z)"), re.compile(rf"{_TRAILER}(?:\n\s*?\n|\s*+\Z)")
@@ -38,7 +39,7 @@ def placed(value: str, before: str, after: str, shape: Shape, *, is_first: bool)
         # unless it follows a value, which it may correct.
         is_list = value == "[]" or (mark and mark["more"] and not (is_first and _ONE_MARK.search(before + after)))
         is_rival = is_list or cues.CORRECTS.search(before.rpartition("\n")[2])
-        return (Place.INLINE, "it is in the middle of a sentence") if is_rival else None
+        return (Place.INLINE, MID_SENTENCE) if is_rival else None
     if cues.NAMES_EXAMPLE.search(before):
         return Place.ASIDE, ""
     place = Place.STATED if starts_line or introduced or re.search(r"[.!?。][ *`]*\Z", before) else Place.INLINE
