@@ -50,19 +50,24 @@ class AgentFailed(RuntimeError):
 
 
 class TerminalAgentError(ManagedAgentInvocationError, AirflowFailException):
-    """No retry can help: bad credentials, no such agent, a reply that cannot be read."""
+    """No retry can help: bad credentials, no such agent, a reply that cannot be read. See ``Failure``."""
 
-    def __init__(self, message: str, *, reached: Reached = Reached.NO) -> None:
+    def __init__(self, message: str, *, reached: Reached = Reached.NO, malformed: bool = False) -> None:
         super().__init__(message)
-        self.reached = reached
+        self.reached, self.malformed = reached, malformed
 
 
 class TransientAgentError(RuntimeError):
-    """An outage for which the vendor's SDK has no exception, such as a stream that was cut off."""
+    """An outage for which the vendor's SDK has no exception, such as a stream that was cut off. See ``Failure``."""
 
-    def __init__(self, message: str, *, reached: Reached = Reached.YES) -> None:
+    throttled = False
+    retry_after: float | None = None
+
+    def __init__(
+        self, message: str, *, reached: Reached = Reached.YES, throttled: bool = False, retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
-        self.reached = reached
+        self.reached, self.throttled, self.retry_after = reached, throttled, retry_after
 
 
 class RunLost(Exception):

@@ -43,6 +43,7 @@ class Sender:
             key=call.key,
             durable=self._durable and call.tool.mode != "default",
             in_conversation=call.conversation is not None,
+            at_most_once=call.at_most_once,
             handle=call.handle,
         )
         if call.remote:

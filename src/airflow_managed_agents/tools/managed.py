@@ -32,7 +32,7 @@ class ManagedTool(PromptTool):
         self.returns = self.TEXT if self.output_schema is None else self.output_schema
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> str:
-        return await self._caller.send(arguments["prompt"], call, at_most_once=self.mode == "at_most_once")
+        return await self._caller.send(arguments["prompt"], call)
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
         own = isinstance(error, AgentRejected | AgentFailed)

@@ -21,6 +21,8 @@ class AgentCall:
     :param key: The script's ``key=``, if it gave one.
     :param durable: Whether a later try could collect a run announced with :meth:`started`.
     :param in_conversation: Whether this call is a turn of a conversation.
+    :param at_most_once: Whether the call may act and cannot be sent twice. It should go out on a new connection: when
+        a kept one turns out to be dead, nothing tells whether the request had arrived.
     :param abandoned: Becomes true when nobody waits for the answer any more. A blocking loop should end.
 
     The toolset may set, whether the call then succeeds or fails:
@@ -36,6 +38,7 @@ class AgentCall:
     key: str | None = None
     durable: bool = False
     in_conversation: bool = False
+    at_most_once: bool = False
     abandoned: bool = False
 
     handle: str | None = None

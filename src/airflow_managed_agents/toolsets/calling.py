@@ -66,7 +66,7 @@ class Caller:
             for warning in call.warnings:
                 log.warning("%s: %r", self._members[0].tool_name, masked(warning))
 
-    async def send(self, prompt: str, call: AgentCall, *, at_most_once: bool = False) -> str:
+    async def send(self, prompt: str, call: AgentCall) -> str:
         """Return the answer as text. If ``call.run_id`` is set, that run is collected and nothing is sent."""
         call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
         if call.served_by >= len(self._members):
@@ -82,7 +82,7 @@ class Caller:
             except Exception as error:
                 failure = member.classify(error)
                 broken_standby = call.served_by > 0 and failure.bucket is Bucket.TERMINAL
-                may_have_acted = at_most_once and (call.run_id or failure.reached is not Reached.NO)
+                may_have_acted = call.at_most_once and (call.run_id or failure.reached is not Reached.NO)
                 if may_have_acted or not (failure.is_outage or broken_standby):
                     raise
                 if call.durable and member is not self._members[-1]:  # Otherwise it is cancelled, or will be collected.

@@ -37,11 +37,14 @@ class Failure:
 
     :param reached: Whether the request got to the agent. Say ``NO`` only when that is certain: it allows an
         at-most-once call to be sent again.
-    :param throttled: The vendor asks for a slower pace. A workflow waits that out if ``reached`` is ``NO``.
+    :param throttled: The vendor asks for a slower pace. A workflow waits that out if ``reached`` is ``NO``, or if
+        the agent is replayable.
     :param retry_after: The seconds that the vendor asks to wait.
     :param agent_failed: A transient failure in which the agent itself crashed, which a script may catch.
     :param message: Text to show in place of the error's own: the reason and the agent's words for a failure
         that a script may catch, the cause and the likely fix for a terminal one.
+    :param malformed: A terminal failure in which the agent's own code refused this request's body. The fault may be
+        one row's, so ``give_up_after`` counts it.
     """
 
     bucket: Bucket
@@ -50,6 +53,7 @@ class Failure:
     retry_after: float | None = None
     agent_failed: bool = False
     message: str | None = None
+    malformed: bool = False
 
     @property
     def is_outage(self) -> bool:
@@ -63,7 +67,9 @@ def classify_by_type(error: BaseException) -> Failure:
     if isinstance(error, ModelRetry | ManagedAgentRejected):
         return Failure(Bucket.REPHRASE, reached)
     if isinstance(error, ManagedAgentInvocationError | AirflowFailException):
-        return Failure(Bucket.TERMINAL, reached)
+        return Failure(Bucket.TERMINAL, reached, malformed=ours and getattr(error, "malformed", False))
+    if isinstance(error, TransientAgentError):
+        return Failure(Bucket.TRANSIENT, reached, error.throttled, error.retry_after)
     return Failure(Bucket.TRANSIENT, reached, agent_failed=isinstance(error, AgentFailed))
 
 

@@ -144,6 +144,7 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
                 raise TerminalAgentError(
                     f"{self.tool_name} (agent {agent}, connection {self.conn_id!r}): {message}",
                     reached=failure.reached,
+                    malformed=failure.malformed,
                 ) from error
             if failure.bucket is Bucket.REPHRASE:
                 raise AgentRejected(message, reached=failure.reached) from error
