@@ -14,6 +14,7 @@ from urllib3.connection import HTTPConnection
 from urllib3.util import create_urllib3_context
 
 from airflow_managed_agents.exceptions import TerminalAgentError
+from airflow_managed_agents.toolsets._http.connections import renewable
 from airflow_managed_agents.toolsets._http.wire import POOL_SIZE
 
 # NAT gateways and load balancers drop a connection that stays silent for minutes while an agent thinks.
@@ -34,9 +35,13 @@ class _Adapter(HTTPAdapter):
 
     def init_poolmanager(self, *args: Any, **kwargs: Any) -> None:
         super().init_poolmanager(*args, **kwargs, socket_options=SOCKET_OPTIONS)
+        self.poolmanager.pool_classes_by_scheme = renewable(self.poolmanager.pool_classes_by_scheme)
 
     def proxy_manager_for(self, proxy: str, **kwargs: Any) -> Any:
-        return super().proxy_manager_for(proxy, **kwargs, socket_options=SOCKET_OPTIONS)
+        with self._lock:
+            manager = super().proxy_manager_for(proxy, **kwargs, socket_options=SOCKET_OPTIONS)
+            manager.pool_classes_by_scheme = renewable(manager.pool_classes_by_scheme)
+            return manager
 
     def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
         host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
@@ -68,8 +73,8 @@ def pooled_session(session: requests.Session | None = None) -> requests.Session:
     """
     Return a new session, or the given one, set up for a fan-out.
 
-    It keeps its connections, resends nothing, returns a redirect as it came, and takes no credentials from
-    cookies or ``.netrc``. Proxies and the CA bundle still come from the environment.
+    It keeps its connections, heeds ``new_connection_for``, resends nothing, returns a redirect as it came, and
+    takes no credentials from cookies or ``.netrc``. Proxies and the CA bundle still come from the environment.
     """
     session = session or requests.Session()
     adapter = _Adapter()

@@ -56,6 +56,10 @@ class RemoteAgent:
             ),
             configuration=SendMessageConfiguration(history_length=0),
         )
+        if call.at_most_once and self._card is None:
+            # Each client has its own connections, so the message will be the first request on a new one.
+            async with self._connection.open() as http:
+                await self._read_card(http)
         async with self._connection.open() as http:
             card = await self._read_card(http)
             if background is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets._http.connections import new_connection_for
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, POOL_SIZE, silence_limit
 from airflow_managed_agents.toolsets._replies.callables import check_callables, pick_answer, write_payload
 from airflow_managed_agents.toolsets._replies.reader import decode_reply, read_reply
@@ -99,6 +100,8 @@ class AgentCoreToolset(VendorToolset[Any]):
         from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
         from botocore.config import Config
 
+        from airflow_managed_agents.toolsets.agentcore._pools import set_up_pools
+
         if not (arn := _ARN.fullmatch(str(self.agent_runtime_arn))):
             raise TerminalAgentError(
                 "agent_runtime_arn must look like arn:aws:bedrock-agentcore:REGION:ACCOUNT:runtime/ID."
@@ -116,11 +119,13 @@ class AgentCoreToolset(VendorToolset[Any]):
                 verify=self.verify,
                 config=dict(self.botocore_config) if self.botocore_config else None,
             )
-            return hook.get_client_type(hook.region_name, defaults.merge(hook.config).merge(fixed))
+            client = hook.get_client_type(hook.region_name, defaults.merge(hook.config).merge(fixed))
         except (TypeError, ValueError, NotImplementedError) as error:
             raise TerminalAgentError(
                 f"The AWS client cannot be set up ({error}). Check the connection and botocore_config."
             ) from error
+        set_up_pools(client)
+        return client
 
     async def _send(self, client: Any, call: AgentCall) -> Any:
         # A new session's id is random. With the call's id, a resent call would find itself in the agent's memory.
@@ -154,7 +159,8 @@ class AgentCoreToolset(VendorToolset[Any]):
         if call.abandoned:
             raise TransientAgentError("The call was abandoned before it was sent.", reached=Reached.NO)
         try:
-            response = client.invoke_agent_runtime(**parameters)
+            with new_connection_for(call):
+                response = client.invoke_agent_runtime(**parameters)
         except (BotoCoreError, ClientError) as error:
             if isinstance(error, ClientError):
                 call.request_id = error.response.get("ResponseMetadata", {}).get("RequestId")

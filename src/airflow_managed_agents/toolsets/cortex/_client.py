@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from urllib.parse import quote
 
 import requests
 
 from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._http.connections import new_connection_for
 from airflow_managed_agents.toolsets._http.session import pooled_session
 from airflow_managed_agents.toolsets._http.wire import (
     CONNECT_SECONDS,
@@ -97,7 +98,10 @@ class CortexClient:
         data = None if body is None else json.dumps(body).encode()
         request = requests.Request(method, self._account.url + path, headers, data=data).prepare()
         end_if_abandoned(call)
-        with self._session.send(request, **self._options) as response:
+        # Opening the thread counts too: on a dropped connection it would fail the call. A failed poll is repeated.
+        with new_connection_for(call) if method == "POST" else nullcontext():
+            response = self._session.send(request, **self._options)
+        with response:
             if response.status_code >= 300:
                 call.request_id = call.request_id or response.headers.get(_REQUEST_ID)
                 said = read_complaint(_error_body(response).replace(token.secret.encode(), b"***"))

@@ -1,7 +1,7 @@
 """Single requests to one Foundry agent's endpoint. This module loads the SDK, so import it on first use."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
@@ -16,6 +16,7 @@ from azure.core.rest import HttpRequest
 from azure.identity import get_bearer_token_provider
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._http.connections import new_connection_for
 from airflow_managed_agents.toolsets._http.session import pooled_session
 from airflow_managed_agents.toolsets._http.tokens import Token, TokenCache
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, watched
@@ -106,9 +107,10 @@ class FoundryClient:
         if call.abandoned:
             raise TransientAgentError("The call was abandoned before it was sent.", reached=Reached.NO)
         request = HttpRequest(method, f"{self._base}/{path}?{urlencode(query)}", headers=headers, content=body)
-        sent = self._project.send_request(
-            request, stream=True, connection_timeout=CONNECT_SECONDS, read_timeout=silence
-        )
+        with new_connection_for(call) if method == "POST" else nullcontext():
+            sent = self._project.send_request(
+                request, stream=True, connection_timeout=CONNECT_SECONDS, read_timeout=silence
+            )
         with closing(sent) as response:
             if method == "POST" or call.request_id is None:  # A poll's id says nothing about the run.
                 call.request_id = next(filter(None, map(response.headers.get, _REQUEST_IDS)), None)

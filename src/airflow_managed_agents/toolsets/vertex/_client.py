@@ -15,6 +15,7 @@ from google.auth.exceptions import RefreshError, TransportError
 from google.auth.transport.requests import Request
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._http.connections import new_connection_for
 from airflow_managed_agents.toolsets._http.session import pooled_session
 from airflow_managed_agents.toolsets._http.tokens import Token, TokenCache
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, silence_limit, watched
@@ -78,7 +79,7 @@ class EngineClient:
         self._url = url
         self._credentials = credentials
         self._timeout = (CONNECT_SECONDS, silence_limit(timeout))
-        self._token_request = partial(Request(), timeout=CONNECT_SECONDS)
+        self._token_request = Request()
         self._tokens = TokenCache(self._fetch_token)
         self._session = pooled_session()
 
@@ -90,13 +91,15 @@ class EngineClient:
         headers = self._tokens.get().headers
         if call.abandoned:
             raise TransientAgentError("The call was abandoned.", reached=Reached.NO)
-        with self._session.post(
-            f"{self._url}:{verb}",
-            json={"class_method": class_method, "input": arguments},
-            headers=headers,
-            timeout=self._timeout,
-            stream=True,
-        ) as response:
+        with new_connection_for(call):
+            response = self._session.post(
+                f"{self._url}:{verb}",
+                json={"class_method": class_method, "input": arguments},
+                headers=headers,
+                timeout=self._timeout,
+                stream=True,
+            )
+        with response:
             chunks = response.iter_content(_CHUNK_BYTES)
             if response.status_code != 200:
                 message = read_error(b"".join(watched(chunks, call))) or response.reason
@@ -105,5 +108,8 @@ class EngineClient:
 
     def _fetch_token(self) -> Token:
         headers: dict[str, str] = {}
-        self._credentials.before_request(self._token_request, "POST", self._url, headers)  # type: ignore[no-untyped-call]
+        request = partial(self._token_request, timeout=CONNECT_SECONDS)
+        # This closes the session's connection, which would be dropped in the hour until the next token is due.
+        with self._token_request.session:
+            self._credentials.before_request(request, "POST", self._url, headers)  # type: ignore[no-untyped-call]
         return Token(self._credentials.token or "", headers)
