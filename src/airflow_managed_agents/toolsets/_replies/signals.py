@@ -11,6 +11,7 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
+from airflow_managed_agents.toolsets._replies.throttles import is_throttle, throttled
 
 ANSWER_KEYS = ("result", "response", "output", "answer", "completion", "text", "content", "message")
 #: What may stand beside an answer without being part of it.
@@ -19,6 +20,9 @@ METADATA_KEYS = frozenset(
     | {"requestId", "request_id", "sessionId", "session_id", "stopReason", "stop_reason"}
 )
 _REPORT_KEYS = METADATA_KEYS.union(ANSWER_KEYS, ("code", "details", "error_type", "reason"))
+
+#: Where a report gives its cause. Its other fields may repeat the prompt, or hold part of an answer.
+_CAUSE_KEY = re.compile("error|exception|code|status|type|message|reason|detail|retry|body", re.IGNORECASE)
 
 _FILTERED = ("guardrail_intervened", "content_filtered", "refusal")
 _TOO_LONG = re.compile("MaxTokensReachedException|ContextWindowOverflowException")
@@ -37,12 +41,25 @@ def unreadable(problem: str, fix: str = "Set read_answer to pick the answer out.
 
 def failure_in(report: Any) -> Exception:
     """Return the error that stands for an agent's report of a failure."""
-    words = (report if isinstance(report, str) else json.dumps(report, ensure_ascii=False))[:2000]
+    words = _as_text(report)[:2000]
     if _TOO_LONG.search(words):
         return AgentRejected(f"too_long: {words}")
-    if _OUTAGE.search(words):  # Not a crash, or a script could catch its way through the model's outage.
+    # Neither of these is a crash, or a script could catch its way through the model's outage.
+    if is_throttle(cause := _cause_in(report)):
+        return throttled(cause)
+    if _OUTAGE.search(words):
         return TransientAgentError(f"The agent's model is throttled or down: {words}")
     return AgentFailed(f"crashed: {words}")
+
+
+def _cause_in(report: Any) -> str:
+    if isinstance(report, dict):
+        report = {key: value for key, value in report.items() if _CAUSE_KEY.search(key)}
+    return _as_text(report)[:2000]
+
+
+def _as_text(report: Any) -> str:
+    return report if isinstance(report, str) else json.dumps(report, ensure_ascii=False)
 
 
 def check_report(value: Any, *, inner: bool = False) -> None:

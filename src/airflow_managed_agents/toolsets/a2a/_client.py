@@ -1,8 +1,8 @@
 """The requests of one A2A call: read the card, send the message once, follow the task."""
 
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
 from typing import cast
 
 import httpx
@@ -19,15 +19,23 @@ from a2a.types import (
     SendMessageRequest,
     StreamResponse,
 )
-from a2a.utils.errors import InternalError, InvalidAgentResponseError, TaskNotFoundError
+from a2a.utils.errors import (
+    A2A_REASON_TO_ERROR,
+    A2AError,
+    InternalError,
+    InvalidAgentResponseError,
+    TaskNotCancelableError,
+    TaskNotFoundError,
+)
 from google.protobuf.json_format import ParseError
 
-from airflow_managed_agents.exceptions import AgentFailed, RunLost, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.exceptions import RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
+from airflow_managed_agents.toolsets._replies.shapes import as_objects, at, load_json
 from airflow_managed_agents.toolsets.a2a._connection import HttpConnection
 from airflow_managed_agents.toolsets.a2a._errors import FOLLOWING_TASK, READING_CARD, classify_a2a, excerpt
-from airflow_managed_agents.toolsets.a2a._replies import Turn
+from airflow_managed_agents.toolsets.a2a._replies import Turn, task_failed
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Failure
 
@@ -97,7 +105,14 @@ class RemoteAgent:
 
     async def cancel(self, task_id: str) -> None:
         async with self._open() as client:
-            await client.cancel_task(CancelTaskRequest(id=task_id))
+            try:
+                with _named_errors():
+                    await client.cancel_task(CancelTaskRequest(id=task_id))
+            except TaskNotCancelableError:
+                turn = Turn(AgentCall(), task_id)
+                turn.take(StreamResponse(task=await client.get_task(GetTaskRequest(id=task_id, history_length=0))))
+                if not turn.is_lost:  # A task that has failed needs no stopping.
+                    raise
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[Client]:
@@ -152,14 +167,15 @@ async def _send(client: Client, request: SendMessageRequest, turn: Turn) -> None
     """Send the message, and read the reply for as long as it lasts."""
     try:
         replies = cast("AsyncGenerator[StreamResponse]", client.send_message(request))
-        async with aclosing(replies):
-            async for reply in replies:
-                turn.take(reply)
-                if turn.is_over:
-                    return
+        with _named_errors():
+            async with aclosing(replies):
+                async for reply in replies:
+                    turn.take(reply)
+                    if turn.is_over:
+                        return
     except Exception as error:
         if turn.task.id and isinstance(error, InternalError | InvalidAgentResponseError):
-            raise AgentFailed(f"crashed: task {turn.task.id} failed: {excerpt(error)}") from error
+            raise task_failed(f"task {turn.task.id} failed: {excerpt(error)}") from error
         if not (turn.task.id and _outage(error)):  # A task outlives a broken stream, and can be polled.
             raise
     if not turn.task.id:
@@ -172,7 +188,8 @@ async def _follow(client: Client, turn: Turn) -> None:
 
     async def ask() -> Poll:
         try:
-            task = await client.get_task(request, context=ClientCallContext(timeout=CONNECT_SECONDS))
+            with _named_errors():
+                task = await client.get_task(request, context=ClientCallContext(timeout=CONNECT_SECONDS))
         except Exception as error:
             if not (failure := _outage(error)):
                 raise
@@ -182,6 +199,20 @@ async def _follow(client: Client, turn: Turn) -> None:
 
     if not turn.is_over and (outage := (await poll_until_ended(ask, _PACE)).outage):
         raise outage
+
+
+@contextmanager
+def _named_errors() -> Iterator[None]:
+    """Raise the error that an HTTP+JSON reply names. The SDK's client for 0.3 misses the form that its server sends."""
+    try:
+        yield
+    except A2AError as error:
+        if isinstance(http := error.__cause__, httpx.HTTPStatusError):
+            body = at(load_json(http.response.content), "error")
+            for detail in as_objects(at(body, "details")):
+                if (kind := A2A_REASON_TO_ERROR.get(str(detail.get("reason")))) and not isinstance(error, kind):
+                    raise kind(str(at(body, "message") or error)) from http
+        raise
 
 
 def _outage(error: Exception) -> Failure | None:

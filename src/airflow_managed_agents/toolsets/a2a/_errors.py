@@ -5,6 +5,7 @@ import httpx
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.toolsets._http.stages import Stage
 from airflow_managed_agents.toolsets._http.transport import classify_http, classify_transport
+from airflow_managed_agents.toolsets._replies.throttles import is_throttle, stated_wait
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
 READING_CARD = Stage("This happened while reading the agent card.", Reached.NO)
@@ -43,7 +44,7 @@ def classify_response(response: httpx.Response) -> Failure:
 def classify_code(code: int, words: str) -> Failure:
     """Sort one of the protocol's errors, by its JSON-RPC code."""
     if code in (-32603, -32006):  # An internal error, or an invalid response from the agent.
-        return Failure(Bucket.TRANSIENT, Reached.MAYBE)
+        return _passing(words)
     # The agent's own code may raise -32602 (invalid params) or -32005 (content type) in mid-work.
     reached = Reached.MAYBE if code in (-32602, -32005) else Reached.NO
     message = f"A2A error {code}: {excerpt(words)}. {_CODE_FIXES.get(code, _CHECK_PROTOCOL)}"
@@ -68,9 +69,16 @@ def classify_a2a(error: BaseException) -> Failure | None:
     if failure := classify_transport(error):
         return failure
     if isinstance(error, A2AError) and not str(error).startswith(("Invalid JSON-RPC", "JSON Decode Error")):
-        return Failure(Bucket.TRANSIENT, Reached.MAYBE)  # The host sent an error code that A2A does not define.
+        return _passing(str(error))  # The host sent an error code that A2A does not define.
     # On JSON of the wrong shape, the SDK's parsers raise whatever they run into.
     if isinstance(error, A2AError | ParseError | ValueError | TypeError | LookupError | AttributeError):
         message = f"The reply is not A2A ({type(error).__name__}). {_CHECK_PROTOCOL}"
         return Failure(Bucket.TERMINAL, Reached.MAYBE, message=message)
     return None
+
+
+def _passing(words: str) -> Failure:
+    """Sort an error that time may mend. A2A has no code for a throttle, so only the words can show one."""
+    if is_throttle(words):
+        return Failure(Bucket.TRANSIENT, Reached.MAYBE, throttled=True, retry_after=stated_wait(words))
+    return Failure(Bucket.TRANSIENT, Reached.MAYBE)

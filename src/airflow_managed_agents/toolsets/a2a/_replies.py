@@ -11,6 +11,7 @@ from google.protobuf.json_format import MessageToDict
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._replies.reader import require_answer
 from airflow_managed_agents.toolsets._replies.signals import unusable
+from airflow_managed_agents.toolsets._replies.throttles import is_throttle, throttled
 from airflow_managed_agents.toolsets.a2a._errors import excerpt
 from airflow_managed_agents.toolsets.call import AgentCall
 
@@ -111,7 +112,7 @@ class Turn:
             case TaskState.TASK_STATE_REJECTED:
                 raise AgentRejected(f"other: {self.describe()}")
             case TaskState.TASK_STATE_FAILED:
-                raise AgentFailed(f"crashed: {self.describe()}")
+                raise task_failed(self.describe())
             case TaskState.TASK_STATE_AUTH_REQUIRED:
                 raise unusable(f"{self.describe()}. Give the agent or the connection the credentials that it asks for.")
         raise TransientAgentError(self.describe())
@@ -157,6 +158,11 @@ class Turn:
 
     def _not_empty(self, answer: str) -> str:
         return str(require_answer(answer, f"the agent finished {self.task.id or 'its reply'} with no answer."))
+
+
+def task_failed(words: str) -> Exception:
+    """Return the error for a task that has failed with these words."""
+    return throttled(words) if is_throttle(words) else AgentFailed(f"crashed: {words}")
 
 
 def _json_text(data: object) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._replies.shapes import as_count, as_list, as_object, as_objects, at, load_json
 from airflow_managed_agents.toolsets._replies.signals import unusable
+from airflow_managed_agents.toolsets._replies.throttles import is_throttle, throttled
 from airflow_managed_agents.toolsets.cortex._text import write_answer
 
 #: An ``error`` event with this code is not the run's: the attach came too early or too late.
@@ -67,7 +68,8 @@ class Reply:
     def answer(self) -> str:
         """Return the agent's text with its tables and sources, or raise why there is no answer."""
         if self.error is not None:
-            raise AgentFailed(f"crashed: {describe(self.error)}")
+            said = describe(self.error)
+            raise throttled(said) if is_throttle(said) else AgentFailed(f"crashed: {said}")
         if self.response is None:
             raise TransientAgentError("Snowflake's reply ended before the agent's answer was complete.")
         status = self.response.get("status") or "completed"

@@ -68,7 +68,7 @@ class Run:
             self._report()
         try:
             return self._answer()
-        except AgentFailed as failure:
+        except (AgentFailed, TransientAgentError) as failure:  # The run has ended, so waiting cannot mend it.
             raise RunLost(f"Run {run_id} has no answer: {failure}") from failure
 
     def _send(self) -> None:

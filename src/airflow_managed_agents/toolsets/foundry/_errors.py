@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
+from airflow_managed_agents.toolsets._replies.throttles import is_throttle, stated_wait
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
 # With these codes the gateway found no room for a sandbox, so no container saw the request.
@@ -55,6 +56,8 @@ def classify_status(status: int, headers: Mapping[str, str], body: str) -> Failu
     from_container = any(name in lowered for name in _CONTAINER_HEADERS)
     refused = Reached.YES if from_container else Reached.NO
     unsure = Reached.YES if from_container else Reached.MAYBE
+    source = lowered.get("x-platform-error-source")
+    agent_raised = status >= 500 and status != 501 and source == "upstream"
     wait = read_retry_after(headers)
 
     if status == 400 and code == "content_filter":
@@ -64,12 +67,13 @@ def classify_status(status: int, headers: Mapping[str, str], body: str) -> Failu
         return Failure(Bucket.REPHRASE, refused, message=f"too_long: {words}")
     if status == 400 and code == "context_length_exceeded":
         return Failure(Bucket.REPHRASE, unsure, message=f"too_long: {words}")
-    if status == 429:
+    if status == 429 or (agent_raised and is_throttle(said)):
         reached = refused if code in _NO_SESSION else unsure
+        wait = stated_wait(words) if wait is None else wait
         return Failure(Bucket.TRANSIENT, reached, throttled=True, retry_after=wait)
     if status == 424:
         return Failure(Bucket.TRANSIENT, refused if code == "session_not_ready" else unsure, retry_after=wait)
-    if status >= 500 and status != 501 and lowered.get("x-platform-error-source") == "upstream":
+    if agent_raised:
         message = f"crashed: {said} The cause is in the agent's own logs."
         return Failure(Bucket.TRANSIENT, Reached.YES, retry_after=wait, agent_failed=True, message=message)
     if status == 409 and code == "conversation_fork_not_supported":

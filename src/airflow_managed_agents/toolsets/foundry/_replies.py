@@ -8,6 +8,7 @@ from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Transi
 from airflow_managed_agents.toolsets._http.wire import server_events
 from airflow_managed_agents.toolsets._replies.shapes import Json, as_count, as_object, as_objects, at
 from airflow_managed_agents.toolsets._replies.signals import unusable
+from airflow_managed_agents.toolsets._replies.throttles import is_throttle, throttled
 from airflow_managed_agents.toolsets.call import AgentCall
 
 _CLOSING_EVENTS = ("response.completed", "response.failed", "response.incomplete")
@@ -17,8 +18,8 @@ _REJECTIONS = {
     "max_output_tokens": "too_long",
     "context_length_exceeded": "too_long",
 }
-# Agent frameworks pass their model's throttle on as a server_error, with its text.
-_THROTTLE = re.compile(r"rate.?limit|too many requests|(code|status|HTTP)\W+429\b", re.IGNORECASE)
+# Too vague to be waited out as a throttle, and too likely to be one for a script to catch.
+_MAYBE_THROTTLE = re.compile(r"rate.?limit|(code|status|HTTP)\W+429\b", re.IGNORECASE)
 # Items that ask the caller to run a tool, unless a later item holds the result because the agent ran it itself.
 _TOOL_CALLS = (
     "function_call",
@@ -46,6 +47,10 @@ def read_response(content_type: str, chunks: Iterable[bytes]) -> Json:
 
 def is_running(response: Json) -> bool:
     return response.get("status") in ("queued", "in_progress")
+
+
+def is_lost(response: Json) -> bool:
+    return response.get("status") in ("failed", "cancelled")
 
 
 def read_id(response: Json) -> str:
@@ -152,8 +157,10 @@ def _failure(error: object) -> Exception:
     said = f"{_text(fields.get('message'))[:2000] or 'The response failed.'} ({code})"
     if reason := _REJECTIONS.get(code) or ("policy" in code and "content_filter"):
         return AgentRejected(f"{reason}: {said}")
-    if _THROTTLE.search(said):
-        return TransientAgentError(f"The agent's model is throttled: {said}")
+    if is_throttle(said):  # Agent frameworks pass their model's throttle on as a server_error, with its text.
+        return throttled(said)
+    if _MAYBE_THROTTLE.search(said):
+        return TransientAgentError(f"The agent's model may be throttled: {said}")
     if code == "data_residency_mismatch":
         return unusable(f"{said} Use a model deployed in the project's region.")
     return AgentFailed(f"crashed: {said}")

@@ -13,7 +13,14 @@ from airflow_managed_agents.toolsets._replies.shapes import Json
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
-from airflow_managed_agents.toolsets.foundry._replies import add_tokens, is_running, read_answer, read_id, read_response
+from airflow_managed_agents.toolsets.foundry._replies import (
+    add_tokens,
+    is_lost,
+    is_running,
+    read_answer,
+    read_id,
+    read_response,
+)
 
 if TYPE_CHECKING:
     from airflow_managed_agents.toolsets.foundry._client import FoundryClient
@@ -39,15 +46,22 @@ async def collect_response(client: "FoundryClient", call: AgentCall, run_id: str
     """Return the answer of a response that an earlier try started."""
     response = await _wait(client, call, run_id, is_new=False)
     add_tokens(response, call)
-    if (status := response.get("status")) in ("failed", "cancelled"):
-        raise RunLost(f"Response {run_id} ended as {status}.")
-    return _answer(response, call)
+    if is_lost(response):
+        raise RunLost(f"Response {run_id} ended as {response['status']}.")
+    try:
+        return _answer(response, call)
+    except TransientAgentError as failure:  # The response has ended, so waiting cannot mend it.
+        raise RunLost(f"Response {run_id} has no answer: {failure}") from failure
 
 
 def cancel_response(client: "FoundryClient", run_id: str) -> None:
-    """Blocking. Foundry refuses to cancel a response that has completed, and that is raised."""
-    with client.open("POST", f"{_PATH}/{run_id}/cancel", AgentCall(), silence=CONNECT_SECONDS):
-        pass
+    """Blocking. Foundry refuses to cancel a response that has ended, and that is raised unless it has failed."""
+    try:
+        with client.open("POST", f"{_PATH}/{run_id}/cancel", AgentCall(), silence=CONNECT_SECONDS):
+            pass
+    except Exception as error:
+        if getattr(error, "status_code", None) != 400 or not is_lost(_fetch(client, AgentCall(), run_id)):
+            raise
 
 
 def _start(client: "FoundryClient", call: AgentCall, background: bool, silence: float | None) -> Json:

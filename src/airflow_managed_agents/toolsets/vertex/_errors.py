@@ -9,16 +9,15 @@ from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Termin
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.toolsets._http.stages import Stage
 from airflow_managed_agents.toolsets._http.transport import classify_transport
+from airflow_managed_agents.toolsets._replies.throttles import is_throttle, stated_wait
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
 
 OPENING_SESSION = Stage("This happened while opening a session. The prompt was not sent.", Reached.NO)
 
 _FILTERED = re.compile(r"(IMAGE_)?(SAFETY|PROHIBITED_CONTENT|RECITATION)|BLOCKLIST|SPII|MODEL_ARMOR|JAILBREAK")
 _TOO_LONG = re.compile(r"^MAX_TOKENS:|input token count .{0,40}exceeds|ContextWindowExceeded")
-_BUSY = re.compile(
-    r"^(429|503):|\b(RESOURCE_EXHAUSTED|UNAVAILABLE)\b|ResourceExhausted|RateLimitError"
-    r"|\b429 (Resource|Quota|Too Many)|Service ?Unavailable"
-)
+_THROTTLED = re.compile(r"^429:|\b429 Too Many")
+_DOWN = re.compile(r"^503:|\bUNAVAILABLE\b|Service ?Unavailable")
 # Only Google's own spellings count: a tool's "claim 404 not found" is one bad record, not a broken deployment.
 _DENIED = re.compile(r"^40[134]:|\b(UNAUTHENTICATED|PERMISSION_DENIED|NOT_FOUND)\b|PermissionDenied|Unauthenticated")
 _MISCALLED = re.compile(
@@ -46,8 +45,8 @@ def read_error(body: bytes) -> str:
     return _trimmed(message)
 
 
-def error_in_reply(code: object, message: object) -> Exception:
-    """Return the exception for an error that came inside a 200."""
+def error_in_reply(code: object, message: object, details: object = "") -> Exception:
+    """Return the exception for an error that came inside a 200. Its ``details`` may say how long to wait."""
     words = f"{_trimmed(code or 'error')}: {_trimmed(message or 'no details given')}"
     if _FILTERED.fullmatch(str(code)):
         return AgentRejected(f"content_filter: {words}")
@@ -56,6 +55,8 @@ def error_in_reply(code: object, message: object) -> Exception:
         return TerminalAgentError(str(failure.message), reached=Reached.YES)
     if failure.bucket is Bucket.REPHRASE:
         return AgentRejected(str(failure.message))
+    if failure.throttled:
+        return TransientAgentError(words, throttled=True, retry_after=stated_wait(f"{details} {words}"))
     return AgentFailed(str(failure.message)) if failure.agent_failed else TransientAgentError(words)
 
 
@@ -69,11 +70,13 @@ def classify_status(status: int, message: str, headers: Mapping[str, str]) -> Fa
         if _MISCALLED.search(details):
             fix = "For an ADK agent pass adk=True; for another, check class_method and input_key."
             return Failure(Bucket.TERMINAL, Reached.YES, message=f"{details} {fix}")
-        return replace(_agent_raised(details), retry_after=retry_after)
+        failure = _agent_raised(details)
+        return failure if retry_after is None else replace(failure, retry_after=retry_after)
     if status == 429:
         # Any other quota may be the model's, which ran out in the middle of the agent's work.
         reached = Reached.NO if _QUERY_QUOTA.search(message) else Reached.MAYBE
-        return Failure(Bucket.TRANSIENT, reached, throttled=True, retry_after=retry_after)
+        wait = stated_wait(message) if retry_after is None else retry_after
+        return Failure(Bucket.TRANSIENT, reached, throttled=True, retry_after=wait)
     if status >= 500 or status in (408, 409, 499):
         return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=retry_after)
     fix = _FIXES.get(status, "Check the toolset's arguments.")
@@ -105,7 +108,9 @@ def classify_vertex(error: BaseException) -> Failure | None:
 
 
 def _agent_raised(words: str) -> Failure:
-    if _BUSY.search(words):
+    if _THROTTLED.search(words) or is_throttle(words):
+        return Failure(Bucket.TRANSIENT, Reached.YES, throttled=True, retry_after=stated_wait(words))
+    if _DOWN.search(words):
         return Failure(Bucket.TRANSIENT, Reached.YES)
     if _TOO_LONG.search(words):
         return Failure(Bucket.REPHRASE, Reached.YES, message=f"too_long: {words}")

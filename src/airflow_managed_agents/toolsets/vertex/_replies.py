@@ -141,8 +141,9 @@ def _parse(text: bytes, *, may_be_cut: bool) -> dict[str, Any]:
 
 def _reported_error(event: dict[str, Any]) -> Exception | None:
     if error := event.get("error"):
-        details = as_object(error)
-        return error_in_reply(details.get("status") or details.get("code"), details.get("message") or error)
+        fields = as_object(error)
+        code = fields.get("status") or fields.get("code")
+        return error_in_reply(code, fields.get("message") or error, fields.get("details"))
     code = event.get("error_code") or event.get("errorCode")
     if code in ("OK", "0", "STOP"):
         code = None
