@@ -27,8 +27,9 @@ class Stage:
 
 
 def at_its_stage(failure: Failure, error: BaseException) -> Failure:
-    """Correct what an error means by the stage that it came from. An agent with no prompt has not crashed on it."""
+    """Correct what an error means by the stage that it came from. Only a prompt that was sent can be at fault."""
     if (stage := vars(error).get("_stage")) is None:
         return failure
-    crashed = failure.agent_failed and stage.reached is not Reached.NO
-    return replace(failure, reached=stage.reached, agent_failed=crashed)
+    if stage.reached is Reached.NO:
+        failure = replace(failure, agent_failed=False, malformed=False)
+    return replace(failure, reached=stage.reached)

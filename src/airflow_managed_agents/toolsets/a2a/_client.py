@@ -24,6 +24,7 @@ from a2a.utils.errors import (
     A2AError,
     InternalError,
     InvalidAgentResponseError,
+    InvalidParamsError,
     TaskNotCancelableError,
     TaskNotFoundError,
 )
@@ -33,6 +34,7 @@ from airflow_managed_agents.exceptions import RunLost, TerminalAgentError, Trans
 from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
 from airflow_managed_agents.toolsets._replies.shapes import as_objects, at, load_json
+from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.a2a._connection import HttpConnection
 from airflow_managed_agents.toolsets.a2a._errors import FOLLOWING_TASK, READING_CARD, classify_a2a, excerpt
 from airflow_managed_agents.toolsets.a2a._replies import Turn, task_failed
@@ -190,6 +192,8 @@ async def _follow(client: Client, turn: Turn) -> None:
         try:
             with _named_errors():
                 task = await client.get_task(request, context=ClientCallContext(timeout=CONNECT_SECONDS))
+        except InvalidParamsError as error:  # These are the poll's parameters, so the message is not malformed.
+            raise unusable(f"The agent refused to report on task {turn.task.id}: {excerpt(error)}") from error
         except Exception as error:
             if not (failure := _outage(error)):
                 raise

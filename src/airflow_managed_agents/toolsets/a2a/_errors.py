@@ -48,7 +48,7 @@ def classify_code(code: int, words: str) -> Failure:
     # The agent's own code may raise -32602 (invalid params) or -32005 (content type) in mid-work.
     reached = Reached.MAYBE if code in (-32602, -32005) else Reached.NO
     message = f"A2A error {code}: {excerpt(words)}. {_CODE_FIXES.get(code, _CHECK_PROTOCOL)}"
-    return Failure(Bucket.TERMINAL, reached, message=message)
+    return Failure(Bucket.TERMINAL, reached, message=message, malformed=code == -32602)
 
 
 def classify_a2a(error: BaseException) -> Failure | None:

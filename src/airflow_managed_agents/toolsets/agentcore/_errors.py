@@ -101,7 +101,9 @@ def _classify_runtime(words: str, said: str, retry_after: float | None) -> Failu
     if match := re.search(r"Received error \((\d{3})\) from runtime", words):
         status = int(match[1])
         if fix := _FIX_BY_CONTAINER_STATUS.get(status):
-            return Failure(Bucket.TERMINAL, Reached.YES, message=f"{said} {fix} {_LOGS}")
+            return Failure(
+                Bucket.TERMINAL, Reached.YES, message=f"{said} {fix} {_LOGS}", malformed=status in (400, 422)
+            )
         if status == 413:
             return Failure(Bucket.REPHRASE, Reached.YES, message=f"too_long: {said}")
         if status == 429:

@@ -82,7 +82,8 @@ def classify_status(status: int, headers: Mapping[str, str], body: str) -> Failu
         return Failure(Bucket.TRANSIENT, unsure, retry_after=wait)
     if status < 400:
         return Failure(Bucket.TERMINAL, unsure, message=f"{said} {_REDIRECT_FIX}")
-    return Failure(Bucket.TERMINAL, refused, message=f"{said} {_FIXES.get(status, _OTHER_FIX)}")
+    malformed = status in (400, 422) and from_container and source != "platform"
+    return Failure(Bucket.TERMINAL, refused, message=f"{said} {_FIXES.get(status, _OTHER_FIX)}", malformed=malformed)
 
 
 def _classify_token_failure(error: BaseException, status: int | None) -> Failure:

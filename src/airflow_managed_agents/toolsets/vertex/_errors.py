@@ -20,10 +20,9 @@ _THROTTLED = re.compile(r"^429:|\b429 Too Many")
 _DOWN = re.compile(r"^503:|\bUNAVAILABLE\b|Service ?Unavailable")
 # Only Google's own spellings count: a tool's "claim 404 not found" is one bad record, not a broken deployment.
 _DENIED = re.compile(r"^40[134]:|\b(UNAUTHENTICATED|PERMISSION_DENIED|NOT_FOUND)\b|PermissionDenied|Unauthenticated")
-_MISCALLED = re.compile(
-    r"method .{0,100}not found|InvocationMethodNotFound|unexpected keyword argument"
-    r"|missing \d+ required (keyword-only|positional)",
-    re.IGNORECASE,
+_NO_METHOD = re.compile(r"method .{0,100}not found|InvocationMethodNotFound", re.IGNORECASE)
+_BAD_ARGUMENTS = re.compile(
+    r"unexpected keyword argument|missing \d+ required (keyword-only|positional)", re.IGNORECASE
 )
 _NO_SESSION = re.compile(r"session ?not ?found|session \S+ not found", re.IGNORECASE)
 _QUERY_QUOTA = re.compile(r"query.{0,10}reasoning.?engine|reasoning.?engine.{0,20}query", re.IGNORECASE)
@@ -67,9 +66,10 @@ def classify_status(status: int, message: str, headers: Mapping[str, str]) -> Fa
         details = message.partition("Error Details:")[2].strip()
         if not details or details.startswith("Service Unavailable"):  # No instance answered: a cold start.
             return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=retry_after)
-        if _MISCALLED.search(details):
+        malformed = _BAD_ARGUMENTS.search(details) is not None
+        if malformed or _NO_METHOD.search(details):
             fix = "For an ADK agent pass adk=True; for another, check class_method and input_key."
-            return Failure(Bucket.TERMINAL, Reached.YES, message=f"{details} {fix}")
+            return Failure(Bucket.TERMINAL, Reached.YES, message=f"{details} {fix}", malformed=malformed)
         failure = _agent_raised(details)
         return failure if retry_after is None else replace(failure, retry_after=retry_after)
     if status == 429:
