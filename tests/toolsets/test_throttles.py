@@ -140,7 +140,11 @@ def test_the_wait_that_words_state(words, seconds):
         ({"errorMessage": "slow", "errorType": "ThrottlingException"}, throttle(None)),
         ({"error": "down", "error_type": "ServiceUnavailableException"}, Failure(Bucket.TRANSIENT, Reached.YES)),
         ({"error": "down", "error_type": "ModelNetworkException"}, Failure(Bucket.TRANSIENT, Reached.YES)),
-        ({"error": "boom", "prompt": PROSE}, Failure(Bucket.TRANSIENT, Reached.YES, agent_failed=True)),
+        ({"status": "error", "response": OPENAI}, throttle()),
+        *[
+            ({"error": "boom", key: PROSE}, Failure(Bucket.TRANSIENT, Reached.YES, agent_failed=True))
+            for key in ("prompt", "messages", "response")
+        ],
     ],
 )
 def test_a_report_in_a_reply_of_the_authors_own_shape(report, expected, streamed):

@@ -22,7 +22,7 @@ METADATA_KEYS = frozenset(
 _REPORT_KEYS = METADATA_KEYS.union(ANSWER_KEYS, ("code", "details", "error_type", "reason"))
 
 #: Where a report gives its cause. Its other fields may repeat the prompt, or hold part of an answer.
-_CAUSE_KEY = re.compile("error|exception|code|status|type|message|reason|detail|retry|body", re.IGNORECASE)
+_CAUSE_KEY = re.compile("error|exception|^(code|status_?code|status|type|message|reason|details?|body)$", re.IGNORECASE)
 
 _FILTERED = ("guardrail_intervened", "content_filtered", "refusal")
 _TOO_LONG = re.compile("MaxTokensReachedException|ContextWindowOverflowException")
@@ -45,8 +45,8 @@ def failure_in(report: Any) -> Exception:
     if _TOO_LONG.search(words):
         return AgentRejected(f"too_long: {words}")
     # Neither of these is a crash, or a script could catch its way through the model's outage.
-    if is_throttle(cause := _cause_in(report)):
-        return throttled(cause)
+    if is_throttle(_cause_in(report)):
+        return throttled(words)
     if _OUTAGE.search(words):
         return TransientAgentError(f"The agent's model is throttled or down: {words}")
     return AgentFailed(f"crashed: {words}")
@@ -54,7 +54,8 @@ def failure_in(report: Any) -> Exception:
 
 def _cause_in(report: Any) -> str:
     if isinstance(report, dict):
-        report = {key: value for key, value in report.items() if _CAUSE_KEY.search(key)}
+        also = () if report.get("error") else ANSWER_KEYS  # Some agents put the cause where the answer would be.
+        report = {key: value for key, value in report.items() if _CAUSE_KEY.search(key) or key in also}
     return _as_text(report)[:2000]
 
 
