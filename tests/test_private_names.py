@@ -38,6 +38,7 @@ ATTRIBUTES = {
     "_secrets_masker": "masking.py",
     **dict.fromkeys(["_tool_name", "_description"], "toolsets/common_ai.py"),
     **dict.fromkeys(["_instructions", "_system_prompts"], "tools/agent.py"),
+    **dict.fromkeys(["_endpoint", "_pool_classes_by_scheme"], "toolsets/agentcore/_pools.py"),
 }
 
 

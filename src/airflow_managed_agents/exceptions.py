@@ -9,7 +9,7 @@ from pydantic_ai.exceptions import ModelRetry
 
 __all__ = ["AgentFailed", "AgentRejected", "Reached", "RunLost", "TerminalAgentError", "TransientAgentError"]
 
-_REASONS = ("content_filter:", "too_long:", "bad_output:", "needs_input:", "crashed:", "timeout:", "other:")
+_REASONS = ("content_filter:", "too_long:", "bad_output:", "needs_input:", "crashed:", "timeout:", "gave_up:", "other:")
 
 
 class Reached(Enum):
@@ -39,9 +39,9 @@ class AgentRejected(ModelRetry):
 
 class AgentFailed(RuntimeError):
     """
-    The agent crashed on this request, or ran out of time. A script can catch it; uncaught, the task retries.
+    The agent crashed or ran out of time, or the call was given up. A script can catch it; uncaught, the task retries.
 
-    The text starts with ``crashed:``, ``timeout:`` or ``other:``.
+    The text starts with ``crashed:``, ``timeout:``, ``gave_up:`` or ``other:``.
     """
 
     def __init__(self, message: str, *, reached: Reached = Reached.YES) -> None:

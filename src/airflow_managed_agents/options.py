@@ -3,8 +3,9 @@
 import keyword
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
 from inspect import iscoroutinefunction
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.toolsets import AbstractToolset
@@ -12,6 +13,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from airflow_managed_agents.replay.events import Mode, Observer
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
+from airflow_managed_agents.toolsets.rates import RateLimit, read_rate
 
 __all__ = ["WorkflowTool"]
 
@@ -53,6 +55,7 @@ class WorkflowTool:
     :param at_most_once: A call whose outcome is unknown is not sent again until a person settles it.
     :param shared: All calls in a run are turns of one conversation.
     :param max_calls: A ceiling for each of this entry's tools, under the workflow's own.
+    :param rate_limit: Such as ``"50/min"``, for all of this entry's tools together. It replaces the toolset's own.
     :param when: Called with the task's context (in a plain ``Workflow``, its inputs). If it returns false,
         that run cannot call the tool.
     """
@@ -65,6 +68,7 @@ class WorkflowTool:
     at_most_once: bool | None = None
     shared: bool | None = None
     max_calls: int | None = None
+    rate_limit: str | None = None
     when: Callable[[Any], object] | None = None
 
     def __post_init__(self) -> None:
@@ -81,6 +85,7 @@ class WorkflowTool:
             raise ValueError("This toolset has an at_most_once fallback, so it must stay at_most_once.")
         if self.max_calls is not None:
             _check_number("max_calls", self.max_calls, 0)
+        read_rate(self.rate_limit)
         if self.known_name is not None:
             check_name(self.known_name, "tool", "Give it another with WorkflowTool(..., name=).")
 
@@ -92,6 +97,11 @@ class WorkflowTool:
         if self.name is None and isinstance(self.tool, BaseManagedAgentToolset):
             return self.tool.tool_name
         return self.name
+
+    @cached_property
+    def rate(self) -> RateLimit | None:
+        own = self.tool._rate_limit if isinstance(self.tool, BaseManagedAgentToolset) else None
+        return read_rate(self.rate_limit) or own
 
     @property
     def mode(self) -> Mode:
@@ -149,6 +159,8 @@ class Options:
     max_concurrency: int = 16
     max_tokens: int | None = None
     throttle_wait: float = 60
+    call_retries: int = 0
+    give_up_after: int | None = None
     max_failures: float | None = 10
     on_event: Observer | None = None
     resource_limits: ResourceLimits = None
@@ -157,6 +169,9 @@ class Options:
         _check_number("max_calls", self.max_calls, 0)
         _check_number("max_concurrency", self.max_concurrency, 1)
         _check_number("throttle_wait", self.throttle_wait, 0, whole=False)
+        _check_number("call_retries", self.call_retries, 0)
+        if self.give_up_after is not None:
+            _check_number("give_up_after", self.give_up_after, 2)
         if self.max_tokens is not None:
             _check_number("max_tokens", self.max_tokens, 1)
         if self.max_failures is not None and not self.failure_share:
@@ -168,6 +183,15 @@ class Options:
                 raise ValueError(f"resource_limits has no {name!r}. Its keys are {', '.join(_DEFAULT_LIMITS)}.")
             whole = name == "max_memory"
             _check_number(f"resource_limits[{name!r}]", value, 2**20 if whole else 0.001, whole=whole)
+
+    def check_for(self, *, durable: bool) -> Self:
+        """Refuse a ``give_up_after`` that could never be reached."""
+        if not durable and self.give_up_after is not None and self.call_retries < self.give_up_after - 1:
+            raise ValueError(
+                f"Without a journal, each try counts a call's failures anew, so give_up_after={self.give_up_after} "
+                f"needs call_retries={self.give_up_after - 1} or more. Set that, or durable=True on an operator."
+            )
+        return self
 
     @property
     def failure_share(self) -> float | None:

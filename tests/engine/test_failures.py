@@ -15,6 +15,7 @@ from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.threads import BlockingRunner, Stopped
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 from airflow_managed_agents.workflow.errors import BudgetExceeded
+from tests.support.tries import VirtualTask
 
 FAN_OUT = "import asyncio\nawait asyncio.gather(*[ask(str(i)) for i in range(n)])"
 CATCH_ALL = """
@@ -128,10 +129,11 @@ def test_a_throttle_that_cannot_be_waited_out_is_transient(error, wait):
 
 
 def test_waiting_out_throttles_has_an_end():
-    agent = Classifying("ask", throttle(retry_after=None))
+    task = VirtualTask(CATCH_ALL, [Classifying("ask", throttle(retry_after=None))], throttle_wait=20)
     with pytest.raises(Sorted):
-        Workflow(CATCH_ALL, toolsets=[agent], throttle_wait=0.2).run_sync({"n": 1})
-    assert agent.prompts == ["0", "0"]
+        task.run({"n": 1}, durable=False)
+    first, *_, last = task.of("call_started")
+    assert last.at - first.at == pytest.approx(20, abs=0.01)
 
 
 @pytest.mark.parametrize(("source", "sent"), [(FAN_OUT, 0), (CATCH_ALL, 7)])

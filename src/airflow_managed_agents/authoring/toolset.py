@@ -40,8 +40,8 @@ class WorkflowToolset(AirflowToolset):
     :param inline_agents: Let the model define agents for one script. They run on its own model, with no tools.
     :param background: Let the model start a script without waiting, and read its result through a second tool.
 
-    ``max_concurrency``, ``max_tokens``, ``throttle_wait``, ``max_failures``, ``on_event`` and ``resource_limits``
-    are those of :class:`~airflow_managed_agents.Workflow`.
+    ``max_concurrency``, ``max_tokens``, ``throttle_wait``, ``call_retries``, ``give_up_after``, ``max_failures``,
+    ``on_event`` and ``resource_limits`` are those of :class:`~airflow_managed_agents.Workflow`.
     """
 
     # AgentOperator's own replay would restore a script's result, but not the budget or conversations that it used.
@@ -64,11 +64,13 @@ class WorkflowToolset(AirflowToolset):
         max_concurrency: int = Options.max_concurrency,
         max_tokens: int | None = None,
         throttle_wait: float = Options.throttle_wait,
+        call_retries: int = Options.call_retries,
+        give_up_after: int | None = None,
         max_failures: float | None = Options.max_failures,
         on_event: Observer | None = None,
         resource_limits: ResourceLimits = None,
     ) -> None:
-        self._settings, self._options = picked(Settings, locals()), picked(Options, locals())
+        self._settings, self._options = picked(Settings, locals()), picked(Options, locals()).check_for(durable=False)
         self._entries = refuse_nesting(as_entries(toolsets))
         # Shared with the copy that an operator renders, and with every run.
         self._revealed: list[WorkflowTool] = []

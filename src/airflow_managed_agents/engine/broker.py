@@ -101,7 +101,8 @@ class Broker:
     @property
     def never_made(self) -> int:
         """How many of the script's calls have been neither sent nor replayed."""
-        sent = sum(call.state in (State.SENT, State.ABANDONED) for call in self._dispatcher.left_behind(self))
+        left = self._dispatcher.left_behind(self)
+        sent = sum(call.state in (State.SENT, State.ABANDONED) for call in left if not call.probe)
         tried = sum(call.ending is not None or call.state is State.UNKNOWN for call in self._stuck.values())
         return max(self._inbox.unanswered_calls - sent - tried, 0)
 
@@ -109,6 +110,9 @@ class Broker:
     def met_an_outage(self) -> bool:
         """Whether an agent has failed in a way that no script can catch or mend."""
         return any(call.ending for call in self._stuck.values())
+
+    def delayed(self, call: Call) -> None:
+        self._inbox.hold_sleeps_for(call.name)
 
     def landed(self, call: Call) -> None:
         self._inbox.wake()
@@ -120,6 +124,8 @@ class Broker:
             self._leave_unknown(call)
         elif call.failed_as("lost") or (call.error is None and call.state in (State.QUEUED, State.STARTING)):
             self._reconsider(call)
+        elif self.restart and call.backoff is not None and call.state is not State.ABANDONED:
+            self._reconsider(call)  # The next pass has its retry.
         elif call.ending and call.error is None:
             self._resolve(call, State.ANSWERED, call.result, stored=False)
         elif call.error is None or call.state in (State.RECALLED, State.ABANDONED):
@@ -189,7 +195,7 @@ class Broker:
                 call.handle = turns.handle_after(call.parent)
                 call.expires_at = turns.expiry(conversation, tool.conversation_lifetime)
             call.remote = record.remote if record and action is Action.REATTACH else None
-            call.earlier_outages = record.outages if record else 0
+            call.setbacks = record.outages if record else 0
             self._move(call, State.QUEUED)
             self._dispatcher.submit(call)
 
@@ -227,6 +233,8 @@ class Broker:
             self.failed_on[str(result)] = call.number, call.line
         self._paid.add(call.identity)
         self._inbox.put(call.name, result, stored=stored)
+        if not isinstance(result, Exception):
+            self._dispatcher.note_answer(call)
         if call.next_turn:
             self._reconsider(call.next_turn)
 

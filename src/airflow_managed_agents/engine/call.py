@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, Protocol
 
+from airflow_managed_agents.engine.pacing import Send
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.tools.base import Tool
 
@@ -18,9 +19,10 @@ class State(IntEnum):
     BEHIND = auto()  # It waits for the turn before it in its conversation.
     FOLLOWING = auto()  # It waits for another call that has its key.
     HELD = auto()  # It waits for the script to ask for the recorded at-most-once calls that it could be.
-    QUEUED = auto()  # It waits for its tool's pace, and for room.
+    QUEUED = auto()  # It waits for its tool's pace and for room, and after a failure for its backoff.
     STARTING = auto()  # Its start is emitted, and may have to be stored first. The agent certainly lacks it.
     SENT = auto()  # The agent may have it.
+    DOUBTED = auto()  # It has failed, and `give_up_after` waits to learn whether its agent is up.
     RECALLED = auto()  # It is being cancelled, and never left.
     ABANDONED = auto()  # It is being cancelled, and the agent may have it.
     ANSWERED = auto()  # The script gets the agent's answer, or a failure that it may catch.
@@ -39,12 +41,13 @@ MOVES: dict[State, set[State]] = {
     _S.HELD: {_S.ASKED},
     _S.QUEUED: {_S.STARTING, _S.SENT, _S.ASKED, _S.PARKED, _S.DROPPED},  # One that is re-attached was sent long ago.
     _S.STARTING: {_S.SENT, _S.RECALLED, _S.ASKED, _S.PARKED},  # A turn's session can expire before it leaves.
-    _S.SENT: {_S.QUEUED, _S.ASKED, _S.ABANDONED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN},  # A throttle; a lost run.
+    _S.SENT: {_S.QUEUED, _S.ASKED, _S.DOUBTED, _S.ABANDONED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN},  # A run can be lost.
+    _S.DOUBTED: {_S.QUEUED, _S.ASKED, _S.ANSWERED, _S.PARKED},
     _S.RECALLED: {_S.DROPPED},
     _S.ABANDONED: {_S.ASKED, _S.ANSWERED, _S.UNKNOWN, _S.DROPPED},  # It may end before the cancellation arrives.
 }
 #: A call in one of these may still get a result in this try, whatever the script does.
-UNDER_WAY = frozenset({_S.BEHIND, _S.FOLLOWING, _S.QUEUED, _S.STARTING, _S.SENT, _S.RECALLED, _S.ABANDONED})
+UNDER_WAY = frozenset({_S.BEHIND, _S.FOLLOWING, _S.QUEUED, _S.STARTING, _S.SENT, _S.DOUBTED, _S.RECALLED, _S.ABANDONED})
 
 
 class Owner(Protocol):
@@ -53,6 +56,9 @@ class Owner(Protocol):
     @property
     def halted(self) -> object:
         """True once it wants no more results."""
+
+    def delayed(self, call: "Call") -> None:
+        """The call has met an outage, and the dispatcher keeps it, to send it again or to judge it."""
 
     def landed(self, call: "Call") -> None:
         """The dispatcher is done with the call, and has set its ``ending``, ``result`` and ``error``."""
@@ -79,6 +85,8 @@ class Call:
     line: int | None
     #: How many deliveries the script had seen when it asked.
     seen: int
+    #: No script asked for it. See ``doubts.py``.
+    probe: bool = False
 
     state: State = State.ASKED
     #: The reason that the replay rules gave for the state.
@@ -86,17 +94,23 @@ class Call:
     next_turn: "Call | None" = None
     followers: "list[Call] | None" = None
 
-    #: From the journal: the conversation's handle, a run to collect, and the outages that earlier tries met.
+    #: From the journal: the conversation's handle, and a run to collect.
     handle: str | None = None
     remote: ev.RemoteRunStarted | None = None
-    earlier_outages: int = 0
+    #: Above 0, it waits behind other calls: it met outages in earlier tries, or is throttled again and again.
+    setbacks: int = 0
     #: For a turn, the last moment at which it may leave.
     expires_at: float = math.inf
     #: It was first queued behind other calls, so it most likely goes on with a branch that is under way.
     continues: bool | None = None
-    #: How often it has started in this pass, and until when, by the loop's clock, it waits out throttles.
+    #: How often it has started in this pass, and its tool's pace's note of the send in flight.
     starts: int = 0
-    patient_until: float | None = None
+    send: Send | None = None
+    #: After a failure that ``call_retries`` allows another send for, the seconds to wait first.
+    backoff: float | None = None
+    #: It has met an outage in this pass. If that ends the try, ``advice`` names the option that could have helped.
+    met_outage: bool = False
+    advice: str = ""
 
     #: The last event of its last send, or ``None`` if it landed without one.
     ending: ev.CallAnswered | ev.CallFailed | None = None

@@ -1,76 +1,86 @@
-"""The queues of calls to send, and the calls in flight."""
+"""Sends each tool's calls as its lane allows, and keeps a failed one for as long as the options say."""
 
 import asyncio
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 
 from airflow_managed_agents.engine.budgets import Budget
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.call import Call, Owner, State
-from airflow_managed_agents.engine.pacing import Pace
-from airflow_managed_agents.engine.queue import Queue
+from airflow_managed_agents.engine.doubts import Doubts
+from airflow_managed_agents.engine.lane import Lane
+from airflow_managed_agents.engine.pacing import Ration
 from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.exceptions import Reached, TransientAgentError
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.rates import RateLimit
 
-
-@dataclass
-class _Lane:
-    """One tool's calls."""
-
-    pace: Pace
-    queue: Queue = field(default_factory=Queue)
+#: A call that is throttled after this many starts may be too large for the quota, so it lets the others go first.
+_STARTS_AT_THE_FRONT = 3
 
 
 class Dispatcher:
     """Serves every script of one run."""
 
-    def __init__(self, bus: Bus, budget: Budget, sender: Sender) -> None:
-        self._bus, self._budget, self._sender = bus, budget, sender
+    def __init__(self, bus: Bus, budget: Budget, sender: Sender, chance: Callable[[], float]) -> None:
+        self._bus, self._budget, self._sender, self._chance = bus, budget, sender, chance
+        self._options = budget.options
         self._loop = asyncio.get_running_loop()
-        self._lanes: dict[Tool, _Lane] = {}
+        self._lanes: dict[Tool, Lane] = {}
+        self._rations: dict[RateLimit, Ration] = {}
         self._flights: dict[Call, tuple[asyncio.Task[None], AgentCall]] = {}
         self._closed: Exception | None = None
         self._backlog = False
-        #: The calls that are queued or in flight, by identity.
+        self._timer: asyncio.TimerHandle | None = None
+        #: The calls that have yet to land, by identity.
         self.active: dict[str, Call] = {}
 
     def submit(self, call: Call) -> None:
         """Take a call that is ``QUEUED``. It can start at the next :meth:`pump`."""
         self.active[call.identity] = call
         call.ending = call.error = None
-        if (lane := self._lanes.get(call.tool.origin)) is None:
-            lane = self._lanes[call.tool.origin] = _Lane(Pace(call.tool.max_concurrency))
         call.continues = self._backlog if call.continues is None else call.continues
-        lane.queue.push(call)
+        self._lane(call.tool.origin).queue.push(call)
+
+    def note_answer(self, call: Call) -> None:
+        """The script has the call's answer, from its agent or from the journal."""
+        if self._sender.resending.may_give_up(call) and call.parent is None:
+            self._lane(call.tool.origin).doubts.note_answer(call)
 
     def pump(self, due: float = 0.0) -> None:
         """Start as many calls as may leave. A timer gives the time that it was ``due``, since it can fire early."""
         now = max(self._loop.time(), due)
         while True:
             refusal = self._closed or self._budget.out_of_tokens()
-            room = len(self._flights) < self._budget.options.max_concurrency
+            for lane in list(self._lanes.values()):
+                if lane.troubled:
+                    self._tend(lane, now, refusal)
+            room = len(self._flights) < self._options.max_concurrency
             lanes = [
                 lane
                 for lane in self._lanes.values()
-                if lane.queue and (refusal or lane.pace.down or (room and lane.pace.allows(now)))
+                if lane.queue and (refusal or lane.closed or (room and lane.ready_at(now) <= now))
             ]
             if not lanes:
-                self._backlog = any(lane.queue for lane in self._lanes.values())
-                return
+                break
             for lane in lanes:
                 lane.queue.pass_over()
             lane = min(lanes, key=lambda lane: lane.queue.rank())
             call = lane.queue.pop()
-            if error := refusal or lane.pace.down:
-                call.error = error
+            if error := refusal or lane.closed:
+                call.error = refusal or call.error or error
+                self._hand_back(call)
+            elif self._spoilt(call):
+                call.ending = call.error = None
                 self._hand_back(call)
             else:
-                self._launch(call, lane.pace)
+                self._launch(call, lane, now)
+        self._backlog = any(lane.queue for lane in self._lanes.values())
+        self._set_timer(now)
 
     def close(self, error: Exception) -> None:
         """Start no more calls: they land with ``error``."""
@@ -78,10 +88,10 @@ class Dispatcher:
         self.pump()
 
     def withdraw(self, owner: Owner) -> None:
-        """Hand back this owner's calls that are still queued."""
-        withdrawn = [call for lane in self._lanes.values() for call in lane.queue.remove(lambda c: c.owner is owner)]
-        for call in withdrawn:
+        """Hand back this owner's calls that are not in flight. One whose last send met an outage keeps that error."""
+        for call in [call for lane in self._lanes.values() for call in lane.remove(lambda c: c.owner is owner)]:
             self._hand_back(call)
+        self._set_timer(self._loop.time())
 
     def left_behind(self, owner: Owner) -> list[Call]:
         """The calls in flight of an owner that has halted, less those that another script still waits for."""
@@ -100,14 +110,90 @@ class Dispatcher:
         if tasks := [self._flights[call][0] for call in calls if call in self._flights]:
             await asyncio.wait(tasks, timeout=timeout)
 
-    def _launch(self, call: Call, pace: Pace) -> None:
+    @property
+    def retry_after(self) -> float | None:
+        """The seconds that are left of the longest wait that an agent has asked for."""
+        left = max((lane.retry_at for lane in self._lanes.values()), default=-math.inf) - self._loop.time()
+        return round(left, 3) if left > 0 else None
+
+    def _lane(self, tool: Tool) -> Lane:
+        if tool not in self._lanes:
+            rate = tool.rate
+            ration = self._rations.setdefault(rate, Ration(rate.calls, rate.seconds)) if rate else None
+            doubts = Doubts(self._bus, self._options.give_up_after, self._chance)
+            self._lanes[tool] = Lane(tool, self._options, ration, doubts, self._chance)
+        return self._lanes[tool]
+
+    def _set_timer(self, now: float) -> None:
+        lanes = self._lanes.values()
+        moments = [lane.next_change(now) for lane in lanes]
+        if any(lane.doubts.calls or (lane.health.down and lane.has_calls_to_send) for lane in lanes):
+            moments += [lane.lull_ends for lane in lanes if lane.lull_ends > now]
+        due = min(moments, default=math.inf)
+        if self._timer and (self._timer.when() > due or due == math.inf):
+            self._timer.cancel()
+            self._timer = None
+        if self._timer is None and due < math.inf:
+            self._timer = self._loop.call_at(due, self._on_timer, due)
+
+    def _on_timer(self, due: float) -> None:
+        self._timer = None
+        self.pump(due)
+
+    # A lane in trouble.
+
+    def _tend(self, lane: Lane, now: float, refusal: Exception | None) -> None:
+        lane.check_patience(now)
+        doubts = lane.doubts
+        self._go_on_with(lane, now, every=bool(refusal or lane.closed))
+        at_its_end = lane.health.spent and not lane.in_flight and not self._has_other_work(lane, now)
+        if doubts.calls and not doubts.probe and (at_its_end or (lane.is_still(now) and not lane.queue)):
+            if not lane.asks_too_long(now) and (probe := doubts.new_probe()):
+                self.submit(probe)
+            else:
+                self._go_on_with(lane, now, every=True)
+        if at_its_end and lane.has_calls_to_send and not doubts.probe:
+            lane.closed = lane.closed or lane.health.down
+        lane.wake(now, every=bool(refusal or lane.closed))
+
+    def _has_other_work(self, lane: Lane, now: float) -> bool:
+        others = (other for other in self._lanes.values() if other is not lane and not other.health.spent)
+        return any(other.has_calls_to_send or not other.is_still(now) for other in others)
+
+    def _go_on_with(self, lane: Lane, now: float, *, every: bool) -> None:
+        """Take out the doubted calls that are judged, or ``every`` one."""
+        for call in lane.doubts.judged(every=every):
+            self._resend_or_hand_back(call, lane, now)
+
+    def _resend_or_hand_back(self, call: Call, lane: Lane, now: float) -> None:
+        if call.backoff is None:
+            self._hand_back(call)
+        else:
+            self._queue_again(call)
+            lane.rest(call, now + call.backoff)
+
+    def _queue_again(self, call: Call) -> None:
+        """If the call's run may still be going, it is collected before anything is sent."""
+        record = self._bus.history.records.get(call.identity)
+        call.remote = record.remote if record and self._sender.durable and not record.finished else None
+        call.move(State.QUEUED)
+
+    def _spoilt(self, call: Call) -> bool:
+        """Whether it is a turn that may have arrived. The replay rules decide what becomes of its conversation."""
+        record = self._bus.history.records.get(call.identity) if call.parent and not call.remote else None
+        return record is not None and call.starts > 0 and not record.never_arrived
+
+    # One flight.
+
+    def _launch(self, call: Call, lane: Lane, now: float) -> None:
         call.move(State.SENT if call.remote else State.STARTING)
-        pace.in_flight += 1
+        call.ending = call.error = None
+        lane.launch(call, now)
         agent_call = self._sender.agent_call(call)
         agent_call.on_started = partial(self._on_started, call, agent_call)
-        task = asyncio.create_task(self._sender.send(call, agent_call, pace))
+        task = asyncio.create_task(self._sender.send(call, agent_call, lane))
         self._flights[call] = task, agent_call
-        task.add_done_callback(partial(self._land, call, pace))
+        task.add_done_callback(partial(self._land, call, lane))
 
     def _on_started(self, call: Call, agent_call: AgentCall) -> None:
         """Called from any thread, when the vendor has named the call's run."""
@@ -119,24 +205,42 @@ class Dispatcher:
         if call in self._flights:
             self._bus.emit(event)
 
-    def _land(self, call: Call, pace: Pace, task: asyncio.Task[None]) -> None:
+    def _land(self, call: Call, lane: Lane, task: asyncio.Task[None]) -> None:
         del self._flights[call]
-        pace.in_flight -= 1
+        lane.land(call, now := self._loop.time())
         if task.cancelled():
             call.error = TransientAgentError(f"The call of {call.tool.name} was cancelled.", reached=Reached.MAYBE)
         elif crash := task.exception():
             call.error = crash if isinstance(crash, Exception) else RuntimeError(repr(crash))
-        if throttled := call.failed_as("throttled"):
-            self._loop.call_at(pace.paused_until, self.pump, pace.paused_until)
-        if throttled and call.state is State.SENT and call.wanted:
-            call.move(State.QUEUED)
-            self.submit(call)
-        else:
+        if call.state is not State.SENT or not call.wanted:
             self._hand_back(call)
+        elif call.failed_as("throttled"):
+            call.setbacks += call.starts == _STARTS_AT_THE_FRONT and not (call.parent or call.probe)
+            self._queue_again(call)
+            self.submit(call)
+        elif call.probe:
+            self._hand_back(call)
+            self._go_on_with(lane, now, every=True)
+        else:
+            self._keep_or_hand_back(call, lane, now)
         self.pump()
+
+    def _keep_or_hand_back(self, call: Call, lane: Lane, now: float) -> None:
+        outage = call.ending if isinstance(call.ending, ev.CallFailed) and call.ending.outcome == "transient" else None
+        if outage:
+            for each in (call, *(call.followers or ())):
+                each.owner.delayed(each)
+        if outage and not outage.throttle and self._sender.resending.may_give_up(call):
+            call.move(State.DOUBTED)
+            lane.doubts.calls.append(call)
+        else:
+            self._resend_or_hand_back(call, lane, now)
 
     def _hand_back(self, call: Call) -> None:
         del self.active[call.identity]
+        if call.probe:
+            self._lanes[call.tool.origin].doubts.probe = None
+            return
         followers, call.followers = call.followers, None
         call.owner.landed(call)
         for follower in followers or ():

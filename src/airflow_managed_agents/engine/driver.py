@@ -231,11 +231,13 @@ class Driver:
         corrected = policy.corrected and not self._broker.met_an_outage  # No correction follows an outage.
         replayed = not done and (policy.durable or corrected or isinstance(outcome, Restart))
         calls = self._dispatcher.left_behind(self._broker)
-        dropped = [call for call in calls if not (replayed or call.at_most_once)]
+        # A resend decides whether its outage has passed, which a script cannot hide by ending first.
+        kept = {call for call in calls if replayed or call.at_most_once or (done and call.met_outage)}
+        dropped = [call for call in calls if call not in kept]
         for call in dropped:
             self._dispatcher.abandon(call, for_good=True)
         await self._dispatcher.wait(dropped, _CANCEL_GRACE)
-        await self._dispatcher.wait([call for call in calls if replayed or call.at_most_once])
+        await self._dispatcher.wait(kept)
         outcome = self._broker.verdict(outcome)
         if done:
             self._record_end(outcome)

@@ -16,6 +16,7 @@ from airflow_managed_agents.exceptions import (
     UnknownOutcome,
 )
 from airflow_managed_agents.masking import masked
+from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Opening
 from airflow_managed_agents.script.analysis import never_awaited
@@ -98,10 +99,21 @@ def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
     # The calls that were left for an agent that is down share one error, which is noted for the first of them.
     if error and (call := next((call for call in parked if call.error is error), None)):
         error.add_note(f"In call {call.number}, of {call.tool.name}{script.quote(call.line)}")
+        if advice := " ".join(filter(None, [call.advice, _way_out(call, bus)])):
+            error.add_note(advice)
     if unknown := [call for call in outcome.calls if call.state is State.UNKNOWN]:
         error = _unknown_outcome(unknown, bus)
         error.__cause__ = failure
     return error or _diverged(outcome.calls[0], outcome.unmatched if isinstance(outcome, Waiting) else (), bus)
+
+
+def _way_out(call: Call, bus: Bus) -> str | None:
+    """For a call that failed in an earlier try too."""
+    if not (call.setbacks and call.met_outage and bus.history.strikes.count(call.tool.name, call.identity)):
+        return None
+    option = "rely on give_up_after, or " if call.tool.mode == "replayable" else ""
+    command = bus.command("settle", f"--call={call.identity}", "--fail")
+    return f"This call keeps failing while others are answered. To go on without it, {option}run: {command}"
 
 
 def no_rerun(restart: Restart, unreplayable: str) -> TransientAgentError:
@@ -110,6 +122,14 @@ def no_rerun(restart: Restart, unreplayable: str) -> TransientAgentError:
         f"The conversation {one_line(name)!r} with {tool} has to start over, and so has the script. That is left to a "
         f"retry, since {unreplayable} has run and cannot be replayed. To start over within a try, mark every tool "
         "replayable=True or at_most_once=True. To avoid it, leave less time between turns."
+    )
+
+
+def lost_too_often(conversation: Conversation, times: int) -> TransientAgentError:
+    _, tool, name = conversation
+    often = "twice" if times == 2 else f"{times} times"
+    return TransientAgentError(
+        f"The conversation {name!r} with {tool} was lost {often} in one try. Each of call_retries allows once more."
     )
 
 

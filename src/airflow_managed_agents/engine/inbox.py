@@ -41,6 +41,9 @@ class Inbox:
         self._any_was_sent = False
         #: The sleeps that an earlier try began, once they are past their deadline.
         self._overdue: list[SleepId] = []
+        #: The calls that an outage delays, and each sleep that is over but for those that were delayed at its end.
+        self._delayed: set[str] = set()
+        self._held_sleeps: dict[SleepId, set[str]] = {}
         self._time_stands_still = False
         self._changed = asyncio.Event()
 
@@ -55,6 +58,8 @@ class Inbox:
             self._any_was_sent = True
             self._unstored.add(name)
         self._order.offer(name)
+        if name in self._delayed:
+            self._release_sleeps(name)
         self.wake()
 
     def take(self, coming: Collection[str]) -> Delivery | None:
@@ -121,6 +126,19 @@ class Inbox:
             if timer := self._timers.pop(name, None):
                 timer.cancel()
 
+    def hold_sleeps_for(self, name: str) -> None:
+        """No sleep ends before this call has its result. A timeout on it would turn an outage into a result."""
+        self._delayed.add(name)
+
+    def _release_sleeps(self, name: str) -> None:
+        self._delayed.remove(name)
+        for which, calls in list(self._held_sleeps.items()):
+            calls.discard(name)
+            if not calls:
+                del self._held_sleeps[which]
+                if which.name in self._timers:
+                    self._finish_sleep(which)
+
     def stop_time(self) -> None:
         """No sleep ends from here on, unless an earlier try finished it."""
         self._time_stands_still = True
@@ -146,6 +164,12 @@ class Inbox:
         return self._order.take(coming)
 
     def _end_sleep(self, which: SleepId) -> None:
+        if self._delayed:
+            self._held_sleeps.setdefault(which, set(self._delayed))
+        else:
+            self._finish_sleep(which)
+
+    def _finish_sleep(self, which: SleepId) -> None:
         self._timers.pop(which.name).cancel()
         self._bus.emit(ev.Slept(sleep=which.name, place=which.place))
         # No write is waited for: any later write holds this event too, and a lost sleep costs only time.

@@ -1,14 +1,15 @@
 """A script within a scope: its checks, and as many passes as it takes."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
 
+from airflow_managed_agents.engine import explain
 from airflow_managed_agents.engine.driver import Driver
 from airflow_managed_agents.engine.outcome import Done, Failed, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
-from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversation
@@ -51,16 +52,14 @@ async def play(
             why = "a turn was in flight when the last try ended, and cannot be re-attached"
             bus.emit(ev.ConversationRestarted(scope=scope.name, tool=tool_name, conversation=name, why=why))
         paid: set[str] = set()
-        restarted: set[Conversation] = set()
+        restarts: Counter[Conversation] = Counter()
         while True:
             driver = Driver(scope, script, plain_inputs, sandbox, paid)
             if not isinstance(outcome := await driver.drive(), Restart):
                 return outcome
-            if twice := restarted.intersection(outcome.conversations):
-                _, tool_name, name = min(twice)
-                return Failed(
-                    TransientAgentError(f"The conversation {name!r} with {tool_name} was lost twice in one try.")
-                )
-            restarted.update(outcome.conversations)
+            restarts.update(set(outcome.conversations))
+            conversation = max(sorted(restarts), key=restarts.__getitem__)
+            if restarts[conversation] > 1 + scope.budget.options.call_retries:
+                return Failed(explain.lost_too_often(conversation, restarts[conversation]))
             scope.budget.calls -= driver.spent
             bus.emit(started(source=source))

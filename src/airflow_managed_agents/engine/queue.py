@@ -14,7 +14,7 @@ Rank = tuple[int, int, int]
 class Queue:
     """
     A conversation's next turn goes first, since its session ages. Next are the other calls that continue a branch,
-    then those that start one, and last those that have met an outage. Within each kind, the oldest is first.
+    then those that start one, and last those that have had setbacks. Within each kind, the oldest is first.
     """
 
     def __init__(self) -> None:
@@ -27,8 +27,8 @@ class Queue:
 
     def push(self, call: Call) -> None:
         kind = 0 if call.parent else 1 if call.continues else 2
-        heap = self._continuing if kind < 2 and not call.earlier_outages else self._others
-        heapq.heappush(heap, ((call.earlier_outages, kind, call.number), call))
+        heap = self._continuing if kind < 2 and not call.setbacks else self._others
+        heapq.heappush(heap, ((call.setbacks, kind, call.number), call))
 
     def rank(self) -> Rank:
         """How urgent the next call is, against those of other queues. Less is more urgent."""
@@ -53,4 +53,4 @@ class Queue:
 
     @property
     def _overdue(self) -> bool:
-        return self._passed_over > _MOST_PASSED_OVER and bool(self._others) and not self._others[0][1].earlier_outages
+        return self._passed_over > _MOST_PASSED_OVER and bool(self._others) and not self._others[0][1].setbacks

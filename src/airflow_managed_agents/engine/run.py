@@ -19,6 +19,7 @@ from airflow_managed_agents.engine.passes import play
 from airflow_managed_agents.engine.scope import Policy, Scope
 from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.exceptions import JournalUnavailable
+from airflow_managed_agents.inspection.progress import Gauge
 from airflow_managed_agents.journal.recorder import Recorder
 from airflow_managed_agents.journal.store import Journal
 from airflow_managed_agents.masking import mask_error, masked
@@ -32,6 +33,7 @@ from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 _LAST_WRITE_WHEN_STOPPED = 0.5
+_PROGRESS_SECONDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,18 +81,20 @@ class Run:
         raise explain.error_of(outcome, script, self.scope.bus)
 
     async def begin(self, catalog: Catalog, options: Options, resources: AsyncExitStack) -> None:
-        host, machine, history, log = self._host, self._host.machine, History(), RunLog(self._host.logger)
-        warnings = host.check_catalog(catalog) if host.check_catalog else ()
+        host, machine, history, gauge = self._host, self._host.machine, History(), Gauge()
+        warnings = list(host.check_catalog(catalog)) if host.check_catalog else []
+        if options.give_up_after and not any(tool.mode == "replayable" for tool in catalog.tools.values()):
+            warnings += ["give_up_after has no effect, since no agent is marked replayable=True."]
         if host.journal:
             self._recorder = Recorder(host.journal, machine.thread(), self._on_journal_error, durable=host.durable)
             resources.callback(self._recorder.close)
             if host.durable:
                 history = await self._recorder.load(host.max_tries + 1 if catalog.at_most_once else 0)
-        observers: list[ev.Observer] = [log, *host.observers]
+        observers: list[ev.Observer] = [RunLog(host.logger), gauge, *host.observers]
         if on_event := options.on_event:
             observers.append(lambda event: on_event(copy.deepcopy(event)))
         bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now), Budget(options)
-        dispatcher = Dispatcher(bus, budget, Sender(bus, budget, machine, durable=host.durable))
+        dispatcher = Dispatcher(bus, budget, Sender(bus, budget, machine, durable=host.durable), machine.chance.random)
         policy = Policy(durable=host.durable)
         self.scope = Scope(
             catalog=catalog, budget=budget, policy=policy, bus=bus, dispatcher=dispatcher, machine=machine
@@ -101,7 +105,13 @@ class Run:
         # Airflow answers a superseded try's reads with "no such key", which looks like a first try. It does refuse
         # that try's writes, so one write comes before any call.
         await bus.commit()
-        resources.callback(asyncio.create_task(log.show_progress()).cancel)
+        resources.callback(asyncio.create_task(self._report_progress(gauge)).cancel)
+
+    async def _report_progress(self, gauge: Gauge) -> None:
+        while not self._ended:
+            if progress := gauge.read(asyncio.get_running_loop().time()):
+                self.scope.bus.emit(progress)
+            await asyncio.sleep(_PROGRESS_SECONDS)
 
     def _open_try(self) -> None:
         host, bus, catalog = self._host, self.scope.bus, self.scope.catalog
@@ -165,7 +175,8 @@ async def open_run(
             mask_error(error)
             text = masked("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
             retryable = classify_by_type(error).bucket is Bucket.TRANSIENT
-            await run.end(ev.RunEnded(outcome="failed", error=text[:8000], retryable=retryable))
+            wait = run.scope.dispatcher.retry_after if retryable else None
+            await run.end(ev.RunEnded(outcome="failed", error=text[:8000], retryable=retryable, retry_after=wait))
             raise
         except BaseException:
             await run.end(ev.RunEnded(outcome="stopped", retryable=True))

@@ -1,15 +1,24 @@
 """One send of a call: the event that starts it, the request, and the event that says how it ended."""
 
 import asyncio
+import math
 from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.engine.budgets import Budget
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.call import Call, State
+from airflow_managed_agents.engine.lane import Lane
 from airflow_managed_agents.engine.machine import Machine
-from airflow_managed_agents.engine.pacing import Pace
-from airflow_managed_agents.exceptions import JournalUnavailable, Reached, RunLost, TerminalAgentError, with_reason
+from airflow_managed_agents.engine.resending import Resending
+from airflow_managed_agents.exceptions import (
+    JournalUnavailable,
+    Reached,
+    RunLost,
+    TerminalAgentError,
+    TransientAgentError,
+    with_reason,
+)
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import call_id, digest
@@ -32,7 +41,8 @@ class Sender:
     """Serves every script of one run."""
 
     def __init__(self, bus: Bus, budget: Budget, machine: Machine, *, durable: bool) -> None:
-        self._bus, self._budget, self._machine, self._durable = bus, budget, machine, durable
+        self._bus, self._budget, self._machine, self.durable = bus, budget, machine, durable
+        self.resending = Resending(budget.options, machine.chance.random)
         self._trusted_until = machine.now() + _TRUSTED_SECONDS
         self._warned_of_secrets: set[str] = set()
 
@@ -41,7 +51,7 @@ class Sender:
         agent_call = AgentCall(
             call_id=call_id(self._bus.first_try.journal_id, call.identity),
             key=call.key,
-            durable=self._durable and call.tool.mode != "default",
+            durable=self.durable and call.tool.mode != "default" and not call.probe,
             in_conversation=call.conversation is not None,
             at_most_once=call.at_most_once,
             handle=call.handle,
@@ -50,14 +60,15 @@ class Sender:
             agent_call.run_id, agent_call.served_by = call.remote.run_id, call.remote.served_by
         return agent_call
 
-    async def send(self, call: Call, agent_call: AgentCall, pace: Pace) -> None:
+    async def send(self, call: Call, agent_call: AgentCall, lane: Lane) -> None:
         """Set the call's ``ending``, and its ``result`` or ``error``."""
         clock, now = asyncio.get_running_loop().time, self._machine.now()
         call.starts += 1
         self._bus.emit(_start_of(call, now))
+        call.backoff = None
         began = clock()
         try:
-            if self._durable and self._needs_a_write(call, now):
+            if self.durable and self._needs_a_write(call, now):
                 await self._bus.commit()
                 self._trusted_until = now + _TRUSTED_SECONDS
             if call.state is State.STARTING:
@@ -75,9 +86,9 @@ class Sender:
             if isinstance(error, JournalUnavailable) and not _left(call):
                 self._end(call, agent_call, ev.CallFailed, 0.0, **_UNSENT)
             else:
-                self._fail(call, agent_call, pace, error, clock() - began)
+                self._fail(call, agent_call, lane, error, clock() - began)
         else:
-            pace.responded()
+            self._responded(lane)
             self._answered(call, agent_call, answer, clock() - began)
 
     def _answered(self, call: Call, agent_call: AgentCall, answer: Any, seconds: float) -> None:
@@ -103,12 +114,24 @@ class Sender:
         marked = call.at_most_once or call.conversation is not None
         return marked or now > self._trusted_until or self._bus.unstored > self._machine.most_unstored
 
-    def _fail(self, call: Call, agent_call: AgentCall, pace: Pace, error: Exception, seconds: float) -> None:
+    def _responded(self, lane: Lane) -> None:
+        if lane.health.down:
+            self._bus.tell(f"{lane.tool.name} responds again.")
+        lane.health.responded()
+        lane.closed = None
+
+    def _fail(self, call: Call, agent_call: AgentCall, lane: Lane, error: Exception, seconds: float) -> None:
         failure, name = _classify(call.tool, error, agent_call), call.tool.name
+        if failure.malformed and self.resending.may_give_up(call):
+            call.error = TransientAgentError(masked(failure.message or str(error)), reached=failure.reached)
+            call.error.__cause__ = error
+            error, failure = call.error, Failure(Bucket.TRANSIENT, failure.reached)
         text = f"{type(error).__name__}: {error}"
         outcome: ev.FailedAs
         if isinstance(error, RunLost) and call.remote:
             outcome = "lost"
+            if call.starts > 1:  # This pass has seen the run end, and has counted what it reported.
+                agent_call.input_tokens, agent_call.output_tokens, agent_call.warnings = 0, 0, []
         elif failure.bucket is Bucket.TERMINAL:
             outcome = "terminal"
             if classify_by_type(error).bucket is not Bucket.TERMINAL:
@@ -118,19 +141,31 @@ class Sender:
         elif not failure.is_outage:
             outcome = "failed" if failure.agent_failed else "rejected"
             text, call.error = with_reason(failure.message or str(error)), None
-            pace.responded()
-        elif self._waits_out(call, pace, failure):
-            outcome = "throttled"
+            self._responded(lane)
         else:
-            outcome = "transient"
-            if pace.met_outage(error):
-                notice = f"{name} failed {pace.outages} times in a row, so it gets no more calls in this try."
-                self._bus.tell(notice, warning=True)
+            outcome = self._outage(call, lane, failure, error)
+        if outcome in ("transient", "failed"):
+            call.backoff = self.resending.backoff(call, failure)
+        if outcome == "transient":
+            call.met_outage, call.advice = not call.probe, self.resending.advice(call, failure)
         details = {"outcome": outcome, "reached": failure.reached.value, "error": masked(text)[:_LONGEST_ERROR]}
         kept = outcome == "terminal" and self._keeps_run(call, agent_call, error)
-        ending = self._end(call, agent_call, ev.CallFailed, seconds, **details, run_kept=kept)
+        throttle = outcome == "transient" and failure.throttled
+        ending = self._end(call, agent_call, ev.CallFailed, seconds, **details, run_kept=kept, throttle=throttle)
         if call.error is None:
             call.result = call.tool.result_of(ending)
+
+    def _outage(self, call: Call, lane: Lane, failure: Failure, error: Exception) -> ev.FailedAs:
+        now, name = asyncio.get_running_loop().time(), call.tool.name
+        if failure.throttled:
+            if not lane.pace.was_throttled:
+                self._bus.tell(f"{name} was throttled, so its calls are paced from here on.")
+            if lane.waits_out(call, failure, error, now):
+                return "throttled"
+        if lane.met_outage(call, failure, error, now):
+            more = "no more calls in this try" if lane.health.probe_at == math.inf else "only probes until it responds"
+            self._bus.tell(f"{name} failed {lane.health.outages} times in a row, so it gets {more}.", warning=True)
+        return "transient"
 
     def _keeps_run(self, call: Call, agent_call: AgentCall, error: Exception) -> bool:
         if not (agent_call.durable and agent_call.run_id):
@@ -139,15 +174,6 @@ class Sender:
             return classify_by_type(error).reached is not Reached.YES
         record = self._bus.history.records.get(call.identity)
         return record is not None and record.runs_kept < _MOST_RUNS_KEPT
-
-    def _waits_out(self, call: Call, pace: Pace, failure: Failure) -> bool:
-        if not (failure.throttled and failure.reached is Reached.NO and call.wanted):
-            return False
-        now = asyncio.get_running_loop().time()
-        if call.patient_until is None:
-            call.patient_until = now + self._budget.options.throttle_wait
-        jitter = self._machine.chance.random()
-        return pace.throttled(now, call.patient_until, call.starts - 1, failure.retry_after, jitter)
 
     def _end(
         self,
@@ -198,6 +224,8 @@ def _start_of(call: Call, now: float) -> ev.CallStarted:
         seen=call.seen,
         reattached=call.remote is not None,
         why=call.why,
+        resend=call.backoff is not None,
+        probe=call.probe,
     )
 
 

@@ -10,6 +10,20 @@ from airflow_managed_agents.text import counted, one_line
 
 #: The row of the model that writes the scripts, whose calls are its turns. No tool can have this name.
 MODEL = "(model)"
+_COLUMNS = (
+    "sent",
+    "reattached",
+    "replayed",
+    "rejected",
+    "failed",
+    "throttled",
+    "resent",
+    "gave_up",
+    "tokens",
+    "seconds",
+)
+#: These are left out of a table while they are 0.
+_RARE = ("reattached", "throttled", "resent", "gave_up")
 
 
 @dataclass(slots=True)
@@ -17,7 +31,8 @@ class Counts:
     """
     ``sent`` is the requests that reached an agent, or may have. One counts when the vendor names its run or when it
     ends, so a request that was in flight when its worker was killed is missing. ``rejected`` and ``failed`` say how
-    calls ended, and ``throttled`` counts the refusals that were waited out.
+    sends ended, and ``throttled`` counts the refusals that were waited out. ``resent`` is the sends that
+    ``call_retries`` allowed, and ``gave_up`` the calls that ``give_up_after`` ended.
     """
 
     sent: int = 0
@@ -26,6 +41,8 @@ class Counts:
     rejected: int = 0
     failed: int = 0
     throttled: int = 0
+    resent: int = 0
+    gave_up: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
     seconds: float = 0.0
@@ -64,6 +81,9 @@ class Account:
             case ev.CallStarted():
                 self.in_flight[event.call] = event
                 (self._counted.add if event.reattached else self._counted.discard)(event.call)
+                return (event.tool, {"resent": 1}) if event.resend else None
+            case ev.GaveUp():
+                return event.tool, {"gave_up": 1}
             case ev.CallAnswered() | ev.CallFailed() if start := self.in_flight.pop(event.call, None):
                 return event.tool, self._ending(start, event)
             case ev.CallReplayed():
@@ -94,11 +114,9 @@ class Account:
     def table(self) -> Iterator[str]:
         """The lines of a table with a row for each tool that was used."""
         rows = self.by_tool
-        rare = [name for name in ("reattached", "throttled") if not any(getattr(row, name) for row in rows.values())]
-        names = ["sent", "reattached", "replayed", "rejected", "failed", "throttled", "tokens", "seconds"]
-        names = [name for name in names if name not in rare]
+        names = [name for name in _COLUMNS if name not in _RARE or any(getattr(row, name) for row in rows.values())]
         cells = [(one_line(tool, 300), *(getattr(row, name) for name in names)) for tool, row in rows.items()]
-        headers = ["tool", *(name.replace("reattached", "re-attached") for name in names)]
+        headers = ["tool", *(name.replace("reattached", "re-attached").replace("_", " ") for name in names)]
         yield from tabulate(cells, headers, floatfmt=",.1f", intfmt=",").split("\n") if rows else ()
 
 

@@ -21,6 +21,7 @@ class Codec(Generic[T]):
     :param renamed: The attribute for each stored name that is not the attribute's own.
     :param since: The first format that has this kind.
     :param added: The fields that came with format 2, and their defaults.
+    :param new: The value of an older field that came with format 2.
     """
 
     def __init__(
@@ -31,10 +32,11 @@ class Codec(Generic[T]):
         renamed: Mapping[str, str] = {},
         since: int = 1,
         added: Mapping[str, Any] = {},
+        new: Mapping[str, Any] = {},
         **defaults: Any,
     ) -> None:
         defaults |= added
-        self._cls, self._renamed, self._defaults = cls, renamed, defaults
+        self._cls, self._renamed, self._defaults, self._new = cls, renamed, defaults, new.items()
         self._since, self._added, self.names = since, added.keys(), {*required, *defaults}
         stored = dict.fromkeys(required, _REQUIRED) | defaults
         self._fields = [(name, renamed.get(name, name), default) for name, default in stored.items()]
@@ -52,7 +54,7 @@ class Codec(Generic[T]):
 
     def format_of(self, row: dict[str, Any]) -> int:
         """The oldest format that can hold this."""
-        return self._since if self._added.isdisjoint(row) else 2
+        return self._since if self._added.isdisjoint(row) and not any(row[n] == v for n, v in self._new) else 2
 
     def decode(self, row: dict[str, Any]) -> T:
         values = self._defaults | row
@@ -69,21 +71,23 @@ _ASKED: dict[str, Any] = {"scope": "", "line": None, "arguments": None, "key": N
 _CAUSE: dict[str, Any] = {"failed_call": None, "max_failures": None, "never_made": 0}
 _TURN: dict[str, Any] = {"conversation": None, "parent": None}
 _SEND: dict[str, Any] = {"at_most_once": False, "seen": 0, "reattached": False, "why": None}
+_WHICH_SEND: dict[str, Any] = {"sent": None, "resend": False, "probe": False}
+_FATE: dict[str, Any] = {"run_kept": False, "throttle": False}
 
 #: By stored kind.
 EVENTS: dict[str, Codec[Any]] = {
     "run_started": Codec(ev.RunStarted, *_TRY, cleared=False, on_clear="auto", keep=False),
-    "run_ended": Codec(ev.RunEnded, "at", "outcome", error=None, retryable=False),
+    "run_ended": Codec(ev.RunEnded, "at", "outcome", error=None, retryable=False, added={"retry_after": None}),
     "script_started": Codec(ev.ScriptStarted, "at", "source", "filename", scope="", first_line=1),
     "edition_named": Codec(ev.EditionNamed, "at", "edition", scope=""),
     "script_ended": Codec(ev.ScriptEnded, "at", "outcome", scope="", line=None, added=_CAUSE),
-    "call_started": Codec(ev.CallStarted, *_CALL, **_ASKED, **_TURN, **_SEND, added={"sent": None}),
+    "call_started": Codec(ev.CallStarted, *_CALL, **_ASKED, **_TURN, **_SEND, added=_WHICH_SEND),
     "remote_run_started": Codec(ev.RemoteRunStarted, "at", "call", "run_id", served_by=0),
     "call_answered": Codec(ev.CallAnswered, *_CALL, answer=None, misfit=None, **_ENDED, added={"masked": False}),
-    "call_failed": Codec(ev.CallFailed, *_CALL, "outcome", "reached", error="", **_ENDED, added={"run_kept": False}),
+    "call_failed": Codec(ev.CallFailed, *_CALL, "outcome", "reached", error="", **_ENDED, added=_FATE),
     "call_replayed": Codec(ev.CallReplayed, *_CALL, outcome="answered", line=None, **_COST),
     "outcome_unknown": Codec(ev.OutcomeUnknown, *_CALL, "reason"),
-    "settled": Codec(ev.Settled, "at", "call", "after_try", "action", answer=None, by=None),
+    "settled": Codec(ev.Settled, "at", "call", "after_try", "action", answer=None, by=None, new={"action": "fail"}),
     "delivered": Codec(ev.Delivered, "at", "calls", scope="", failures=0, added={"gap": 0.0}),
     "slept": Codec(ev.Slept, "at", "sleep", added={"place": None}),
     "conversation_restarted": Codec(ev.ConversationRestarted, "at", "tool", "conversation", "why", scope=""),
@@ -94,4 +98,6 @@ EVENTS: dict[str, Codec[Any]] = {
     "sleep_began": Codec(ev.SleepBegan, "at", "sleep", "until", place=None, since=2),
     "turn_repeated": Codec(ev.TurnRepeated, "at", "tool", **_COST, since=2),
     "model_turn": Codec(ev.ModelTurn, "at", "number", model="", replayed=False, **_COST, since=2),
+    "gave_up": Codec(ev.GaveUp, *_CALL, "error", since=2),
+    "progress": Codec(ev.Progress, "at", "finished", "asked", "in_flight", per_second=0.0, refused=0.0, since=2),
 }

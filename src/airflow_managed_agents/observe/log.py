@@ -1,16 +1,14 @@
 """Writes a run's events to the log, as a report. Prompts and answers are left out."""
 
-import asyncio
 from collections import Counter
 from typing import Any, Protocol
 
 from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, total
+from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.text import counted, one_line
 
 _UNFOLDED_CALLS = 20
-_PROGRESS_SECONDS = 5
-_QUIET_PROGRESS_SECONDS = 60
 
 
 class Logger(Protocol):
@@ -30,16 +28,16 @@ class RunLog:
         self._agents: dict[str, str] = {}
         self._account = Account()
         self._in_flight = self._account.in_flight
-        self._queued = self._finished = self._lines = self._caught = self._failures = 0
+        self._lines = self._caught = self._failures = 0
         self._repaid = Counts()
         self._sent_again: Counter[str] = Counter()
-        self._folded = self._ended = False
+        self._folded = False
         self._unfinished_line = ""
 
     def __call__(self, event: ev.Event) -> None:
         match event:
-            case ev.CallQueued():
-                self._queued += 1
+            case ev.Progress():
+                self._say(f"Progress: {in_words(event)}")
             case ev.CallAnswered() | ev.CallFailed():
                 self._call_ended(event)
             case ev.CallReplayed():
@@ -55,6 +53,8 @@ class RunLog:
                 self._say(one_line(text), warning=True)
             case ev.OutcomeUnknown():
                 self._say(f"#{event.number} {event.tool}: outcome unknown: {one_line(event.reason)}", warning=True)
+            case ev.GaveUp():
+                self._say(f"#{event.number} {event.tool}: {one_line(event.error)}", warning=True)
             case ev.ModelTurn():
                 tokens = counted(event.input_tokens + event.output_tokens, "token")
                 self._say(f"Model turn {event.number} {'replayed' if event.replayed else 'sent'}, {tokens}.")
@@ -65,16 +65,6 @@ class RunLog:
             case ev.RunEnded():
                 self._run_ended(event)
         self._account.apply(event)
-
-    async def show_progress(self) -> None:
-        shown, quiet_for = None, 0
-        while True:
-            await asyncio.sleep(_PROGRESS_SECONDS)
-            quiet_for += _PROGRESS_SECONDS
-            state = (self._finished, self._queued, len(self._in_flight))
-            if self._queued and not self._ended and (state != shown or quiet_for >= _QUIET_PROGRESS_SECONDS):
-                self._say("Progress: {:,} of {:,} calls so far have finished, {:,} in flight.".format(*state))
-                shown, quiet_for = state, 0
 
     def _run_started(self, event: ev.RunStarted) -> None:
         self._began = event.at
@@ -92,8 +82,9 @@ class RunLog:
             return
         tokens = event.input_tokens + event.output_tokens
         how = "re-attached" if start.reattached else "sent"
-        if outcome not in ("throttled", "lost"):
-            self._finished += 1
+        if start.probe or start.resend:
+            how += " as a probe" if start.probe else " again (call_retries)"
+        elif outcome not in ("throttled", "lost"):
             if start.why not in (None, "new", "not sent before") and not start.reattached:
                 how = f"sent again ({start.why})"
                 self._sent_again[str(start.why)] += 1
@@ -111,7 +102,6 @@ class RunLog:
         self._call_line(line, warning=outcome in ("failed", "transient", "terminal", "rejected", "lost"))
 
     def _call_replayed(self, event: ev.CallReplayed) -> None:
-        self._finished += 1
         outcome = "" if event.outcome == "answered" else f" as {event.outcome}"
         agent = self._agents.get(event.tool, "")
         self._call_line(f"#{event.number} {event.tool} [{agent}] replayed{outcome}, saving {event.seconds:.2f} s")
@@ -131,9 +121,9 @@ class RunLog:
         self._failures = 0
 
     def _run_ended(self, event: ev.RunEnded) -> None:
-        self._ended = True
         verdict = {"stopped": "was stopped", "paused": "paused for a person"}.get(event.outcome, event.outcome)
         advice = "" if event.outcome != "failed" else f" A retry {'can' if event.retryable else 'cannot'} help."
+        advice += f" An agent asks to wait {event.retry_after:,.0f} s first." if event.retry_after else ""
         self._say(f"Workflow {verdict} after {event.at - self._began:.1f} s.{advice}")
         for line in self._account.table():
             self._say(line)

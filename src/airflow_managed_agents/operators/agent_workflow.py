@@ -29,8 +29,8 @@ class AgentWorkflowOperator(BaseWorkflowOperator):
     :param on_clear: What clearing a durable task does. ``"auto"`` resumes a failed task and restarts one that
         succeeded; ``"resume"`` and ``"restart"`` always do that. A journal with at-most-once calls always resumes.
 
-    ``max_calls``, ``max_concurrency``, ``max_tokens``, ``throttle_wait``, ``max_failures``, ``on_event`` and
-    ``resource_limits`` are those of :class:`~airflow_managed_agents.Workflow`.
+    ``max_calls``, ``max_concurrency``, ``max_tokens``, ``throttle_wait``, ``call_retries``, ``give_up_after``,
+    ``max_failures``, ``on_event`` and ``resource_limits`` are those of :class:`~airflow_managed_agents.Workflow`.
     """
 
     template_fields: Sequence[str] = ("inputs",)

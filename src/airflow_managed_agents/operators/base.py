@@ -11,8 +11,9 @@ from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.operators.retry_after import NoSoonerThan
 from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries, picked
-from airflow_managed_agents.replay.events import Observer, OnClear
+from airflow_managed_agents.replay.events import Event, Observer, OnClear, RunEnded
 from airflow_managed_agents.threads import BlockingRunner
 from airflow_managed_agents.toolsets import leaves
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
@@ -70,6 +71,8 @@ class BaseWorkflowOperator(BaseOperator):
         max_concurrency: int = Options.max_concurrency,
         max_tokens: int | None = None,
         throttle_wait: float = Options.throttle_wait,
+        call_retries: int = Options.call_retries,
+        give_up_after: int | None = None,
         max_failures: float | None = Options.max_failures,
         on_event: Observer | None = None,
         resource_limits: ResourceLimits = None,
@@ -87,6 +90,8 @@ class BaseWorkflowOperator(BaseOperator):
         self.max_concurrency = max_concurrency
         self.max_tokens = max_tokens
         self.throttle_wait = throttle_wait
+        self.call_retries = call_retries
+        self.give_up_after = give_up_after
         self.max_failures = max_failures
         self.on_event: Observer | None = unwrapped(on_event)
         self.resource_limits = resource_limits
@@ -110,7 +115,7 @@ class BaseWorkflowOperator(BaseOperator):
         return as_entries(self.toolsets, durable=self.durable)
 
     def _options(self) -> Options:
-        return picked(Options, vars(self))
+        return picked(Options, vars(self)).check_for(durable=self.durable)
 
     def _run_blocking(self, main: Coroutine[Any, Any, Any]) -> Any:
         """Run a workflow to its end, and turn an error that no retry can mend into Airflow's own."""
@@ -138,7 +143,8 @@ class BaseWorkflowOperator(BaseOperator):
         from airflow_managed_agents.observe.metrics import Metrics
         from airflow_managed_agents.observe.spans import Spans
 
-        host = Host(context=context, logger=self.log, observers=[Metrics(), Spans(f"{self.dag_id}.{self.task_id}")])
+        observers: list[Observer] = [Metrics(), Spans(f"{self.dag_id}.{self.task_id}"), self._pass_on_retry_after]
+        host = Host(context=context, logger=self.log, observers=observers)
         ti, accessor = context.get("ti"), context.get("task_state_store")
         if ti is None or accessor is None:
             if self.durable:
@@ -159,6 +165,11 @@ class BaseWorkflowOperator(BaseOperator):
             on_clear=self.on_clear,
             check_catalog=_check_deployment,
         )
+
+    def _pass_on_retry_after(self, event: Event) -> None:
+        # Airflow reads the policy from this very object, once the task has raised.
+        if isinstance(event, RunEnded) and event.retry_after:
+            self.retry_policy = NoSoonerThan(event.retry_after, self)
 
     def _do_render_template_fields(
         self,

@@ -6,11 +6,12 @@ them, but never rename or remove one. ``journal/codec.py`` says how each is stor
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NotRequired, TypedDict, dataclass_transform
 
 Mode = Literal["default", "replayable", "at_most_once"]
 OnClear = Literal["auto", "resume", "restart"]
+Settlement = Literal["answer", "resend", "release", "fail"]
 #: ``rejected`` and ``failed`` are what a script sees as AgentRejected and AgentFailed. A call is ``abandoned``
 #: when the run stops waiting for it, ``lost`` when it cannot be re-attached, and ``unsent`` when it was marked
 #: as started but never left.
@@ -109,6 +110,10 @@ class CallStarted(CallEvent):
     reattached: bool = False
     #: Why a resumed run did not replay the call.
     why: str | None = None
+    #: It follows a failure in this try, by ``call_retries``.
+    resend: bool = False
+    #: It repeats an answered call under a name of its own, only to learn whether the agent is up.
+    probe: bool = False
 
 
 @_event
@@ -157,6 +162,20 @@ class CallFailed(CallEnded):
     error: str = ""
     #: The failure is terminal, but says nothing of the remote run, which a later try may still collect.
     run_kept: bool = False
+    #: The failure is transient because it is a throttle that was not waited out.
+    throttle: bool = False
+
+    def given_up(self, error: str) -> "CallFailed":
+        """The same ending, as one that the script may catch."""
+        return replace(self, outcome="failed", error=error, run_kept=False, throttle=False)
+
+
+@_event
+class GaveUp(CallEvent):
+    """The call has failed ``give_up_after`` times, so the script is given ``error`` as an ``AgentFailed``."""
+
+    kind = "gave_up"
+    error: str
 
 
 @_event
@@ -210,12 +229,12 @@ class Unasked(Event):
 
 @_event
 class Settled(Event):
-    """A person's word on an at-most-once call. It takes effect after try ``after_try``."""
+    """A person's word on a call. It takes effect after try ``after_try``."""
 
     kind = "settled"
     call: str
     after_try: int
-    action: Literal["answer", "resend", "release"]
+    action: Settlement
     answer: Any = None
     by: str | None = None
 
@@ -294,6 +313,18 @@ class ModelTurn(Event):
 
 
 @_event
+class Progress(Event):
+    """How far the try has got. ``per_second`` calls finished of late, and the share ``refused`` of requests did not."""
+
+    kind = "progress"
+    finished: int
+    asked: int
+    in_flight: int
+    per_second: float = 0.0
+    refused: float = 0.0
+
+
+@_event
 class Printed(Event):
     kind = "printed"
     text: str
@@ -331,6 +362,8 @@ class RunEnded(Event):
     error: str | None = None
     #: Whether another try could help.
     retryable: bool = False
+    #: The seconds that are left of the longest Retry-After.
+    retry_after: float | None = None
 
 
 @_event

@@ -11,6 +11,7 @@ from airflow_managed_agents.replay.order import RecordedOrder
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.renames import Renames
 from airflow_managed_agents.replay.sleeps import Sleeps
+from airflow_managed_agents.replay.strikes import Strikes
 
 
 class History:
@@ -33,6 +34,7 @@ class History:
         self.conversations = Conversations(self.records)
         self.renames = Renames()
         self.sleeps = Sleeps()
+        self.strikes = Strikes()
         self.remembered: dict[str, Any] = {}
         #: By scope: the calls at which its latest pass was held, and the recorded ones that held them.
         self.held: dict[str, list[ev.CallHeld]] = {}
@@ -44,9 +46,14 @@ class History:
     def apply(self, event: ev.Event) -> None:
         match event:
             case ev.CallStarted():
-                self._start(event)
+                self.strikes.started(event)
+                if not event.probe:
+                    self._start(event)
             case ev.CallAnswered() | ev.CallFailed():
+                self.strikes.ended(event)
                 self._end(event)
+            case ev.GaveUp() if event.call in self.records:
+                self.records[event.call].give_up(event.error)
             case ev.Delivered():
                 self._orders[event.scope].given.append(event)
                 for record in self._records_in(event):

@@ -26,6 +26,8 @@ class CallRecord:
     #: The script had seen the ending when it asked for an at-most-once call.
     pinned: bool = False
     released: bool = False
+    #: A person has given up on it, so its failure is replayed for good.
+    written_off: bool = False
     #: A try stopped because the outcome was unknown.
     flagged: bool = False
     #: The latest try started it.
@@ -80,18 +82,32 @@ class CallRecord:
         if isinstance(self.ending, ev.CallAnswered):
             self.ending = replace(self.ending, answer=answer, masked=False)
 
+    def give_up(self, error: str) -> None:
+        if isinstance(self.ending, ev.CallFailed):
+            self.ending, self.remote = self.ending.given_up(error), None
+
     def settle(self, event: ev.Settled) -> None:
         if event.action == "release":
             self.released = True
             return
+        answer = self.ending if isinstance(self.ending, ev.CallAnswered) else None
         # A stopped worker can still store the agent's real answer after a person has settled the call. That one wins.
-        if not self.unsettled or (isinstance(self.ending, ev.CallAnswered) and self.ending.at > event.at):
+        if answer and (answer.at > event.at or not self.unsettled):
             return
-        if self.masked and event.action == "resend":  # The agent answered, so it did get the call.
+        if self.masked and event.action != "answer":  # The agent answered, so it did get the call.
+            return
+        if not (self.unsettled or self.written_off or event.action == "fail"):
             return
         which: dict[str, Any] = {"call": event.call, "number": self.start.number, "tool": self.start.tool}
-        self.remote, self.flagged = None, False
+        earlier = self.ending if isinstance(self.ending, ev.CallFailed) else None
         if event.action == "answer":
             self.ending = ev.CallAnswered(**which, at=event.at, answer=event.answer)
-        else:
+        elif self.unsettled:  # The person says that it did not happen.
             self.ending = ev.CallFailed(**which, at=event.at, outcome="unsent", reached="no")
+        elif earlier:
+            self.ending = replace(earlier, outcome="unsent" if self.never_arrived else "transient")
+        else:
+            self.ending = ev.CallFailed(**which, at=self.sent_at, outcome="transient", reached="maybe")
+        self.remote, self.flagged, self.written_off = None, False, event.action == "fail"
+        if self.written_off:
+            self.give_up(f"gave_up: a person settled the call as failed. {earlier.error if earlier else ''}".strip())

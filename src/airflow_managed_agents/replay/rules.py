@@ -22,7 +22,7 @@ Secrets
     An answer that held a secret is stored masked, and what is stored is never given to a script as that answer.
 Failures
     A failure that the script caught is replayed until a clear, or until an exception leaves the script. It is
-    replayed for good once the script, having seen it, asked for an at-most-once call.
+    replayed for good once the script, having seen it, asked for an at-most-once call, or a person has given it up.
 Side effects
     An at-most-once call is marked before it is sent. It is sent again only if it certainly did not reach the agent
     or a person allowed that, and no new one is sent while a recorded one that could be the same is unmatched.
@@ -120,6 +120,8 @@ def decide(
 
 
 def _by_its_record(record: CallRecord, mode: ev.Mode, misfit: bool, paid_for: bool) -> tuple[Action, str]:
+    if record.written_off:
+        return Action.REPLAY, "given up"
     if record.finished and mode == "default" and not paid_for:
         return Action.SEND, "not replayable"
     if isinstance(record.ending, ev.CallAnswered) and record.masked and not record.ending.misfit:
@@ -135,7 +137,8 @@ def _by_its_record(record: CallRecord, mode: ev.Mode, misfit: bool, paid_for: bo
     outcome = record.ending.outcome if isinstance(record.ending, ev.CallFailed) else None
     if record.ending is None or outcome in ("abandoned", "lost"):
         return Action.SEND, "in flight"
-    return Action.SEND, "not sent before" if outcome in ("unsent", "throttled") else "failed before"
+    unsent = outcome in ("unsent", "throttled") and record.never_arrived
+    return Action.SEND, "not sent before" if unsent else "failed before"
 
 
 def needs_settling(record: CallRecord, mode: ev.Mode) -> bool:

@@ -38,7 +38,8 @@ def swapped(entries: Sequence[WorkflowTool], fakes: Sequence[FakeAgent]) -> list
     result = []
     for entry in entries:
         if isinstance(entry.tool, CommonAgentToolset | AbstractAgent):
-            result.append(replace(entry, tool=stand_in(entry.tool, entry.known_name)))
+            fake = stand_in(entry.tool, entry.known_name)
+            result.append(replace(entry, tool=fake, rate_limit=entry.rate_limit if fake.quota else None))
         else:
             result.append(_visited(entry, lambda leaf: stand_in(leaf, None)))
     if unused := sorted(by_name.keys() - set(names)):
@@ -63,6 +64,8 @@ def _dressed_as(real: Any, fake: FakeAgent) -> FakeAgent:
         set_timeout(fake, real.timeout)
         for name in _KEPT:
             setattr(fake, name, getattr(real, name))
+        if fake.quota:  # Otherwise it would only make the test slow.
+            fake._rate_limit = real._rate_limit
     else:
         fake.holds_conversations = isinstance(real, AbstractAgent)
     return fake

@@ -17,6 +17,7 @@ from airflow_managed_agents.exceptions import (
     TerminalAgentError,
     TransientAgentError,
 )
+from airflow_managed_agents.testing._quota import Quota
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 
@@ -79,6 +80,7 @@ class FakeAgent(BaseManagedAgentToolset):
     :param delay: The seconds that a call takes, or a function of the prompt that gives them.
     :param tokens: The input and output tokens that each answer reports.
     :param conversations: Whether it holds conversations.
+    :param quota: A rate such as ``"5/s"``, or a number of calls at once. A request beyond it is throttled.
 
     The other arguments are those of any managed-agent toolset, such as ``replayable`` and ``output_type``.
     """
@@ -92,6 +94,7 @@ class FakeAgent(BaseManagedAgentToolset):
         delay: float | Callable[[str], float] = 0,
         tokens: tuple[int, int] = (0, 0),
         conversations: bool = False,
+        quota: str | int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(tool_name=tool_name, **{"description": f"A fake of {tool_name}.", **options})
@@ -105,7 +108,10 @@ class FakeAgent(BaseManagedAgentToolset):
         self._served: Counter[str | None] = Counter()
         self._histories: dict[str, tuple[str, ...]] = {}
         self._reworded: Container[str] = ()
-        #: Every request received, in order.
+        self.quota, self._quota = quota, Quota(quota)
+        #: The prompts of the requests that the quota refused.
+        self.refused: list[str] = []
+        #: Every other request, in order.
         self.calls: list[FakeCall] = []
         #: Their prompts.
         self.prompts: list[str] = []
@@ -118,6 +124,13 @@ class FakeAgent(BaseManagedAgentToolset):
         return {"platform": "fake", "name": self.tool_name}
 
     async def invoke(self, prompt: str) -> Any:
+        with self._quota.request(asyncio.get_running_loop().time()) as allowed:
+            if allowed:
+                return await self._serve(prompt)
+        self.refused.append(prompt)
+        raise TransientAgentError(f"429 from {self.tool_name}.", reached=Reached.NO, throttled=True)
+
+    async def _serve(self, prompt: str) -> Any:
         call = self.current_call
         history = self._histories.get(call.handle or "", ())
         record = FakeCall(prompt=prompt, key=call.key, call_id=call.call_id, history=history)
@@ -173,7 +186,7 @@ class FakeAgent(BaseManagedAgentToolset):
     def _rewound(self, finished: Container[str]) -> Self:
         """A copy with a record of its own, which has had only these call ids."""
         other = copy.copy(self)
-        other.calls, other.prompts, other._served = [], [], Counter()
+        other.calls, other.prompts, other.refused, other._served = [], [], [], Counter()
         other._histories = dict(self._histories)
         for record in self.calls:
             if record.call_id in finished:

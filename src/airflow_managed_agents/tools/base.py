@@ -46,6 +46,7 @@ class Tool(ABC):
         self.platform = platform
         self.agent = agent
         self.max_calls = entry.max_calls
+        self.rate = entry.rate
         self.shared = bool(entry.shared)
         self.mode = entry.mode
         #: The tool inside all wrappers. Its calls share one queue and one cap.

@@ -110,6 +110,11 @@ class Catalog:
                     f"{agent.id} cannot be at_most_once or shared inside {type(source).__name__}, which hides how its "
                     "calls end. List the toolset itself, and rename it with WorkflowTool(toolset, name=...)."
                 )
+            if agent is not source and getattr(agent, "_rate_limit", None) and not entry.rate:
+                raise ValueError(
+                    f"The rate_limit of {agent.id} cannot hold inside {type(source).__name__}. List the toolset "
+                    "itself, or set it around the wrapper with WorkflowTool(..., rate_limit=)."
+                )
         with as_part_of_a_workflow():
             toolset = await source.for_run(self._ctx)
         toolset = await self._resources.enter_async_context(toolset)

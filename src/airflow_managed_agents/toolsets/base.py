@@ -16,6 +16,7 @@ from airflow_managed_agents.toolsets.call import AgentCall, current_call
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.common_ai import AgentToolset
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
+from airflow_managed_agents.toolsets.rates import RateLimit, read_rate
 
 __all__ = ["BaseManagedAgentToolset"]
 
@@ -38,12 +39,14 @@ class BaseManagedAgentToolset(AgentToolset):
         data; a mismatch is a rejection.
     :param send_schema: Whether to append the ``output_type``'s JSON schema to each prompt.
     :param max_concurrency: The most calls to this agent that a workflow has in flight.
+    :param rate_limit: The most requests that one workflow run sends it: ``"5/s"``, ``"50/min"`` or ``"1000/h"``.
     :param shared: All calls in a workflow run are turns of one conversation.
     :param fallback: Toolsets to try, in order, when this agent is down.
     :param max_retries: How often a calling model may rephrase.
     """
 
     at_most_once: bool = False
+    _rate_limit: RateLimit | None = None
     fallback: tuple["BaseManagedAgentToolset", ...] = ()
     #: Used when ``timeout`` is ``None``.
     default_timeout: ClassVar[float | None] = None
@@ -65,6 +68,7 @@ class BaseManagedAgentToolset(AgentToolset):
         output_type: Any = None,
         send_schema: bool = True,
         max_concurrency: int | None = None,
+        rate_limit: str | None = None,
         shared: bool = False,
         fallback: Sequence["BaseManagedAgentToolset"] = (),
         max_retries: int = 1,
@@ -104,6 +108,7 @@ class BaseManagedAgentToolset(AgentToolset):
         self.output_type = output_type
         self.send_schema = send_schema
         self.max_concurrency = max_concurrency
+        self._rate_limit = read_rate(rate_limit)
         self.shared = shared
         self.fallback = tuple(fallback)
         self._output = None if output_type is None else OutputType(output_type)

@@ -30,7 +30,12 @@ class Workflow:
     :param max_calls: The script is stopped as soon as it asks for more calls than this.
     :param max_concurrency: The most calls in flight.
     :param max_tokens: No new call starts once the agents have reported more tokens than this.
-    :param throttle_wait: Seconds for which each call waits out throttles. After that they are transient failures.
+    :param throttle_wait: Seconds for which an agent may accept nothing and have no call in flight. After that, a
+        throttle is a transient failure.
+    :param call_retries: How often a call is sent again within the try, with backoff, after a transient failure. It
+        applies to a replayable agent, and to a call that certainly did not arrive.
+    :param give_up_after: A replayable agent's call that has failed this often, while the agent answered others,
+        raises ``AgentFailed`` in the script.
     :param max_failures: How many ``AgentRejected`` and ``AgentFailed`` the script may catch. A fraction is a share
         of the finished calls, and ``None`` allows any number.
     :param on_event: Called with each event of a run. Its errors are logged and change nothing.
@@ -48,13 +53,15 @@ class Workflow:
         max_concurrency: int = Options.max_concurrency,
         max_tokens: int | None = None,
         throttle_wait: float = Options.throttle_wait,
+        call_retries: int = Options.call_retries,
+        give_up_after: int | None = None,
         max_failures: float | None = Options.max_failures,
         on_event: Observer | None = None,
         resource_limits: ResourceLimits = None,
     ) -> None:
         self._script = Script.load(script, script_file)
         self._entries = as_entries(toolsets)
-        self._options = picked(Options, locals())
+        self._options = picked(Options, locals()).check_for(durable=False)
 
     async def run(self, inputs: Mapping[str, Any] | None = None) -> Any:
         """Run the script with each key of ``inputs`` as a variable, and return its value as JSON data."""

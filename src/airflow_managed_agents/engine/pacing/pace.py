@@ -1,0 +1,157 @@
+"""Takes one tool through its stalls, and decides from each which kind of quota it has."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from airflow_managed_agents.engine.pacing.rate import Rate, Stall
+from airflow_managed_agents.engine.pacing.slots import Slots
+
+#: A stall's first pause, in seconds while there is no rate and then as a share of its interval.
+_FIRST_PAUSE, _FIRST_PAUSE_SHARE = 0.15, 0.07
+#: Each later one is this many times longer, and at least this share of the stall so far, up to a limit in seconds.
+_PAUSE_GROWTH, _SHARE_OF_STALL, _LONGEST_PAUSE = 2.5, 0.7, 5.0
+#: Stalls tend to repeat, so the first pause is also this share of the last stall: the first, if it is a window's.
+_SHARE_OF_WINDOW, _SHARE_OF_LAST_STALL = 0.68, 0.24
+#: Under a quota on calls in flight, it is a landing that ends a stall. A pause is then this share of a call's time.
+_SHARE_OF_A_CALL = 0.4
+_JITTER = 0.06
+#: One stall can mislead, so the kind of quota is a score. A stall that no landing ended is the surer sign.
+_MOST_BELIEF, _FOR_SLOTS, _FOR_RATE = 3, 1, -2
+#: Before the first throttle, this many idle seconds make the calls so far say nothing of the quota.
+_IDLE = 5.0
+
+
+class Send(NamedTuple):
+    """When a request left, and how many refusals had been acted on by then."""
+
+    at: float
+    refusals: int
+
+
+@dataclass(slots=True)
+class _Stalled:
+    """``held`` calls were in flight at its latest refusal. ``probe`` has left since, and was one of ``level``."""
+
+    began: float
+    refusals: int = 0
+    paused_until: float = 0.0
+    held: int = 0
+    #: The refusals so far fit a quota on calls in flight, so a landing ends the pause.
+    for_slots: bool = False
+    probe: float | None = None
+    level: int = 0
+
+
+class Pace:
+    """A request counts as accepted until it is refused, since an answer can take an hour and a refusal takes none."""
+
+    def __init__(self, chance: Callable[[], float]) -> None:
+        self._chance = chance
+        self._rate: Rate | None = None
+        self._slots: Slots | None = None
+        self._stall: _Stalled | None = None
+        self._belief = self._refusals = self._in_flight = self._peak = self._accepted = 0
+        #: When the last stall ended, how long it took, and how long before that the one before it had ended.
+        self._opened_at = self._stalled_for = self._period = 0.0
+        #: How long a refusal and an accepted call have taken of late, and when the last call ended.
+        self._refusal_time = self._call_time = 0.0
+        self._ended_at = -math.inf
+        #: The latest Retry-After, and the end of the longest.
+        self._retry_after, self.asked_until = 0.0, -math.inf
+
+    @property
+    def was_throttled(self) -> bool:
+        return self._refusals > 0
+
+    def ready_at(self, now: float) -> float:
+        """When the next call may leave. Infinite if one must end first."""
+        if not self._refusals:
+            return now
+        if stall := self._stall:
+            if stall.probe is None:
+                freed = stall.for_slots and self._in_flight < stall.held
+                return max(self.asked_until, now if freed else stall.paused_until)
+            if now < self._accepted_at(stall.probe):
+                return max(self.asked_until, self._accepted_at(stall.probe))
+            self._reopen(stall, stall.probe)
+        if self._slots and self._slots.full(self._in_flight):
+            return math.inf
+        return max(self.asked_until, self._rate.ready_at(now) if self._rate else now)
+
+    def sent(self, now: float) -> Send:
+        if not (self._refusals or self._in_flight) and now - self._ended_at > _IDLE:
+            self._opened_at, self._accepted = now, 0
+        self._in_flight += 1
+        self._accepted += 1
+        if self._stall:
+            self._stall.probe, self._stall.level = now, self._in_flight
+        elif self._rate:
+            self._rate.sent(now)
+        return Send(now, self._refusals)
+
+    def ended(self, send: Send, now: float) -> None:
+        """A request has ended, and was not refused."""
+        self._call_time, self._ended_at = now - send.at, now
+        if (stall := self._stall) is None:
+            self._peak = max(self._peak, self._in_flight)
+            if self._slots:
+                self._slots.ended(self._in_flight)
+        elif stall.probe is not None and now < self._accepted_at(stall.probe):
+            stall.level -= 1  # At the vendor, it may have ended before the probe arrived.
+        self._in_flight -= 1
+
+    def refused(self, send: Send, now: float, retry_after: float, deadline: float) -> None:
+        """A request was throttled. The next probe leaves by ``deadline``, unless a Retry-After forbids that."""
+        self._in_flight -= 1
+        self._accepted -= 1
+        self._refusal_time = max(now - send.at, self._refusal_time * 0.8)
+        self._retry_after, self.asked_until = retry_after, max(self.asked_until, now + retry_after)
+        stall = self._stall
+        if send.refusals == self._refusals:  # Otherwise it left before an earlier refusal was acted on.
+            self._refusals += 1
+            stall = self._stall = stall or _Stalled(send.at)
+            stall.paused_until = now + self._pause(stall, now) * (1 + _JITTER * (2 * self._chance() - 1))
+            # A landing that did not let a probe in speaks against a quota on calls in flight.
+            stall.for_slots &= self._belief >= 0 and stall.level > stall.held
+            stall.refusals, stall.probe = stall.refusals + 1, None
+        if stall and stall.probe is None:
+            stall.held = self._in_flight
+            stall.paused_until = min(stall.paused_until, deadline if deadline > now else math.inf)
+            if stall.refusals == 1:
+                stall.for_slots = stall.held >= self._peak - (self._belief >= 0)
+            stall.for_slots &= stall.held > 0
+
+    def _accepted_at(self, sent: float) -> float:
+        return sent + 2 * self._refusal_time + 0.001
+
+    def _pause(self, stall: _Stalled, now: float) -> float:
+        interval = 1 / self._rate.per_second if self._rate else 0.0
+        first = _FIRST_PAUSE_SHARE * interval or _FIRST_PAUSE
+        if stall.refusals:
+            grown = first * _PAUSE_GROWTH ** min(stall.refusals, 30)
+            pause = min(max(grown, _SHARE_OF_STALL * (now - stall.began)), _LONGEST_PAUSE)
+        else:
+            window = min(self._stalled_for, self._opened_at + self._period - now)
+            pause = max(first, _SHARE_OF_WINDOW * window, _SHARE_OF_LAST_STALL * min(self._stalled_for, interval))
+        return max(pause, _SHARE_OF_A_CALL * self._call_time) if self._slots and self._in_flight else pause
+
+    def _reopen(self, stall: _Stalled, probe: float) -> None:
+        """The probe was accepted."""
+        told = self.asked_until >= stall.paused_until
+        freed = stall.for_slots and stall.level <= stall.held
+        # A Retry-After gives calls time to land whatever the quota is, so that is no news once there is a belief.
+        if not (freed and told and self._belief):
+            change = _FOR_SLOTS if freed else _FOR_RATE
+            self._belief = min(max(self._belief + change, -_MOST_BELIEF), _MOST_BELIEF) or (1 if freed else -1)
+        self._stalled_for, self._period = probe - stall.began, probe - self._opened_at
+        ended = Stall(probe, self._stalled_for, max(self._accepted - 1, 0), self._period, self._retry_after, told)
+        self._slots = Slots(stall.held) if self._belief > 0 else None
+        if self._slots:
+            self._rate = None
+        elif self._rate:
+            self._rate.cut(ended)
+        else:
+            self._rate = Rate(ended)
+        self._stall, self._opened_at, self._accepted, self._peak = None, probe, 1, stall.level

@@ -1,0 +1,82 @@
+"""How far apart calls leave, under a quota on requests over time. Rates are in calls a second."""
+
+from typing import NamedTuple
+
+#: Where the first stall tells too little, the rate starts here. It never falls below the other.
+_FIRST_GUESS, _SLOWEST = 1.0, 0.19
+#: The first growth a call, if the quota had let in no call, or one. With none, somebody else is using it.
+_GROWTH_AFTER_NONE, _GROWTH_AFTER_ONE = 0.19, 0.03
+
+#: A cut keeps at least this share of the rate, and this share of what was accepted since the last stall.
+_LEAST_KEPT, _SERVED_KEPT, _SERVED_KEPT_IF_TOLD = 0.69, 0.92, 0.95
+# A quota that allows a burst stores what a task leaves unused. A deeper cut then costs nothing, and lets others in.
+_CUT_FOR_EACH_IN_A_BURST, _DEEPEST_FREE_CUT = 0.04, 0.14
+
+#: Growth a call after a cut: at least this at one call a second, more at a lower rate, and this share of the cut.
+_GROWTH, _FAVOUR_FOR_THE_SLOW, _SHARE_OF_CUT = 0.0084, 0.28, 0.03
+#: Growth itself grows with each call, up to a share of the rate a call and a share a second.
+_HASTE, _MOST_A_CALL, _MOST_A_SECOND = 0.02, 0.5, 0.24
+#: A call that leaves this share of an interval late was not held back by the rate, so it proves nothing.
+_LATE = 0.12
+
+#: A burst after a stall leaves the rest of what a window allowed for any task that wakes later.
+_MOST_IN_A_BURST = 0.8
+
+
+class Stall(NamedTuple):
+    """One that has just ended, at ``now``. ``accepted`` calls got in during the ``period`` since the last one ended."""
+
+    now: float
+    seconds: float
+    accepted: int
+    period: float
+    #: The latest Retry-After, and whether that was what set the stall's length.
+    retry_after: float
+    told: bool
+
+    @property
+    def served(self) -> float:
+        return max(self.accepted, 1) / max(self.period, 1e-3)
+
+
+class Rate:
+    """Made at the end of the first stall."""
+
+    def __init__(self, stall: Stall) -> None:
+        self._burst = self._accepted = stall.accepted
+        if stall.accepted > 1:
+            self._begin(stall, stall.served, 0.0)
+        else:
+            growth = _GROWTH_AFTER_ONE if stall.accepted else _GROWTH_AFTER_NONE
+            self._begin(stall, max(stall.served * stall.accepted, _FIRST_GUESS), growth)
+
+    def cut(self, stall: Stall) -> None:
+        """The refused call got in after its interval and the stall together, so that is the interval that works."""
+        kept = 1 / (1 + stall.seconds * self.per_second)
+        if not stall.told:
+            kept = min(kept, 1 - min(_CUT_FOR_EACH_IN_A_BURST * self._burst, _DEEPEST_FREE_CUT))
+        served = stall.served * (_SERVED_KEPT_IF_TOLD if stall.told else _SERVED_KEPT)
+        kept = min(max(kept, _LEAST_KEPT, served / self.per_second), 1.0)
+        self._begin(stall, self.per_second * kept, _SHARE_OF_CUT * (1 - kept))
+
+    def _begin(self, stall: Stall, per_second: float, growth: float) -> None:
+        self.per_second = max(per_second, _SLOWEST)
+        self._growth = max(growth, _GROWTH / self.per_second**_FAVOUR_FOR_THE_SLOW)
+        self._next_at = stall.now + 1 / self.per_second
+        # The same count twice is a window that this task has to itself, and that opens whole after the stall.
+        # Otherwise only the time that the vendor asked for is made up.
+        owed = stall.seconds if stall.accepted == self._accepted else min(stall.seconds, stall.retry_after)
+        self._credit = max(int(min(round(stall.served * owed) - 1, _MOST_IN_A_BURST * stall.accepted)), 0)
+        self._accepted = stall.accepted
+
+    def ready_at(self, now: float) -> float:
+        return now if self._credit else self._next_at
+
+    def sent(self, now: float) -> None:
+        if self._credit and now < self._next_at:
+            self._credit -= 1
+            return
+        if now - self._next_at < _LATE / self.per_second:
+            self.per_second *= 1 + self._growth
+            self._growth = min(self._growth * (1 + _HASTE), _MOST_A_CALL, _MOST_A_SECOND / self.per_second)
+        self._next_at = now + 1 / self.per_second

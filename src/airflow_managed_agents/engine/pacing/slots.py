@@ -1,0 +1,23 @@
+"""How many calls may be in flight, under a quota that counts those."""
+
+# A cut keeps this share of the calls that were accepted, plus a part of one, so that a small number stays whole.
+_KEPT, _KEPT_EXTRA = 0.87, 0.6
+#: The slots gained in the time that a call takes, and the most that one call may add.
+_GROWTH, _MOST_GROWTH_A_CALL = 0.7, 0.06
+
+
+class Slots:
+    """Made at the end of a stall, which began with ``held`` calls in flight."""
+
+    def __init__(self, held: int) -> None:
+        self._refused_at = held + 1
+        self._slots = max(held * _KEPT + _KEPT_EXTRA, 1.0)
+
+    def full(self, in_flight: int) -> bool:
+        return in_flight + 1 > self._slots
+
+    def ended(self, in_flight: int) -> None:
+        """One of ``in_flight`` calls ends. What is gained beyond the last refusal doubles with each round of calls."""
+        if self.full(in_flight):
+            beyond = max(self._slots - self._refused_at, 0.0)
+            self._slots += min(_GROWTH / in_flight, _MOST_GROWTH_A_CALL) + beyond / in_flight
