@@ -63,6 +63,7 @@ def test_a_good_dag_passes(run, task):
         ("Op.partial(task_id='t', toolsets=[], max_calls=-1, script='1').expand(inputs=[{}])", "10: ValueError: max_c"),
         ("Op(task_id='t', toolsets=[aws(aws_conn_id='gone')], script='1')", "10: Task t: ask (agent arn"),
         ("Op(task_id='t', toolsets=[aws(aws_conn_id='gone', qualifier='{{ ds }}')], script='1')", "10: Task t: ask"),
+        ("Op.partial(task_id='t', toolsets=[ask], give_up_after=2, script='1').expand(inputs=[{}])", "10: ValueError"),
         ("Op(task_id='t'", "10: SyntaxError"),
         (
             "from airflow.providers.common.ai.operators.agent import AgentOperator\n"
@@ -82,6 +83,7 @@ def test_each_fault_is_found_at_its_line(run, task, finding):
     [
         ("Op(task_id='t', toolsets=[ticket], durable=True, script='await ticket(\"a\")')", "has no key="),
         ("Op(task_id='t', toolsets=[FakeAgent('x')], durable=True, script='1')", "pays for every call again"),
+        ("Op(task_id='t', toolsets=[ticket], durable=True, give_up_after=2, script='1')", "give_up_after has no eff"),
         ("Op(task_id='t', toolsets=[], on_clear='resume', script='1')", "on_clear does nothing"),
         ("Op(task_id='t', toolsets=[ask], script='(await ask(\"a\")).uper()')", "no attribute `uper`"),
     ],

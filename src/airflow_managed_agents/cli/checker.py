@@ -129,7 +129,10 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         return
     durable = task.options.get("durable", False)
     entries = as_entries(toolsets, durable=durable)
-    Options(**{name: task.options[name] for name in Options.__dataclass_fields__ if name in task.options})
+    options = Options(**{name: task.options[name] for name in Options.__dataclass_fields__ if name in task.options})
+    options.check_for(durable=durable)
+    if options.give_up_after and not any(entry.mode == "replayable" for entry in entries):
+        yield about_task("give_up_after has no effect, since no agent is marked replayable=True.", is_error=False)
     if durable and entries and all(entry.mode == "default" for entry in entries):
         message = "it is durable, but a retry pays for every call again: no tool is replayable or at_most_once."
         yield about_task(message, is_error=False)
