@@ -13,13 +13,16 @@ from click.testing import CliRunner
 from pydantic_ai.toolsets import FunctionToolset
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse
 
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.cli import main, rest
 from airflow_managed_agents.exceptions import TransientAgentError
+from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome
 from tests.support.airflow import clear
-from tests.support.recorded import copy_to_airflow, stopped_on_a_ticket, stored_in
+from tests.support.recorded import copy_to_airflow, paced_until_killed, stopped_on_a_ticket, stored_in, with_bad_rows
+from tests.support.stand_ins import AgentCoreServer
 from tests.support.tries import Task
 
 SOME_TASK = ["--dag=d", "--run=r", "--task=t"]
@@ -86,6 +89,46 @@ def test_the_command_that_show_prints_settles_the_call(stopped):
     assert stored["managed-agents/settle/0"]["expires_at"] is None
     local.store.values = {key: entry["value"] for key, entry in stored.items()}
     assert (local.run(), len(tickets.prompts)) == ("T-1 $é", 1)
+
+
+def test_a_bad_row_and_an_unknown_call_are_given_up_and_the_task_goes_green_paying_nothing_twice(airflow):
+    async def echo(prompt):
+        return prompt.upper()
+
+    analyst = AgentCoreServer(echo, refuse=lambda prompt: GatewayError() if prompt == "choking" else None)
+    tickets = AgentCoreServer(echo, refuse=lambda prompt: GatewayError(502, "Bad") if prompt == "LOST" else None)
+    with serve(analyst.app) as analyst_port, serve(tickets.app) as tickets_port:
+        airflow.add_connection("run_page_ask_analyst", **analyst.connection(analyst_port))
+        airflow.add_connection("run_page_open_ticket", **tickets.connection(tickets_port))
+        task = airflow.api.trigger("run_page_rows").task("review")
+        task.wait("failed")
+        before = json.loads(on(task, "show", "--json").stdout)
+        calls = [f"--call={call}" for call in before["unanswered"] + before["unknown"]]
+        assert sorted(re.findall(r"(--call=\S+) --fail", on(task, "show").stdout)) == sorted(calls)
+        assert "Leave out 1 of the 3 calls" in refusal(on(task, "settle", *calls, "--call=nope", "--fail"))
+        said = on(task, "settle", *calls, "--fail").stdout
+        assert re.search(r"(?s)2 calls are given up.*AgentFailed.*must catch.*Clear the task.*sends none again", said)
+        assert on(task, "show").stdout.count(" given up ") == 2
+        clear(task)
+        task.wait("success", try_number=2)
+    assert task.xcom() == ["GOOD", "gave_up", "gave_up", "FINE"]
+    assert (analyst.requests, tickets.requests, sorted(tickets.prompts)) == (4, 3, ["FINE", "GOOD"])
+    assert len(json.loads(on(task, "show", "--json").stdout)["given_up"]) == 2
+
+
+def test_show_tells_resends_and_probes_from_the_scripts_calls(airflow):
+    task = copy_to_airflow(airflow, with_bad_rows(["a", "bad"], call_retries=1, give_up_after=3)[0].store.values)
+    shown = on(task, "show").stdout
+    assert re.search(r"2 +ask +failed .*after 1 failed send; 2 failures towards give_up_after; .*503", shown)
+    assert re.search(r"3 +ask +probe .*not the script's call, answered", shown)
+    (one,) = json.loads(on(task, "show", "--json").stdout)["tries"]
+    assert ([len(call["earlier_sends"]) for call in one["calls"]], len(one["probes"])) == ([0, 1], 2)
+
+
+def test_show_gives_the_pace_of_a_running_try(airflow, monkeypatch):
+    task = copy_to_airflow(airflow, paced_until_killed().store.values)
+    monkeypatch.setattr(rest.RemoteTask, "state", lambda self: TaskState("running", 1, 9))
+    assert re.search(r"Pace: .* of requests refused. About .* left", on(task, "show").stdout)
 
 
 def test_a_settlement_that_another_overwrote_is_not_reported_as_done(stopped, monkeypatch):
@@ -206,6 +249,8 @@ def nobody():
         (["show"], {"url": None}, "base_url is not set"),
         (["settle", "--call=a.0"], {}, "exactly one of"),
         (["settle", "--call=a.0", "--resend", "--answer="], {}, "exactly one of"),
+        (["settle", "--call=a.0", "--resend", "--fail"], {}, "exactly one of"),
+        (["settle", "--call=a.0", "--call=b.0", "--answer=x"], {}, "belongs to one call"),
         (["settle", "--call=a.0", "--answer-json={"], {}, "not valid JSON"),
     ],
 )

@@ -29,6 +29,22 @@ with DAG("run_page"):
         """,
     )
 
+with DAG("run_page_rows"):
+    AgentWorkflowOperator(
+        task_id="review",
+        toolsets=[agent("ask_analyst", replayable=True), agent("open_ticket", at_most_once=True)],
+        durable=True,
+        script="""
+            import asyncio
+            async def one(row):
+                try:
+                    return await open_ticket(await ask_analyst(row), key=row)
+                except AgentFailed as error:
+                    return str(error).partition(":")[0]
+            await asyncio.gather(*[one(row) for row in ("good", "choking", "lost", "fine")])
+        """,
+    )
+
 with DAG("run_page_mapped"):
     AgentWorkflowOperator.partial(
         task_id="each", toolsets=[FakeAgent("ask", replayable=True)], durable=True, script="await ask(region)"

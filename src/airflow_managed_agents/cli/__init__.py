@@ -11,7 +11,7 @@ _COMMANDS = {
     "demo": "Run a workflow that survives losing its worker, with no cloud account.",
     "check": "Find mistakes in a script or a Dag file, with no agent call.",
     "show": "Show a task instance's calls, and what the next try will do.",
-    "settle": "Say what became of an at-most-once call whose outcome is unknown.",
+    "settle": "Say what became of an unknown outcome, or give up on a failed call.",
     "reset": "Forget a task instance's journal.",
 }
 

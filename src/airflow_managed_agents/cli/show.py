@@ -11,7 +11,8 @@ from tabulate import tabulate
 from airflow_managed_agents.cli.rest import RemoteTask
 from airflow_managed_agents.cli.task_options import task_options
 from airflow_managed_agents.inspection.account import cost_in_words
-from airflow_managed_agents.inspection.settle import PLACEHOLDER, Refused
+from airflow_managed_agents.inspection.progress import in_words
+from airflow_managed_agents.inspection.settle import PLACEHOLDER, Refused, unanswered
 from airflow_managed_agents.inspection.tries import CallRow, Totals, Try
 from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, NOTHING_STORED, View, read
 from airflow_managed_agents.journal.store import TaskInstanceKey
@@ -53,6 +54,9 @@ def _report(view: View, key: TaskInstanceKey, every: bool) -> Iterator[str]:
         yield from ("", f"Replay saved {counted(totals.replayed, 'call')}: {saved}.")
     if view.next_try:
         yield from ("", view.next_try.summary)
+    if view.task.state == "failed" and (failed := unanswered(view)):
+        call = f"--call={failed[0] if len(failed) == 1 else 'ID'}"
+        yield f"To give up on a call that keeps failing: {key.command('settle', call, '--fail')}"
     for row in view.unknown if every else view.unknown[:_MOST_CALLS]:
         call = f"--call={row.call}"
         yield ""
@@ -63,6 +67,7 @@ def _report(view: View, key: TaskInstanceKey, every: bool) -> Iterator[str]:
             yield f"    The answer must fit {json.dumps(schema)}"
         if not view.history.records[row.call].masked:
             yield f"  If it did not:   {key.command('settle', call, '--resend')}"
+            yield f"  If it did not, and is not to be sent: {key.command('settle', call, '--fail')}"
     if not every and len(view.unknown) > _MOST_CALLS:
         yield f"--all lists the other {len(view.unknown) - _MOST_CALLS:,} unknown outcomes."
     for before, now in view.holds if every else view.holds[:_MOST_CALLS]:
@@ -83,6 +88,10 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
     yield f"Try {one.number} ({kind}): {one.outcome}, {one.ended_at - one.started_at:,.1f} s"
     if one.error:
         yield "  " + one_line(one.error.partition("\n")[0])
+    if one.wait_in_words:
+        yield f"  {one.wait_in_words}"
+    if one.progress:
+        yield f"  {in_words(one.progress)}"
     for script in one.scripts:
         lines = script.source.split("\n")
         if (line := script.failing_line) and 0 < line <= len(lines):
@@ -94,7 +103,7 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
         return
     rows = one.calls
     if not every and len(rows) > _MOST_CALLS:
-        rows = [row for row in rows if row.state not in ("sent", "replayed")][:_MOST_CALLS]
+        rows = [row for row in rows if row.state not in ("sent", "replayed") and not row.probe][:_MOST_CALLS]
     if rows:
         yield ""
         headers_of_calls = ("#", "tool", "state", "seconds", "tokens", "call", "request id", "note")
@@ -107,9 +116,17 @@ def _cells(row: CallRow) -> Sequence[str]:
     notes = [f"settled ({row.settled.action})"] if row.settled else []
     if row.why not in (None, "new") and not row.reattached:
         notes.append(f"sent again ({row.why})")
+    if row.probe:
+        notes.append(f"not the script's call, {'answered' if row.state in ('sent', 'rejected') else 'no answer'}")
+    if row.earlier_sends:
+        last = row.earlier_sends[-1]
+        cause = "" if row.error else f" ({one_line(last.error or last.outcome, 100)})"
+        notes.append(f"after {counted(len(row.earlier_sends), 'failed send')}{cause}")
+    if row.strikes and not row.gave_up:
+        notes.append(f"{counted(row.strikes, 'failure')} towards give_up_after")
     notes += [one_line(row.error, 100)] if row.error else []
     cost = f"{row.seconds:.2f}", f"{row.input_tokens + row.output_tokens:,}"
-    state = row.status.replace("_", " ").replace("reattached", "re-attached")
+    state = row.status.replace("_", " ").replace("reattached", "re-attached").replace("gave up", "given up")
     return str(row.number), row.tool, state, *cost, row.call, row.request_id or "", "; ".join(notes)
 
 
@@ -128,6 +145,9 @@ def _as_data(view: View, key: TaskInstanceKey) -> dict[str, Any]:
         for row, call in zip(data["calls"], one.calls, strict=True):
             del row["revision"]
             row["status"] = call.status
+        rows, data["calls"], data["probes"] = data["calls"], [], []
+        for row in rows:
+            data["probes" if row.pop("probe") else "calls"].append(row)
         tries.append(data)
     return {
         **asdict(key),
@@ -136,6 +156,8 @@ def _as_data(view: View, key: TaskInstanceKey) -> dict[str, Any]:
         "account": view.totals.as_data(),
         "next_try": view.next_try and {"action": view.next_try.action, "summary": view.next_try.summary},
         "unknown": [row.call for row in view.unknown],
+        "unanswered": unanswered(view),
+        "given_up": view.written_off,
         "holds": [{"recorded": before.call, "held": now.call} for before, now in view.holds],
         "damage": view.damage,
         "tries": tries,

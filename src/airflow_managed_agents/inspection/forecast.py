@@ -1,12 +1,13 @@
 """What the next try will do, by the same rules that it will follow. Nothing here does I/O."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Action, decide, open_try
 from airflow_managed_agents.text import counted
 
@@ -28,6 +29,8 @@ class Forecast:
     summary: str
     #: For each recorded call, what becomes of it and why.
     calls: dict[str, tuple[Step, str]] = field(default_factory=dict)
+    #: The conversations that begin again and lose their records, each with the turns that cause that.
+    restarts: dict[Conversation, list[str]] = field(default_factory=dict)
 
 
 NOT_DURABLE = Forecast("restart", "The task is not durable, so another try sends every call again.")
@@ -54,11 +57,14 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
     if opening.action != "resume":
         return Forecast("restart", f"{who} starts afresh and sends every call again.")
 
-    calls = _decide_each(history, tools, cleared)
+    calls = _decide_each(history, cleared)
+    restarts = _start_conversations_over(history, calls)
     unasked = {call for names in history.unasked.values() for call in names} | _edited_away(history)
-    asked = [each for call, each in calls.items() if call not in unasked]
-    steps = Counter(step for step, _ in asked)
-    text = f"{who} {_describe(steps, Counter(why for step, why in asked if step == 'send'))}."
+    asked = {call: each for call, each in calls.items() if call not in unasked}
+    steps = Counter(step for step, _ in asked.values())
+    text = f"{who} {_describe(steps, Counter(why for step, why in asked.values() if step == 'send'))}."
+    if given_up := sum(step == "replay" and history.records[call].written_off for call, (step, _) in asked.items()):
+        text += f" The script gets AgentFailed for {counted(given_up, 'call')} that a person gave up."
     if held := sum(map(len, history.held.values())):
         new, holders = counted(held, "new at-most-once call"), counted(len(history.holders), "recorded call")
         text += (
@@ -68,28 +74,47 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
         )
     if steps["settle"]:
         text += f" It stops at {counted(steps['settle'], 'call')} whose outcome is unknown, until that is settled."
-    return Forecast("stop" if steps["settle"] or history.holders else "resume", text, calls)
+    return Forecast("stop" if steps["settle"] or history.holders else "resume", text, calls, restarts)
 
 
-def _decide_each(history: History, tools: Mapping[str, ev.ToolInfo], cleared: bool) -> dict[str, tuple[Step, str]]:
-    scopes = {record.start.scope for record in history.records.values()}
-    broken = {conversation for scope in scopes for conversation in history.conversations.broken(scope)}
+def mode_of(history: History, record: CallRecord) -> ev.Mode:
+    """The mode that the call's tool had in the last try."""
+    tools = history.last_try.tools if history.last_try else {}
+    if info := tools.get(history.renames.current(record.start.tool)):
+        return info["mode"]
+    return "at_most_once" if record.start.at_most_once else "default"
+
+
+def conversation_of(record: CallRecord) -> Conversation | None:
+    start = record.start
+    return None if start.conversation is None else (start.scope, start.tool, start.conversation)
+
+
+def _decide_each(history: History, cleared: bool) -> dict[str, tuple[Step, str]]:
     calls: dict[str, tuple[Step, str]] = {}
     for call, record in history.records.items():
-        start, ending = record.start, record.ending
-        mode: ev.Mode = "at_most_once" if start.at_most_once else "default"
-        mode = tools[tool]["mode"] if (tool := history.renames.current(start.tool)) in tools else mode
+        ending, mode = record.ending, mode_of(history, record)
         misfit = isinstance(ending, ev.CallAnswered) and (record.flagged or ending.misfit is not None)
         if cleared and record.stands:
             record = replace(record, stands=False)
         action, why = decide(record, mode, misfit=misfit)
         calls[call] = _STEPS[action], why or ""
-        if start.conversation is not None and action is Action.SEND and record.finished and mode != "default":
-            broken.add((start.scope, start.tool, start.conversation))
-    for call, record in history.records.items():
-        if (record.start.scope, record.start.tool, record.start.conversation) in broken:
-            calls[call] = "send", "its conversation starts over"
     return calls
+
+
+def _start_conversations_over(history: History, calls: dict[str, tuple[Step, str]]) -> dict[Conversation, list[str]]:
+    """Mark each turn of a conversation that begins again as sent, and return ``Forecast.restarts``."""
+    turns = [(call, record, name) for call, record in history.records.items() if (name := conversation_of(record))]
+    broken = {name for scope in {name[0] for *_, name in turns} for name in history.conversations.broken(scope)}
+    restarts: dict[Conversation, list[str]] = {name: [] for name in broken}
+    for call, record, name in turns:
+        if calls[call][0] == "send" and (record.finished or (name in broken and not record.never_arrived)):
+            restarts.setdefault(name, []).append(call)
+    for call, record, name in turns:
+        # The turns of an unmarked agent are sent again anyway, and keep that reason.
+        if name in broken or (name in restarts and (record.written_off or mode_of(history, record) != "default")):
+            calls[call] = "send", "its conversation starts over"
+    return restarts
 
 
 def _edited_away(history: History) -> set[str]:

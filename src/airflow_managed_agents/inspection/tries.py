@@ -1,5 +1,6 @@
 """One try's events, folded into a row for each call. Nothing here does I/O."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,9 +13,20 @@ from airflow_managed_agents.text import counted
 #: ``sent`` is sent and answered. ``in_flight`` in a try that is over means that the try ended first.
 CallState = Literal["sent", "replayed", "rejected", "failed", "in_flight", "unknown", "held"]
 #: What people are shown. ``show --json`` gives both, since programs rely on the coarser ``state``.
-Status = Literal[CallState, "reattached", "not_sent", "settled"]
+Status = Literal[CallState, "reattached", "not_sent", "throttled", "settled", "gave_up", "probe"]
 
 _STATE_AFTER: dict[ev.FailedAs, CallState] = {"rejected": "rejected", "abandoned": "in_flight"}
+
+
+@dataclass(slots=True, frozen=True)
+class FailedSend:
+    """A send that another followed in the same try. ``at`` is when it ended."""
+
+    at: float
+    outcome: ev.FailedAs
+    reached: str
+    error: str
+    request_id: str | None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -46,23 +58,40 @@ class CallRow:
     arguments: dict[str, Any] | None = None
     answer: Any = None
     settled: ev.Settled | None = None
+    #: Oldest first. A throttle that kept the request from the agent is only counted, in ``throttles``.
+    earlier_sends: tuple[FailedSend, ...] = ()
+    #: When its last send ended. ``seconds`` leaves out the waits between sends.
+    ended_at: float | None = None
+    #: ``give_up_after`` ended it in this try.
+    gave_up: bool = False
+    #: The engine sent it to learn whether the agent is up. It is no call of the script, and has no record.
+    probe: bool = False
+    #: On the latest row of a replayable call that met outages: the failures that count towards ``give_up_after``.
+    strikes: int | None = None
     #: The position, among its try's events, of the last one that changed this row.
     revision: int = 0
 
     @property
     def status(self) -> Status:
+        if self.probe:
+            return "probe"
         if self.state == "replayed":
             return self.state
         if self.settled and self.settled.action != "release":
-            return "settled"
+            return "gave_up" if self.settled.action == "fail" else "settled"
+        if self.gave_up:
+            return "gave_up"
         if self.state == "failed" and self.outcome in ("throttled", "unsent"):
-            return "not_sent"
+            arrived = any(send.reached != "no" and send.outcome != "lost" for send in self.earlier_sends)
+            if self.reached == "no" and not arrived:
+                return "not_sent"
+            return "throttled" if self.outcome == "throttled" else "failed"
         return "reattached" if self.state == "sent" and self.reattached else self.state
 
 
 @dataclass(slots=True)
 class Totals:
-    """Rows by ``state``, for ``show --json``. What was sent and paid is in the ``Account``."""
+    """The script's calls by ``state``, for ``show --json``. What was sent and paid is in the ``Account``."""
 
     sent: int = 0
     replayed: int = 0
@@ -79,7 +108,7 @@ class Totals:
     @classmethod
     def of(cls, rows: Iterable[CallRow]) -> "Totals":
         totals = cls()
-        for row in rows:
+        for row in (row for row in rows if not row.probe):
             setattr(totals, row.state, getattr(totals, row.state) + 1)
             if row.state == "replayed":
                 totals.saved_tokens += row.input_tokens + row.output_tokens
@@ -129,12 +158,22 @@ class Try:
     ended_at: float = 0.0
     error: str | None = None
     retryable: bool = False
+    #: The seconds that were left of an agent's Retry-After when it ended.
+    retry_after: float | None = None
+    #: The latest reading, while it runs.
+    progress: ev.Progress | None = None
     tools: dict[str, ev.ToolInfo] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     #: A model's corrected script has the scope of the one that failed, and another filename.
     scripts: list[ScriptRun] = field(default_factory=list)
     calls: list[CallRow] = field(default_factory=list)
     account: Account = field(default_factory=Account)
+
+    @property
+    def wait_in_words(self) -> str | None:
+        if not self.retry_after:
+            return None
+        return f"When it ended, an agent had asked for no call in the next {math.ceil(self.retry_after):,} s."
 
     def script_of(self, row: CallRow) -> int | None:
         """The position in ``scripts`` of the one that asked for the call."""
@@ -161,6 +200,7 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
     """``running`` is Airflow's word that this very try is still going."""
     found = Try(number=number, durable=durable, outcome="running" if running else "interrupted")
     rows: dict[int, CallRow] = {}
+    failures: dict[int, ev.CallFailed] = {}
     scripts: dict[str, ScriptRun] = {}
     for position, event in enumerate(events, 1):
         if isinstance(event, ev.Damaged | ev.Delivered):  # Neither one's time is of this try.
@@ -173,10 +213,14 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
                     row = CallRow(call=event.call, number=event.number, tool=event.tool, at=event.at)
                     found.calls.append(rows.setdefault(event.number, row))
                 row.revision = position
+                if isinstance(event, ev.CallFailed):
+                    failures[event.number] = event
+                elif isinstance(event, ev.CallStarted) and (failure := failures.pop(event.number, None)):
+                    _note_earlier_send(row, failure)
                 _update(row, event)
             case ev.RunStarted():
                 # A task that waited for a person goes on under the same try, and counts its calls anew.
-                rows = {}
+                rows, failures, found.progress = {}, {}, None
                 found.resumed, found.tools = event.resumed, event.tools
                 found.outcome, found.error = "running" if running else "interrupted", None
             case ev.ScriptStarted():
@@ -189,6 +233,8 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
                 script.outcome, script.failing_line, script.ended_at = event.outcome, event.line, event.at
                 script.failed_call, script.max_failures = event.failed_call, event.max_failures
                 script.never_made = event.never_made
+            case ev.Progress() if running:
+                found.progress = event
             case ev.Notice(warning=True):
                 found.warnings.append(event.text)
             case ev.ConversationRestarted():
@@ -197,11 +243,18 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
                 )
             case ev.RunEnded():
                 found.outcome, found.error, found.retryable = event.outcome, event.error, event.retryable
+                found.retry_after, found.progress = event.retry_after, None
     if found.outcome == "running":
         for row in found.calls:
             if row.outcome == "throttled":
                 row.state = "in_flight"
     return found
+
+
+def _note_earlier_send(row: CallRow, failure: ev.CallFailed) -> None:
+    if failure.reached != "no" or failure.outcome not in ("throttled", "unsent"):
+        send = FailedSend(failure.at, failure.outcome, failure.reached, failure.error, failure.request_id)
+        row.earlier_sends += (send,)
 
 
 def _update(row: CallRow, event: ev.CallEvent) -> None:
@@ -210,6 +263,7 @@ def _update(row: CallRow, event: ev.CallEvent) -> None:
             row.state, row.outcome, row.error, row.reached = "in_flight", None, None, None
             row.scope, row.line, row.why, row.reattached = event.scope, event.line, event.why, event.reattached
             row.arguments, row.key, row.conversation = event.arguments, event.key, event.conversation
+            row.probe, row.ended_at = event.probe, None
         case ev.CallAnswered():
             row.state, row.outcome = "rejected" if event.misfit else "sent", event.outcome
             row.answer, row.error = event.answer, event.misfit
@@ -217,6 +271,8 @@ def _update(row: CallRow, event: ev.CallEvent) -> None:
             row.state, row.outcome = _STATE_AFTER.get(event.outcome, "failed"), event.outcome
             row.error, row.reached = event.error or None, event.reached
             row.throttles += event.outcome == "throttled"
+        case ev.GaveUp():
+            row.state, row.outcome, row.error, row.gave_up = "failed", "failed", event.error, True
         case ev.CallReplayed():
             row.state, row.outcome, row.line = "replayed", event.outcome, event.line
         case ev.OutcomeUnknown():
@@ -225,7 +281,7 @@ def _update(row: CallRow, event: ev.CallEvent) -> None:
             row.state, row.scope, row.line = "held", event.scope, event.line
             row.arguments, row.key = event.arguments, event.key
     if isinstance(event, ev.CallEnded):
-        row.request_id, row.fallback = event.request_id, event.agent
+        row.request_id, row.fallback, row.ended_at = event.request_id, event.agent, event.at
     if isinstance(event, ev.CallEnded | ev.CallReplayed):
         row.seconds += event.seconds
         row.input_tokens += event.input_tokens

@@ -1,12 +1,13 @@
 """What a person sees of a task instance's stored keys, on the run page and in ``show``. Nothing here does I/O."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.inspection.account import Counts, total
-from airflow_managed_agents.inspection.forecast import NOT_DURABLE, Forecast, forecast
+from airflow_managed_agents.inspection.forecast import NOT_DURABLE, Forecast, forecast, mode_of
 from airflow_managed_agents.inspection.tries import CallRow, Try, fold
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.replay import events as ev
@@ -61,6 +62,22 @@ class View:
     history: History = field(default_factory=History)
     next_settlement: int = 0
     last_stream: int = 0
+    #: Each call's row in the latest try that has it, by identity.
+    latest: dict[str, CallRow] = field(default_factory=dict)
+    _guarded: dict[str, Container[str]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @cached_property
+    def unknown_calls(self) -> set[str]:
+        return {row.call for row in self.unknown}
+
+    @cached_property
+    def holding_calls(self) -> set[str]:
+        return {hold.before.call for hold in self.holds}
+
+    @property
+    def written_off(self) -> list[str]:
+        """The calls that a person has given up."""
+        return [call for call, record in self.history.records.items() if record.written_off]
 
     @property
     def totals(self) -> Counts:
@@ -83,8 +100,10 @@ class View:
         record, last = self.history.records.get(call), self.history.last_try
         if record is None or last is None:
             return False
-        guarded = {name for name, info in last.tools.items() if info["mode"] == "at_most_once"}
-        return call in self.history.must_match(record.start.scope, guarded)
+        if (scope := record.start.scope) not in self._guarded:
+            tools = {name for name, info in last.tools.items() if info["mode"] == "at_most_once"}
+            self._guarded[scope] = self.history.must_match(scope, tools)
+        return call in self._guarded[scope]
 
 
 def read(values: Mapping[str, Any], task: TaskState) -> View:
@@ -96,7 +115,7 @@ def read(values: Mapping[str, Any], task: TaskState) -> View:
     view = View(task, next_settlement=stored.settlements.parts)
     view.last_stream = max((number for number, stream in stored.tries.items() if stream.parts), default=0)
     settled = [event for event in stored.settlements.events if isinstance(event, ev.Settled)]
-    latest: dict[str, CallRow] = {}
+    latest = view.latest
     for number, stream in stored.tries.items():
         events = stream.events  # Decoded once here, for the damage and the history below too.
         if not all(isinstance(event, ev.Damaged) for event in events):
@@ -112,6 +131,7 @@ def read(values: Mapping[str, Any], task: TaskState) -> View:
     for stream in (*stored.tries.values(), stored.settlements):
         view.damage += [event.problem for event in stream if isinstance(event, ev.Damaged)]
     view.history = History(stored.for_replay())
+    _explain_failures(view)
 
     if view.tries and not view.tries[-1].durable:
         view.next_try = NOT_DURABLE
@@ -145,6 +165,7 @@ def _link(one: Try, latest: dict[str, CallRow]) -> None:
                 row.settled = source.settled if row.state == "replayed" else None
             elif row.state == "replayed" and row.outcome != "answered":
                 row.error = source.error
+                row.settled = source.settled if source.settled and source.settled.action == "fail" else None
         if row.state != "held":
             latest[row.call] = row
 
@@ -153,10 +174,23 @@ def _settle_earlier_rows(tries: list[Try]) -> None:
     """A settlement also goes for each earlier try that stopped at the same send."""
     settled: dict[str, ev.Settled] = {}
     for row in (row for one in reversed(tries) for row in one.calls):
-        if row.state != "replayed" and row.settled and row.settled.action != "release":
-            settled[row.call] = row.settled
+        if row.settled and row.settled.action != "release":
+            if row.state == "unknown":
+                settled[row.call] = row.settled
         elif row.call in settled and row.state in ("unknown", "in_flight"):
             row.settled = settled[row.call]
+
+
+def _explain_failures(view: View) -> None:
+    """Add to each failed call's latest row what only the history knows."""
+    history = view.history
+    for call, record in history.records.items():
+        if not isinstance(record.ending, ev.CallFailed) or (row := view.latest.get(call)) is None:
+            continue
+        if record.written_off:
+            row.error = record.ending.error if row.state == "replayed" else row.error
+        elif record.outages and mode_of(history, record) == "replayable":
+            row.strikes = history.strikes.count(record.start.tool, call)
 
 
 def _holds(history: History, latest: Mapping[str, CallRow]) -> list[Hold]:

@@ -23,6 +23,8 @@ from airflow_managed_agents.plugin.database import StoredTask, stored_task
 _TASK = "/api/dags/{dag_id}/runs/{run_id}/tasks/{task_id}"
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _ASSETS = {asset.name: asset for asset in files(__package__).joinpath("static").iterdir()}
+#: MySQL holds 64 KB in a row of the audit log. The journal names every call.
+_MOST_AUDITED = 1000
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; base-uri 'none'; "
@@ -46,7 +48,8 @@ class _Change(BaseModel):
 
 
 class _Settlement(_Change):
-    call: str
+    #: One call, or several.
+    call: str | list[str]
     action: settle.Action
     answer: str = ""
     answer_is: Literal["text", "json"] = "text"
@@ -117,7 +120,9 @@ def settle_call(task: _Task, body: _Settlement, user: GetUserDep) -> None:
     found = view.read(task.values(), state)
     answer = settle.parse_json(body.answer) if body.answer_is == "json" else body.answer
     task.keep(settle.settlement(found, body.call, body.action, answer, by=user.get_name(), at=time.time()))
-    task.audit("managed_agents_settle", user.get_name(), {"call": body.call, "action": body.action})
+    calls = [body.call] if isinstance(body.call, str) else list(dict.fromkeys(body.call))
+    which = {"call": calls[0]} if len(calls) == 1 else {"calls": calls[:_MOST_AUDITED], "count": len(calls)}
+    task.audit("managed_agents_settle", user.get_name(), {**which, "action": body.action})
 
 
 @app.post(_TASK + "/reset", status_code=204, dependencies=[Depends(_may_reset), Depends(_from_this_site)])

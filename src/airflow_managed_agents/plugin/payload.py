@@ -6,14 +6,15 @@ from dataclasses import asdict
 from typing import Any
 
 from airflow_managed_agents.inspection.account import MODEL, Counts, total
-from airflow_managed_agents.inspection.settle import what_reset_forgets
+from airflow_managed_agents.inspection.progress import in_words
+from airflow_managed_agents.inspection.settle import choices, what_reset_forgets
 from airflow_managed_agents.inspection.tries import CallRow, Try
 from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, Hold, View
 from airflow_managed_agents.plugin.previews import PREVIEW, previews
 
 _LONGEST_TEXT = 100_000
 _MOST_CARDS = 20
-_MOST_WARNINGS = 50
+_MOST_WARNINGS = _MOST_SENDS = 50
 
 
 def overview(view: View, try_number: int | None, since: int) -> dict[str, Any]:
@@ -35,14 +36,14 @@ def overview(view: View, try_number: int | None, since: int) -> dict[str, Any]:
         "unknown": [details(view, row, 2000) for row in view.unknown[:_MOST_CARDS]],
         "hold_count": len(view.holds),
         "holds": [_hold(view, hold) for hold in view.holds[:_MOST_CARDS]],
+        "just_given_up": _just_given_up(view),
         "tries": [_summary(one) for one in view.tries],
-        "shown": shown and _listing(shown, since),
+        "shown": shown and _listing(view, shown, since),
     }
 
 
 def details(view: View, row: CallRow, limit: int = _LONGEST_TEXT) -> dict[str, Any]:
     fields = {name: getattr(row, name) for name in CallRow.__slots__ if name not in ("arguments", "revision")}
-    record = view.history.records.get(row.call)
     step = view.next_try.calls.get(row.call) if view.next_try else None
     return {
         **fields,
@@ -51,9 +52,9 @@ def details(view: View, row: CallRow, limit: int = _LONGEST_TEXT) -> dict[str, A
         "answer": _cut(_text(row.answer), limit),
         "settled": row.settled and {"action": row.settled.action, "by": row.settled.by, "at": row.settled.at},
         "next": step and {"step": step[0], "why": step[1]},
-        "can_settle": any(other.call == row.call for other in view.unknown),
-        "can_resend": not (record and record.masked),
-        "can_release": any(hold.before.call == row.call for hold in view.holds),
+        "earlier_sends": [asdict(send) for send in row.earlier_sends[-_MOST_SENDS:]],
+        "earlier_send_count": len(row.earlier_sends),
+        **_offer(view, row),
         "takes_json": view.returns_data(row.tool),
         "schema": _text(view.schema(row.tool)),
     }
@@ -65,9 +66,23 @@ def search(one: Try, text: str) -> list[int]:
 
     def texts(row: CallRow) -> list[str | None]:
         said = [_text(part, None) for part in (*(row.arguments or {}).values(), row.answer)]
-        return [f"#{row.number}", row.call, row.key, row.request_id, row.error, *said]
+        earlier = [part for send in row.earlier_sends for part in (send.request_id, send.error)]
+        return [f"#{row.number}", row.call, row.key, row.request_id, row.error, *said, *earlier]
 
     return [i for i, row in enumerate(one.calls) if any(part and wanted in part.casefold() for part in texts(row))]
+
+
+def _offer(view: View, row: CallRow) -> dict[str, Any]:
+    """What a person ``can`` do with the row's call, and how that call ``stands`` now, whichever try the row is of."""
+    record = view.history.records.get(row.call)
+    stands = "unknown" if row.call in view.unknown_calls else "given_up" if record and record.written_off else None
+    return {"can": choices(view, row.call), "stands": stands}
+
+
+def _just_given_up(view: View) -> int:
+    """How many calls a person has given up since the last try."""
+    words = (row.settled for call in view.written_off if (row := view.latest.get(call)))
+    return sum(settled is not None and settled.after_try == view.last_stream for settled in words)
 
 
 def _hold(view: View, hold: Hold) -> dict[str, Any]:
@@ -82,13 +97,15 @@ def _summary(one: Try) -> dict[str, Any]:
     return {name: getattr(one, name) for name in names} | {
         "totals": total([one.account]).as_data(),
         "states": Counter(row.status for row in one.calls),
+        "progress": one.progress and in_words(one.progress),
+        "wait": one.wait_in_words,
         "cause": last and last.cause,
         "failed_call": last and last.failed_call,
         "failing_line": last and last.failing_line,
     }
 
 
-def _listing(one: Try, since: int) -> dict[str, Any]:
+def _listing(view: View, one: Try, since: int) -> dict[str, Any]:
     # When a try ends, rows change with no event of their own.
     since = since if one.outcome == "running" else 0
     counts = {tool: Counts() for tool in one.tools} | one.account.by_tool
@@ -104,11 +121,11 @@ def _listing(one: Try, since: int) -> dict[str, Any]:
         "warning_count": len(one.warnings),
         "since": since,
         "revision": max((row.revision for row in one.calls), default=0),
-        "calls": [_brief(index, row, prompts[index]) for index, row in enumerate(one.calls) if row.revision > since],
+        "calls": [_brief(view, i, row, prompts[i]) for i, row in enumerate(one.calls) if row.revision > since],
     }
 
 
-def _brief(index: int, row: CallRow, prompt: str) -> dict[str, Any]:
+def _brief(view: View, index: int, row: CallRow, prompt: str) -> dict[str, Any]:
     fields = {
         "index": index,
         "number": row.number,
@@ -124,6 +141,10 @@ def _brief(index: int, row: CallRow, prompt: str) -> dict[str, Any]:
         "error": (row.error or "")[:PREVIEW],
         "request_id": row.request_id,
         "key": row.key,
+        "sends": len(row.earlier_sends) and len(row.earlier_sends) + 1,
+        "ended_at": row.earlier_sends and row.ended_at,
+        # While a try runs, a row is sent only when it changes, so an offer would go stale.
+        **(_offer(view, row) if view.next_try else {}),
     }
     return fields | {name: value for name, value in optional.items() if value}
 

@@ -2,49 +2,97 @@
 
 import { change } from "./api.js";
 import { h } from "./dom.js";
+import { counted, number } from "./words.js";
 
-export function settleButtons(call, data) {
-  const settle = (action, more) => change("settle", { version: data.version, call: call.call, action, ...more });
-  const name = `call ${call.number}, of ${call.tool}`;
-  const sent = () => call.prompt && h("pre", { tabindex: 0, "aria-label": "Prompt" }, call.prompt);
+const MOST_LISTED = 100;
+// The buttons for a call, by how it stands. Any other call has only the last two.
+const LABELS = {
+  unknown: { answer: "It happened", resend: "It did not happen", fail: "Give up" },
+  given_up: { answer: "It happened after all", resend: "Send after all" },
+  other: { fail: "Give up", release: "Release" },
+};
+const FOR_SEVERAL = { resend: "Allow a send of", fail: "Give up on", release: "Release" };
 
-  const answer = () => {
+/** The buttons for one call's details, or for those of its actions that `wanted` accepts. */
+export function settleButtons(call, data, wanted = () => true) {
+  const label = (action) => LABELS[call.stands]?.[action] ?? LABELS.other[action];
+  const offers = call.can.filter(wanted).map((action) => [label(action), action, [call], action + call.call]);
+  return buttons(offers, data);
+}
+
+/** The buttons for the ticked rows. Each acts on those that allow it, and says how many they are. */
+export function buttonsForSeveral(calls, data) {
+  const offers = Object.entries(FOR_SEVERAL)
+    .map(([action, label]) => [label, action, calls.filter(({ can }) => can.includes(action))])
+    .filter(([, , some]) => some.length)
+    .map(([label, action, some]) => [`${label} ${counted(some.length, "call")}`, action, some, action]);
+  return buttons(offers, data);
+}
+
+function buttons(offers, data) {
+  const blocked = whyBlocked(data, "settle");
+  const button = ([label, action, calls, key]) => {
+    const call = calls.length === 1 ? calls[0].call : calls.map((one) => one.call);
+    const settle = async (more) => {
+      await change("settle", { version: data.version, call, action, ...more });
+      document.dispatchEvent(new Event("calls-settled"));
+    };
+    const onclick = () => DIALOGS[action](calls, settle);
+    return h("button", { onclick, disabled: blocked && "", "data-key": key }, `${label}…`);
+  };
+  return offers.length > 0 && h("div.actions", {}, offers.map(button), blocked && h("span.muted", {}, blocked));
+}
+
+const nameOf = (calls) => (calls.length === 1 ? `call ${calls[0].number}, of ${calls[0].tool}` : counted(calls.length, "call"));
+const it = (calls) => (calls.length === 1 ? "it" : "each");
+const notes = (...texts) => texts.map((text) => text && h("p", {}, text));
+
+function prompts(calls) {
+  if (calls.length === 1) return calls[0].prompt && h("pre", { tabindex: 0, "aria-label": "Prompt" }, calls[0].prompt);
+  const line = (call) => `#${call.number} ${call.tool}: ${(call.prompt ?? "").replace(/\s+/g, " ")}`;
+  const more = calls.length > MOST_LISTED ? [`… and ${number(calls.length - MOST_LISTED)} more`] : [];
+  return h("pre", { tabindex: 0, "aria-label": "Calls" }, [...calls.slice(0, MOST_LISTED).map(line), ...more].join("\n"));
+}
+
+const DIALOGS = {
+  answer([call], settle) {
     const text = h("textarea", { rows: 4, required: "", autofocus: "" });
     const kinds = [h("option", { value: "text" }, "Text"), h("option", { value: "json" }, "JSON")];
     const kind = h("select", { "aria-label": "The answer is", hidden: !call.takes_json && "" }, kinds);
     const note = "Nothing is sent. The answer is stored as you type it, with no secret masking, and cannot be changed.";
     const schema = call.schema && [h("p", {}, "It must be JSON of this schema:"), h("pre", { tabindex: 0 }, call.schema)];
-    const body = [sent(), h("label", {}, "The answer that the script gets", text), kind, ...(schema || [])];
+    const body = [prompts([call]), h("label", {}, "The answer that the script gets", text), kind, ...(schema || [])];
     body.push(h("p.muted", {}, note));
-    ask(`Record an answer for ${name}`, body, "Record answer", "", () =>
-      settle("answer", { answer: text.value, answer_is: kind.value }),
+    ask(`Record an answer for ${nameOf([call])}`, body, "Record answer", "", () =>
+      settle({ answer: text.value, answer_is: kind.value }),
     );
-  };
-  const resend = () => {
-    const note = "The next try may send it once more. If the agent did act the first time, it will then act twice.";
-    ask(`Send ${name}, again?`, [sent(), h("p", {}, note)], "Allow one more send", "bad", () => settle("resend"));
-  };
-  const release = () => {
-    const note =
-      "Do this only if the script no longer makes this call, and its new at-most-once calls are other actions. " +
-      "The call stays on record, and no longer holds them back.";
-    ask(`Release ${name}?`, [sent(), h("p", {}, note)], "Release", "bad", () => settle("release"));
-  };
+  },
 
-  const blocked = whyBlocked(data, "settle");
-  const button = (label, onclick) =>
-    h("button", { onclick, disabled: blocked && "", "data-key": label + call.call }, label);
-  return {
-    settle: h(
-      "div.actions",
-      {},
-      button("It happened…", answer),
-      call.can_resend && button("It did not happen…", resend),
-      blocked && h("span.muted", {}, blocked),
-    ),
-    release: h("div.actions", {}, button("Release…", release), blocked && h("span.muted", {}, blocked)),
-  };
-}
+  resend(calls, settle) {
+    const risk = "If an at-most-once agent did act the first time, it will then act twice.";
+    const body = [prompts(calls), ...notes(`The next try may send ${it(calls)} once more. ${risk}`)];
+    ask(`Allow another send of ${nameOf(calls)}?`, body, "Allow one more send", "bad", settle);
+  },
+
+  fail(calls, settle) {
+    const unknown = calls.filter(({ stands }) => stands === "unknown").length;
+    const which = calls.length === 1 ? "Its outcome is unknown" : `The outcome of ${number(unknown)} of them is unknown`;
+    const said = notes(
+      unknown && `${which}. Go on only if you have seen that the action did not happen.`,
+      `No try will send ${calls.length === 1 ? "it" : "them"}. The script gets AgentFailed for ${it(calls)}, which it ` +
+        "must catch, and which max_failures counts. Clear the task afterwards.",
+      "You can undo this until the script, having seen the failure, asks for an at-most-once call.",
+    );
+    ask(`Give up on ${nameOf(calls)}?`, [prompts(calls), ...said], "Give up", "bad", settle);
+  },
+
+  release(calls, settle) {
+    const note =
+      `Do this only if the script no longer makes ${calls.length === 1 ? "this call" : "these calls"}, and its new ` +
+      `at-most-once calls are other actions. The journal keeps ${it(calls)}, and lets the new ones go.`;
+    ask(`Release ${nameOf(calls)}?`, [prompts(calls), ...notes(note)], "Release", "bad", settle);
+  },
+};
 
 export function resetButton(data) {
   const blocked = whyBlocked(data, "reset");

@@ -4,11 +4,12 @@ import { byId, fill, h } from "./dom.js";
 import { STATES, duration, number } from "./words.js";
 
 const MODES = { replayable: "replayable", at_most_once: "at most once" };
-const SAME_COLOUR = { reattached: "replayed", settled: "replayed", held: "unknown", not_sent: "muted" };
+const SAME_COLOUR = { reattached: "replayed", settled: "replayed", held: "unknown", gave_up: "rejected" };
+const MUTED = ["not_sent", "throttled", "probe"];
 const MOST_TRACKS = 8;
-const NEEDS_ATTENTION = ["rejected", "failed", "held", "unknown"];
-const HEADINGS = { sent: "Made", throttled: "Throttled" };
-const COUNTS = ["sent", "reattached", "replayed", "rejected", "failed", "throttled"];
+const NEEDS_ATTENTION = ["rejected", "gave_up", "failed", "held", "unknown"];
+const HEADINGS = { sent: "Made", resent: "Resent" };
+const COUNTS = ["sent", "reattached", "replayed", "rejected", "failed", "throttled", "resent", "gave_up"];
 
 let lanes = [];
 
@@ -59,7 +60,7 @@ function pack(calls, extent) {
 
 export function drawLanes() {
   const style = getComputedStyle(document.documentElement);
-  const colour = (state) => style.getPropertyValue(`--${SAME_COLOUR[state] ?? state}`);
+  const colour = (state) => style.getPropertyValue(`--${MUTED.includes(state) ? "muted" : (SAME_COLOUR[state] ?? state)}`);
   const colours = Object.fromEntries(Object.keys(STATES).map((state) => [state, colour(state)]));
   for (const { canvas, bars } of lanes) {
     const { clientWidth: width, clientHeight: height } = canvas;

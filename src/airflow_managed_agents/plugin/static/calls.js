@@ -2,6 +2,7 @@
 
 import { search } from "./api.js";
 import { byId, fill, h } from "./dom.js";
+import { Ticks, canTick } from "./ticks.js";
 import { STATES, counted, duration, number, stateOf } from "./words.js";
 
 const ROW = 28;
@@ -16,6 +17,9 @@ export class CallList {
   #selected = null;
   #found = null; // The indexes that the search has found, or null if there is none.
   #searching = null;
+  #ticks = new Ticks(() => this.#draw());
+  #lastTicked = null;
+  #data;
   #shown;
   #extent;
   #onSelect;
@@ -26,9 +30,10 @@ export class CallList {
     this.#box.addEventListener("scroll", () => this.#draw());
     this.#box.addEventListener("keydown", (event) => this.#onKey(event));
     // Not on click: a running task's rows are redrawn between the press and the release.
-    this.#box.addEventListener("pointerdown", ({ target }) => {
-      const row = target.closest(".row");
-      if (row) this.select(this.#rows[row.getAttribute("aria-posinset") - 1]);
+    this.#box.addEventListener("pointerdown", ({ target, shiftKey }) => {
+      const call = this.#rows[target.closest(".row")?.getAttribute("aria-posinset") - 1];
+      if (call && canTick(call) && target.closest(".tick")) this.#tick(call, shiftKey);
+      else if (call) this.select(call);
     });
     new ResizeObserver(() => this.#draw()).observe(this.#box);
     byId("tool").addEventListener("input", () => this.#refilter());
@@ -52,14 +57,17 @@ export class CallList {
     }
   }
 
-  show(shown, calls, extent) {
+  show(data, calls, extent) {
+    const { shown } = data;
     if (shown.number !== this.#shown?.number) {
+      this.#ticks.clear();
       this.select(null);
       this.#box.scrollTop = 0;
     }
     const box = this.#box;
     const atEnd = box.scrollTop > 0 && box.scrollTop + box.clientHeight >= box.scrollHeight - ROW;
-    [this.#shown, this.#extent] = [shown, extent];
+    [this.#data, this.#shown, this.#extent] = [data, shown, extent];
+    box.parentElement.classList.toggle("ticks", calls.some(canTick));
     this.#all = calls.toSorted((a, b) => a.number - b.number);
     const tools = ["", ...shown.agents.filter(({ is_model }) => !is_model).map(({ tool }) => tool)];
     const menu = byId("tool");
@@ -92,6 +100,14 @@ export class CallList {
     return this.#rows.findIndex(({ index }) => index === this.#selected);
   }
 
+  /** With `range`, the rows back to the one that was last ticked follow suit. */
+  #tick(call, range) {
+    const [here, there] = [call.index, this.#lastTicked].map((at) => this.#rows.findIndex(({ index }) => index === at));
+    const calls = range && there >= 0 ? this.#rows.slice(Math.min(here, there), Math.max(here, there) + 1) : [call];
+    this.#lastTicked = call.index;
+    this.#ticks.set(calls, !this.#ticks.has(call));
+  }
+
   #refilter() {
     this.#box.scrollTop = 0;
     this.#filter();
@@ -116,6 +132,7 @@ export class CallList {
     fill(byId("states"), chip(null, "All", found.length), chips);
     const narrowed = this.#rows.length < this.#all.length;
     byId("count").textContent = narrowed ? `${number(this.#rows.length)} of ${counted(this.#all.length, "call")}` : "";
+    this.#ticks.offer(this.#rows, this.#data);
     this.#draw();
   }
 
@@ -139,6 +156,7 @@ export class CallList {
     Object.assign(bar.style, { left: `min(${from * 100}%, 100% - 3px)`, width: `${(to - from) * 100}%` });
     const cost = call.state === "replayed" ? "span.figure.muted" : "span.figure";
     const item = call.prompt ?? call.key ?? call.request_id;
+    const aside = call.state === "probe" ? "Not the script's call" : call.sends && `${number(call.sends)} sends`;
     const said = (text, kind) => text && h(kind, { title: text }, text);
     const row = h(
       `div.row.${call.state}`,
@@ -146,13 +164,15 @@ export class CallList {
         id: `call-${call.index}`,
         role: "option",
         "aria-selected": String(call.index === this.#selected),
+        "aria-checked": canTick(call) && String(this.#ticks.has(call)),
         "aria-posinset": position + 1,
         "aria-setsize": this.#rows.length,
       },
+      h("span.tick", { "aria-hidden": "true" }),
       h("span.figure.muted", {}, String(call.number)),
       h("span.state", {}, stateOf(call, this.#shown.outcome === "running")),
       h("span", { title: call.tool }, call.tool),
-      h("span.said", {}, said(item, "span"), said(call.error, "span.toned")),
+      h("span.said", {}, said(aside, "small.muted"), said(item, "span"), said(call.error, "span.toned")),
       h("span.track", {}, bar),
       h(cost, {}, call.seconds ? duration(call.seconds) : "–"),
       h(cost, {}, call.tokens ? number(call.tokens) : "–"),
@@ -163,6 +183,10 @@ export class CallList {
 
   #onKey(event) {
     const [at, last] = [this.#position(), this.#rows.length - 1];
+    if (event.key === " " && at >= 0 && canTick(this.#rows[at])) {
+      this.#tick(this.#rows[at], event.shiftKey);
+      return event.preventDefault();
+    }
     const page = Math.floor(this.#box.clientHeight / ROW);
     const moves = { ArrowDown: at + 1, ArrowUp: at - 1, PageDown: at + page, PageUp: at - page, Home: 0, End: last };
     if (!(event.key in moves) || last < 0) return;

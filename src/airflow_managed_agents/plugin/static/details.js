@@ -12,7 +12,7 @@ const NEXT = {
   reattach: "Re-attaches to it",
   settle: "Stops, until it is settled",
 };
-const SETTLED = { answer: "Answered", resend: "Allowed one more send", release: "Released" };
+const SETTLED = { answer: "Answered", resend: "Allowed one more send", release: "Released", fail: "Given up" };
 const FAILURES = {
   failed: "The agent crashed or timed out; a script can catch this",
   transient: "Transient; a retry can help",
@@ -21,6 +21,11 @@ const FAILURES = {
   lost: "The vendor no longer has its run",
   unsent: "It never left",
 };
+const GAVE_UP = "It reached give_up_after; a script can catch this";
+const STAYS = "It stays given up: the script saw it fail, and then asked for an at-most-once call.";
+const PROBE =
+  "This is no call of the script. An answered call was sent again to learn whether the agent is up, and nobody gets " +
+  "the reply. There is nothing to mend or settle.";
 
 let wanted = null;
 let showing = null;
@@ -61,7 +66,9 @@ function describe(call, data, onclick) {
     Fallback: call.fallback,
     Started: moment(call.at),
     [call.state === "replayed" ? "Saved" : "Cost"]: cost.filter(Boolean).join(", "),
-    Failure: call.state !== "replayed" && FAILURES[call.outcome],
+    Found: call.probe && probeResult(call),
+    Failure: call.state !== "replayed" && !call.probe && (call.gave_up ? GAVE_UP : FAILURES[call.outcome]),
+    "Towards give_up_after": call.strikes !== null && counted(call.strikes, "failure"),
     Held: call.state === "held" && "It was not sent, since it could be a recorded call in other words",
     "Reached agent": call.reached,
     Throttled: call.throttles && counted(call.throttles, "time"),
@@ -73,10 +80,10 @@ function describe(call, data, onclick) {
     Settled: settled && `${SETTLED[settled.action]}${settled.by ? ` by ${settled.by}` : ""}, ${moment(settled.at)}`,
     "Next try": next && NEXT[next.step] + (next.step === "send" ? ` (${next.why})` : ""),
   };
-  const texts = { Error: call.error, Prompt: call.prompt, Answer: call.answer };
+  if (call.stands === "given_up" && next?.step === "replay") facts["Next try"] = "Raises AgentFailed, and sends nothing";
+  const texts = { [call.probe ? "Reply" : "Error"]: call.error, Prompt: call.prompt, Answer: call.answer };
   const known = (entries) => Object.entries(entries).filter(([, value]) => value);
   const state = h(`span.state.${call.state}`, {}, stateOf(call, shown.outcome === "running"));
-  const buttons = settleButtons(call, data);
   return [
     h(
       "div.bar",
@@ -85,10 +92,27 @@ function describe(call, data, onclick) {
       state,
       h("button.link", { onclick, "data-key": "close" }, "Close"),
     ),
-    call.can_settle && buttons.settle,
-    call.can_release && buttons.release,
+    call.probe && h("p", {}, PROBE),
+    settleButtons(call, data),
+    call.stands === "given_up" && !call.can.length && h("p.muted", {}, STAYS),
     h("dl", {}, known(facts).flatMap(([name, value]) => [h("dt", {}, name), h("dd", {}, value)])),
     ...known(texts).flatMap(([name, text]) => [h("h3", {}, name), h("pre", {}, text)]),
+    ...earlierSends(call),
     !shown.durable && h("p.muted", {}, "Prompts and answers are stored only when the task has durable=True."),
   ];
+}
+
+function probeResult({ outcome, fallback }) {
+  if (!outcome) return null;
+  return ["answered", "rejected"].includes(outcome) && !fallback ? "The agent responds" : "No sign that the agent is up";
+}
+
+function earlierSends({ earlier_sends: sends, earlier_send_count: count }) {
+  if (!count) return [];
+  const item = (send) => {
+    const facts = [moment(send.at), send.outcome, `reached agent: ${send.reached}`, send.request_id && `request ${send.request_id}`];
+    return h("li", {}, h("p.muted", {}, facts.filter(Boolean).join(" · ")), send.error && h("pre", {}, send.error));
+  };
+  const title = `${counted(count, "earlier send")} in this try${count > sends.length ? `, the last ${sends.length} shown` : ""}`;
+  return [h("h3", {}, title), h("ol", { start: count - sends.length + 1 }, sends.map(item))];
 }

@@ -79,12 +79,12 @@ function showTimeline() {
   const end = Math.max(shown.ended_at, shown.outcome === "running" ? now : 0);
   const span = Math.max(end - shown.started_at, 0.001);
   const share = (time) => Math.min(Math.max((time - shown.started_at) / span, 0), 1);
-  const extent = ({ at, seconds, state }) => {
+  const extent = ({ at, seconds, state, ended_at }) => {
     const open = state === "in_flight" && (!seconds || shown.outcome === "running");
-    return [share(at), share(state === "replayed" ? at : open ? end : at + seconds)];
+    return [share(at), share(state === "replayed" ? at : open ? end : (ended_at ?? at + seconds))];
   };
   showAgents(shown.agents, calls, { span, extent }, reveal);
-  list.show(shown, calls, extent);
+  list.show(data, calls, extent);
 }
 
 function showNoRecord() {

@@ -12,7 +12,7 @@ export function showSummary(data, onFindFailure) {
   fill(
     byId("unknown"),
     data.unknown.map((call) => unknownOutcome(call, data)),
-    more > 0 && h("p.muted", {}, `The outcome of ${counted(more, "more call")} is unknown. Filter the list to see them.`),
+    more > 0 && h("p.muted", {}, `The outcome of ${counted(more, "more call")} is unknown. Filter the list to see them, or to settle several at once.`),
     data.holds.map((hold) => heldCall(hold, data)),
     moreHolds > 0 && h("p.muted", {}, `And ${number(moreHolds)} more. \`managed-agents show --all\` lists them.`),
   );
@@ -24,6 +24,7 @@ function showVerdict(data, onFindFailure) {
   const last = data.tries.at(-1);
   const running = last?.outcome === "running";
   const awaitedAPerson = last?.states.settled > 0;
+  const goOn = data.at_rest ? "Clear the task to go on." : "The next try is about to start.";
   let [tone, title] = last ? [last.outcome, `Try ${last.number} ${OUTCOMES[last.outcome]}`] : [];
   let text = last?.error?.split("\n")[0];
   if (last?.outcome === "interrupted") text = "It recorded no end: its worker was killed or lost.";
@@ -32,7 +33,7 @@ function showVerdict(data, onFindFailure) {
       ? "The model's script was not approved, so it did not run."
       : "The model has written a script, which runs once a person approves it in the task's Required Action tab.";
   }
-  if (running) text = `${counted(last.states.in_flight ?? 0, "call")} in flight. This page follows the task.`;
+  if (running) text = `${last.progress ?? `${counted(last.states.in_flight ?? 0, "call")} in flight.`} This page follows the task.`;
   if (data.damage.length) {
     [tone, title] = ["bad", "The record is damaged"];
     text = data.damage.slice(0, 3).join("; ") + (data.damage.length > 3 ? "; and more." : ".");
@@ -42,11 +43,14 @@ function showVerdict(data, onFindFailure) {
   } else if (data.hold_count) {
     [tone, title] = ["held", "A new at-most-once call is held"];
     text = "It may repeat a recorded call. If so, undo the edit. If not, release each call below. Then clear the task.";
+  } else if (data.just_given_up && !running && last.outcome !== "succeeded") {
+    [tone, title] = ["replayed", `${counted(data.just_given_up, "call")} ${data.just_given_up === 1 ? "is" : "are"} given up`];
+    text = `The script must catch AgentFailed. ${goOn}`;
   } else if ((awaitedAPerson || last?.states.held) && !running && last.outcome !== "succeeded") {
     [tone, title] = ["replayed", last.states.held ? "Nothing is held any more" : "Every call is settled"];
-    text = data.at_rest ? "Clear the task to go on." : "The next try is about to start.";
+    text = goOn;
   }
-  const failed = last && (last.states.failed ?? 0) + (last.states.rejected ?? 0);
+  const failed = last && (last.states.failed ?? 0) + (last.states.rejected ?? 0) + (last.states.gave_up ?? 0);
   const where = last?.failed_call ? "Show the call that failed" : last?.failing_line && "Show the failing line";
   const find = where && h("button.link", { onclick: onFindFailure, "data-key": "find" }, where);
   const unrecorded = last && last.number < data.try_number;
@@ -56,6 +60,7 @@ function showVerdict(data, onFindFailure) {
     h("h1", {}, title),
     text && h("p", {}, text.length > 300 ? `${text.slice(0, 300)}…` : text, " ", tone === "failed" && find),
     tone === "failed" && last.cause && h("p", {}, last.cause),
+    tone === "failed" && last.wait && h("p", {}, last.wait),
     tone === "succeeded" && failed && h("p", {}, `The script caught ${counted(failed, "rejected or failed call")}.`),
     unrecorded && h("p", {}, `Try ${data.try_number} (${data.state ?? "no state"}) has recorded nothing.`),
     data.next_try && h("p", {}, h("b", {}, "Next: "), data.next_try.summary),
@@ -63,7 +68,11 @@ function showVerdict(data, onFindFailure) {
 }
 
 function showTotals({ totals, tries }) {
-  const made = [tries.length > 1 && `in ${tries.length} tries`, totals.reattached && `${number(totals.reattached)} re-attached`];
+  const made = [
+    tries.length > 1 && `in ${tries.length} tries`,
+    totals.reattached && `${number(totals.reattached)} re-attached`,
+    totals.resent && `${number(totals.resent)} resent`,
+  ];
   const saved = [duration(totals.saved_seconds), totals.saved_tokens && counted(totals.saved_tokens, "token")];
   const tile = (label, value, note) =>
     h("div.card", {}, h("dt", {}, label), h("dd", {}, h("b", {}, value), note && h("small", {}, note)));
@@ -82,7 +91,7 @@ function unknownOutcome(call, data) {
   return h(
     "article.card.unknown",
     {},
-    h("div.bar", {}, title, settleButtons(call, data).settle),
+    h("div.bar", {}, title, settleButtons(call, data, (action) => action !== "release")),
     h("p", {}, h("span.muted", {}, "It may have acted: "), call.error),
     call.prompt && h("pre", { tabindex: 0, "aria-label": "Prompt", "data-key": call.call }, call.prompt),
   );
@@ -100,7 +109,7 @@ function heldCall({ before, now }, data) {
   return h(
     "article.card.held",
     {},
-    h("div.bar", {}, title, settleButtons(before, data).release),
+    h("div.bar", {}, title, settleButtons(before, data, (action) => action === "release")),
     h("div.pair", {}, side("Sent before", before), side("Held now", now)),
   );
 }

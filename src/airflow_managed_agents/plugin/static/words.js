@@ -6,11 +6,14 @@ export const STATES = {
   replayed: "Replayed",
   rejected: "Rejected",
   failed: "Failed",
+  gave_up: "Given up",
   in_flight: "In flight",
   not_sent: "Not sent",
+  throttled: "Throttled",
   unknown: "Unknown",
   settled: "Settled",
   held: "Held",
+  probe: "Probe",
 };
 
 export const OUTCOMES = {
