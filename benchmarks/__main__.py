@@ -9,6 +9,7 @@ import click
 
 from benchmarks import plot, report
 from benchmarks.isolation import ROOT, isolated
+from benchmarks.results import Table
 from benchmarks.rig import Rig
 from benchmarks.scenarios import SCENARIOS
 
@@ -22,8 +23,8 @@ _RESULTS = ROOT / "benchmarks" / "results"
 @click.option("--update-docs", is_flag=True, help="Rewrite the figures and the plot of docs/performance.md.")
 def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: bool) -> None:
     """Run the named scenarios, or all. The exit status is 1 if a contender did not finish, whatever the targets."""
-    if update_docs and (names or quick):
-        raise click.UsageError("--update-docs needs a whole run: name no scenario and leave out --quick.")
+    if update_docs and (quick or names not in ((), ("quota",))):
+        raise click.UsageError("--update-docs needs a whole run or `quota` alone, without --quick.")
     if sys.platform != "linux":
         raise click.UsageError("The benchmarks read CPU and memory as Linux reports them. Run them on Linux.")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
@@ -42,9 +43,17 @@ def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: 
     (_RESULTS / "figures.json").write_text(json.dumps({**about, "tables": list(map(asdict, tables))}, indent=1))
     click.echo(f"\nEvery sample and a plot are in {_RESULTS.relative_to(ROOT)}/.")
     if update_docs:
-        plot.draw(tables, ROOT / "docs" / "images" / "performance.png")
-        report.update_page(ROOT / "docs" / "performance.md", about, tables)
+        _update_docs(about, tables)
     sys.exit(any(row.unfinished for table in tables for row in table.rows))
+
+
+def _update_docs(about: dict[str, str], tables: list[Table]) -> None:
+    page = ROOT / "docs" / "performance.md"
+    (quota,) = (table for table in tables if "goodput" in table.figures)
+    report.update_quota_figures(page, about, quota)
+    if others := [table for table in tables if table is not quota]:
+        plot.draw(others, ROOT / "docs" / "images" / "performance.png")
+        report.update_page(page, about, others)
 
 
 if __name__ == "__main__":

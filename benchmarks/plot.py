@@ -28,7 +28,7 @@ def _bars(axes: Axes, table: Table) -> None:
     for position, row in enumerate(table.rows):
         values = row.values(name) or [0]
         median = row.median(name) or 0
-        ours = "This provider" in row.label + table.title
+        ours = "this provider" in (row.label + table.title).lower()
         axes.barh(position, median, height=0.7, color=_OURS if ours else _THEIRS)
         axes.hlines(position, min(values), max(values), color="black", linewidth=1)
         text = "did not finish" if row.unfinished else format(median, number)

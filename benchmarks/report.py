@@ -22,6 +22,8 @@ FIGURES = {
     "writes": ("Store writes", ",.0f"),
     "after_503": ("Paid again after a 503", ",.0f"),
     "after_kill": ("Paid again after a kill", ",.0f"),
+    "goodput": ("Goodput, %", ".1f"),
+    "refusals": ("Refusals a call", ".2f"),
     "parse": ("Default settings, ms", ",.0f"),
     "parse_cold": ("No pre-import, ms", ",.0f"),
 }
@@ -35,7 +37,7 @@ _PACKAGES = (
     "dbos",
     "boto3",
 )
-_BEGIN, _END = "<!-- figures: written by `python -m benchmarks --update-docs` -->", "<!-- end of figures -->"
+_BEGIN, _END = "<!-- figures: written by `python -m benchmarks {}--update-docs` -->", "<!-- end of figures -->"
 
 
 def machine() -> dict[str, str]:
@@ -62,17 +64,25 @@ def targets(tables: list[Table], style: str) -> str:
 
 
 def update_page(page: Path, about: dict[str, str], tables: list[Table]) -> None:
-    """Rewrite what is between the page's two markers."""
-    before, rest = page.read_text().split(_BEGIN)
-    _, after = rest.split(_END)
+    """Rewrite the figures of every scenario but ``quota``."""
     parts = [
-        f"Measured on {about['hardware']}, {about['busy']} busy before the run.\n{about['versions']}.",
         "![The first column of each table below, as bars](images/performance.png)",
         "### Targets",
         targets(tables, "github"),
         *(f"### {table.title}\n\n{figures(table, 'github')}" for table in tables),
     ]
-    page.write_text(before + "\n\n".join([_BEGIN, *parts, _END]) + after)
+    _rewrite(page, _BEGIN.format(""), about, parts)
+
+
+def update_quota_figures(page: Path, about: dict[str, str], table: Table) -> None:
+    _rewrite(page, _BEGIN.format("quota "), about, [targets([table], "github"), figures(table, "github")])
+
+
+def _rewrite(page: Path, marker: str, about: dict[str, str], parts: list[str]) -> None:
+    before, rest = page.read_text().split(marker)
+    _, after = rest.split(_END, 1)
+    where = f"Measured on {about['hardware']}, {about['busy']} busy before the run.\n{about['versions']}."
+    page.write_text(before + "\n\n".join([marker, where, *parts, _END]) + after)
 
 
 def _cell(row: Row, figure: str) -> str:

@@ -2,6 +2,7 @@
 
 from benchmarks.scenarios.engine import cpu, scale
 from benchmarks.scenarios.parsing import parse
+from benchmarks.scenarios.quota import quota
 from benchmarks.scenarios.tasks import fanout, faults, peers, writes
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (cpu, scale, parse, fanout, writes, peers, faults)}
+SCENARIOS = {scenario.__name__: scenario for scenario in (cpu, scale, quota, parse, fanout, writes, peers, faults)}

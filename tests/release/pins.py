@@ -18,5 +18,7 @@ def broken(pinned, now, where=""):
         return gone + [line for key in pinned if key in now for line in broken(pinned[key], now[key], f"{where}/{key}")]
     if isinstance(pinned, list) and isinstance(now, list) and len(pinned) == len(now):
         return [line for index, item in enumerate(pinned) for line in broken(item, now[index], f"{where}/{index}")]
+    if where.endswith("/repeats") and now is True:  # A flag that may now be repeated can still be given once.
+        return []
     same = pinned == now and isinstance(pinned, bool) == isinstance(now, bool)
     return [] if same else [f"{where} was {pinned!r}, and is {now!r}"]

@@ -7,6 +7,7 @@ The invariants, judged from the agents' books and the script's own log.
 4. A healthy retry finishes. ``scenario`` checks this one.
 5. The account of a try is the agents' own count.
 6. No secret is stored.
+7. No call is given up for an outage or a throttle. ``scenario`` checks this one too.
 """
 
 import operator
@@ -19,6 +20,7 @@ SENT_TWICE = "an at-most-once call was sent twice"
 WRONG_RESULT = "no unbroken run gives this result"
 UNFINISHED = "a healthy retry did not finish"
 MISCOUNTED = "the account is not the agents' count"
+TOO_SOON = "a call was given up too soon"
 LEAKED = "a secret was stored"
 #: A sleep that an earlier try began counts in full, though a part of it passed between tries.
 _SLEPT_IN_GAPS = 200
@@ -68,7 +70,7 @@ def check_account(requests, live, stored, *, ended):
         raise Violation(MISCOUNTED, f"{shown} for {requests} requests, of which {excused} are in flight or not stored")
 
 
-def check_result(result, jobs, owed, blocks, busy, *, by_a_model):
+def check_result(result, jobs, owed, blocks, busy, given_up, *, by_a_model):
     """
     Judge a green run. Its script is deterministic, so the result is possible if each call's answer is.
 
@@ -76,13 +78,16 @@ def check_result(result, jobs, owed, blocks, busy, *, by_a_model):
     :param owed: The answers that the run must have used. This also catches paying again under another prompt.
     :param blocks: The names of the blocks that the script has.
     :param busy: The seconds that all tries have taken.
+    :param given_up: The prompts and keys of the calls that the engine or a person has given up.
     :param by_a_model: Its earlier scripts are not rerun, so a new session gets their turns with other answers.
     """
     uses, conversations = defaultdict(set), defaultdict(list)
     for position, entry in enumerate(result["calls"]):
         if (answer := entry["answer"]) is None and not entry["needed"]:
             continue
-        if answer == _SCRUBBED:
+        if answer == _SCRUBBED or str(answer).startswith("gave_up:"):
+            if entry["prompt"] not in given_up and entry.get("key") not in given_up and answer != _SCRUBBED:
+                raise Violation(WRONG_RESULT, f"nobody gave up {entry}")
             continue
         if (job := jobs.get(answer)) is None:
             raise Violation(WRONG_RESULT, f"no agent answered {entry}")
@@ -92,10 +97,12 @@ def check_result(result, jobs, owed, blocks, busy, *, by_a_model):
             raise Violation(WRONG_RESULT, f"{entry} never happened")
         uses[answer].add(job.key or position)
         if name := entry.get("conversation"):
-            prompts = ([jobs[turn].prompt for turn in turns] for turns in (job.history, conversations[name]))
+            # A turn that is given up may have arrived, like one that times out.
+            history = [turn for turn in job.history if not (jobs[turn].mishap and jobs[turn].prompt in given_up)]
+            prompts = ([jobs[turn].prompt for turn in turns] for turns in (history, conversations[name]))
             if by_a_model and name == "long" and operator.eq(*prompts):
-                conversations[name] = list(job.history)
-            if job.history != conversations[name]:
+                conversations[name] = history
+            if history != conversations[name]:
                 raise Violation(WRONG_RESULT, f"{entry} followed {job.history}, not {conversations[name]}")
             conversations[name] += [answer] * answer.startswith("#")
     if shared := [answer for answer, users in uses.items() if len(users) > 1]:

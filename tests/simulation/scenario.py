@@ -7,6 +7,7 @@ import random
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from airflow.sdk._shared.secrets_masker import _secrets_masker
 from pydantic_ai.exceptions import ModelHTTPError
@@ -30,8 +31,10 @@ from tests.simulation.audit import UNFINISHED, Violation
 from tests.simulation.machine import SimulatedMachine, current_try
 from tests.simulation.model import Model
 from tests.simulation.scripts import Program
+from tests.simulation.troubles import Troubles
 from tests.simulation.vendor import SECRET, SESSION_LIFETIME, Agent, Throttled, Vendor
 from tests.simulation.worker import FAULTS, Worker
+from tests.support.quotas import Quota
 
 KEY = TaskInstanceKey("dag", "run", "task")
 _RETRIES = 20
@@ -60,20 +63,23 @@ class Scenario:
         self._rng = rng = random.Random(seed)
         self.story, self.tally = [], Counter()
         self.machine = SimulatedMachine(seed)
-        self.store, self.vendor = MemoryStore(), Vendor(rng, self.machine.now, self._on_job)
+        self._troubles = troubles = Troubles(seed)
+        self.store, self.vendor = MemoryStore(), Vendor(rng, self.machine.now, self._on_job, troubles)
         acts = rng.random() < 0.6
         self._unmarked = not acts and rng.random() < 0.25
         modes = {name: {"replayable": True} for name in ("ask", "search", "chat")}
         modes |= {rng.choice(list(modes)): {}} if self._unmarked else {"ticket": {"at_most_once": True}} if acts else {}
+        paced = partial(Agent, rate_limit=troubles.rate_limit)
         self._agents = [
-            Agent(name, self.vendor, reattaches=rng.random() < 0.4, max_concurrency=rng.choice([None, 2]), **mode)
+            paced(name, self.vendor, reattaches=rng.random() < 0.4, max_concurrency=rng.choice([None, 2]), **mode)
             for name, mode in modes.items()
         ]
         self._replayed_tools = {name for name, mode in modes.items() if mode}
         self._options = Options(
             max_concurrency=rng.choice([1, 3, 16]),
-            throttle_wait=rng.choice([0, 60]),
+            throttle_wait=rng.choice([0, 60]) or 60 * (type(troubles.quotas["ask"]) is not Quota),
             max_failures=None if acts else rng.choice([None, 1]),
+            **troubles.options,
         )
         self._on_clear = rng.choice(["auto", "auto", "resume", "restart"])
         self._edit_rate, self._acts = rng.choice([0, 0, 0.4, 0.7]), acts
@@ -85,12 +91,14 @@ class Scenario:
         self._workers, self._max_tries = [], _RETRIES
         #: Answers that no request may be sent for again, and those of them that a green run must have used.
         self._kept, self._owed = set(), set()
-        self._resends = Counter()
+        self._resends, self._given_up = Counter(), set()
         self._may_start_over = self._started_over = self._succeeded = False
         self._may_respell, self._busy, self._violation = acts, 0.0, None
 
     async def play(self):
         self._tell("model" if self._model else "script", self._program)
+        if self._troubles.any:
+            self._tell("troubles", self._troubles.options)
         rate = self._rng.choice([0, 0.05, 0.25])
         for _ in range(self._rng.randint(1, 5)):
             step = self._rng.randrange(self._rng.choice([10, 30, 30, 90]))
@@ -111,6 +119,11 @@ class Scenario:
             if self.vendor.lifetime < SESSION_LIFETIME and re.search("lost twice|has to start over", str(error)):
                 self._tell("too slow", "the script leaves more time between turns than a session lasts")
                 return
+            if self._troubles.has_bad_rows and (self._give_up_on_bad_rows(error) or "gave_up:" in str(error)):
+                if "gave_up:" in str(error) or len(self._workers) > _RETRIES:
+                    self._tell("bad row", "the script does not catch its failure, or meets one after another")
+                    return
+                continue
             # A re-attached run can bring an old failure, and each such run is collected once.
             inherited = any(isinstance(e, ev.CallStarted) and e.reattached for e in self._events(self._workers[-1]))
             failures[type(error)] += not inherited
@@ -155,7 +168,8 @@ class Scenario:
             if self._model and SECRET in result:
                 raise Violation(audit.LEAKED, "in what a model was told")
             result = json.loads(self._as_sent(result) if self._model else result)
-            audit.check_result(result, self.vendor.jobs, self._owed, blocks, self._busy, by_a_model=bool(self._model))
+            books = self.vendor.jobs, self._owed, blocks, self._busy, self._given_up
+            audit.check_result(result, *books, by_a_model=bool(self._model))
         return error
 
     async def _run(self, worker, program):
@@ -217,6 +231,20 @@ class Scenario:
             worker.account.apply(event)
         if not (worker.dead or worker.superseded) and isinstance(event, ev.ConversationRestarted):
             self._forget_turns()
+        if isinstance(event, ev.RunStarted):
+            worker.journal_id = event.journal_id
+        if isinstance(event, ev.CallStarted):
+            worker.starts[event.call] = event
+            self.tally.update(resent=event.resend, probes=event.probe)
+        if isinstance(event, ev.GaveUp) and not worker.dead:
+            self._note_given_up(worker.starts[event.call])
+            self.tally["gave up"] += 1
+            if self._troubles.most_failures(call_id(worker.journal_id, event.call)) < self._options.give_up_after:
+                self.complain(Violation(audit.TOO_SOON, worker.starts[event.call].arguments))
+
+    def _note_given_up(self, start):
+        self._given_up |= {start.key, start.arguments["prompt"], start.arguments["prompt"].replace("***", SECRET)}
+        self._given_up.discard(None)
 
     def _forget_turns(self):
         self._kept = {answer for answer in self._kept if self.vendor.jobs[answer].session is None}
@@ -230,7 +258,8 @@ class Scenario:
         events, jobs = self._events(worker), self.vendor.jobs
         kinds = Counter(event.kind for event in events)
         starts = [event for event in events if isinstance(event, ev.CallStarted)]
-        answered = [event for event in events if isinstance(event, ev.CallAnswered)]
+        probes = {start.call for start in starts if start.probe}
+        answered = [event for event in events if isinstance(event, ev.CallAnswered) and event.call not in probes]
         self.tally.update(replayed=kinds["call_replayed"], reattached=sum(start.reattached for start in starts))
         turns = Counter(start.call for start in starts if start.conversation)
         if turns - Counter(event.call for event in answered):
@@ -303,8 +332,26 @@ class Scenario:
             return self._release_or_undo(error)
         return True
 
+    def _give_up_on_bad_rows(self, error):
+        """Return whether the try failed on one. A person leaves it to ``give_up_after`` for a while, if that is set."""
+        records = self._view().history.records
+        failed = [r.start for r in records.values() if r.this_try and not r.finished]
+        bad = [s for s in failed if self._troubles.is_bad(s.tool, s.arguments["prompt"])]
+        if not (bad and isinstance(error, TransientAgentError)):
+            return False
+        if self._on_clear != "restart" and (not self._options.give_up_after or self._troubles.chance(0.3)):
+            for start in bad:
+                self._note_given_up(start)
+                self._settle(start.call, "fail")
+            self._clear()
+        return True
+
     def _settle_truthfully(self, call, sent_as):
         done = [job for job in self.vendor.jobs.values() if job.call_id == sent_as and job.acts]
+        if not done and self._troubles.chance(0.4):
+            self._note_given_up(self._view().history.records[call].start)
+            self._settle(call, "fail")
+            return
         self._resends[sent_as] += not done
         self._settle(call, *(("answer", done[0].text) if done else ("resend",)))
 

@@ -7,6 +7,7 @@ from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.replay import rules
 from airflow_managed_agents.replay.conversations import Conversations
 from airflow_managed_agents.replay.history import History
+from airflow_managed_agents.replay.strikes import Strikes
 from tests.simulation import audit
 from tests.simulation.scenario import simulate
 
@@ -42,6 +43,10 @@ def carry_on_any_conversation(patch):
     patch(Conversations, "why_start_over", lambda *args: None)
 
 
+def count_every_failure(patch):
+    patch(Strikes, "in_doubt", lambda *args: False)
+
+
 @pytest.mark.parametrize(
     ("switch_off", "invariant"),
     [
@@ -52,6 +57,7 @@ def carry_on_any_conversation(patch):
         (send_an_unknown_outcome_again, audit.SENT_TWICE),
         (hold_nothing_back, audit.SENT_TWICE),
         (carry_on_any_conversation, audit.WRONG_RESULT),
+        (count_every_failure, audit.TOO_SOON),
     ],
 )
 def test_it_fails_without_a_rule(monkeypatch, switch_off, invariant):

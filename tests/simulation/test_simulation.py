@@ -18,9 +18,9 @@ def test_the_invariants_hold():
         for what in ("write", "send")
     ]
     others = ["clear", "edit", "undo", "answer", "resend", "release", "replayed", "reattached", "started over"]
-    others += ["model", "turns", "rename", "respell", "secrets"]
+    others += ["model", "turns", "rename", "respell", "secrets", "resent", "probes", "gave up", "fail"]
     assert [what for what in faults + others if not tally[what]] == []
-    assert tally["finished"] >= 0.98 * len(SEEDS)
+    assert tally["finished"] + tally["bad row"] >= 0.98 * len(SEEDS)
 
 
 def test_a_session_that_expires_after_an_unmarked_tool_has_run_costs_one_retry():

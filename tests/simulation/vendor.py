@@ -38,15 +38,25 @@ class Job:
 
 
 class Vendor:
-    def __init__(self, rng, now, on_job):
+    def __init__(self, rng, now, on_job, troubles):
         self.lifetime = rng.choice([SESSION_LIFETIME] * 5 + [4])
         self.leak_rate = rng.choice([0] * 5 + [0.2])
-        self._rng, self._now, self._on_job = rng, now, on_job
+        self._rng, self._now, self._on_job, self.troubles = rng, now, on_job, troubles
         self.jobs = {}
         self._sessions = {}
 
     async def request(self, agent, prompt, call, worker):
+        if not (quota := self.troubles.quotas[agent.tool_name]).admit(self._now()):
+            raise Throttled
+        try:
+            return await self._serve(agent, prompt, call, worker)
+        finally:
+            quota.release()
+
+    async def _serve(self, agent, prompt, call, worker):
         mishap = self._rng.choice(_MISHAPS) if self._rng.random() < worker.mishap_rate else None
+        if bad := self.troubles.is_bad(agent.tool_name, prompt):
+            mishap = "cut off"
         if mishap == "refused":
             raise TransientAgentError("no connection", reached=Reached.NO)
         if mishap == "throttled":
@@ -57,7 +67,7 @@ class Vendor:
         run_id = text
         text += SECRET * (mishap is None and self._rng.random() < self.leak_rate)
         job = Job(agent.tool_name, prompt, call.key, call.call_id, worker.number, text, mishap)
-        job.acts = mishap in (None, "unreadable") or self._rng.random() < 0.5
+        job.acts = mishap in (None, "unreadable") or (self._rng.random() < 0.5 and not bad)
         seconds = self._rng.choice([0, 0.01, 0.2, 0.2, 1, 3]) * self._rng.choice([1, self._rng.random()])
         if call.in_conversation:
             job.session = call.handle = call.handle or run_id
@@ -71,7 +81,7 @@ class Vendor:
             call.started(run_id)
         if mishap == "cut off":
             await asyncio.sleep(seconds / 2)
-            raise TransientAgentError("the stream broke")
+            raise TransientAgentError("the stream broke", throttled=not bad and self.troubles.chance(0.4))
         return await self._outcome(job)
 
     async def collect(self, run_id, call, worker):
@@ -118,10 +128,23 @@ class Agent(BaseManagedAgentToolset):
         worker.step("before a send")
         if worker.dead:
             raise ConnectionError("the worker is dead")
-        return await self._vendor.request(self, prompt, self.current_call, worker)
+        return await self._booked(self._vendor.request(self, prompt, self.current_call, worker))
 
     async def reattach(self, run_id):
-        return await self._vendor.collect(run_id, self.current_call, current_try.get())
+        return await self._booked(self._vendor.collect(run_id, self.current_call, current_try.get()), sent=False)
+
+    async def _booked(self, work, *, sent=True):
+        troubles = self._vendor.troubles
+        send = troubles.begin(self.tool_name, self.current_call.call_id)
+        try:
+            answer = await work
+        except Exception as error:
+            if (failure := self.classify(error)).is_outage and not (failure.throttled or isinstance(error, RunLost)):
+                troubles.end(send, answered=False)
+            raise
+        if sent:
+            troubles.end(send, answered=True)
+        return answer
 
     def classify(self, error):
         if isinstance(error, Throttled):

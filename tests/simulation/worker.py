@@ -25,6 +25,8 @@ class Worker:
         self.over = asyncio.get_running_loop().create_future()
         self.task = None
         self.account = Account()
+        #: Its journal's id, and the latest start of each of its calls.
+        self.journal_id, self.starts = None, {}
 
     def start(self, coroutine):
         self.task = asyncio.create_task(coroutine)

@@ -64,3 +64,18 @@ class AtOnce(Quota):
 
     def release(self):
         self._running -= 1
+
+
+def shortest_time(quota, calls, seconds, concurrency):
+    """What a client that knew the quota would take, found by sending each call at the first millisecond it can."""
+    running, tick, ticks = deque(), 0, round(seconds * 1000)
+    while calls:
+        while running and running[0] <= tick:
+            running.popleft()
+            quota.release()
+        if len(running) < concurrency and quota.admit(tick / 1000):
+            running.append(tick + ticks)
+            calls -= 1
+        else:
+            tick += 1
+    return running[-1] / 1000

@@ -71,8 +71,9 @@ class Dispatcher:
                 lane.queue.pass_over()
             lane = min(lanes, key=lambda lane: lane.queue.rank())
             call = lane.queue.pop()
-            if error := refusal or lane.closed:
-                call.error = refusal or call.error or error
+            if refusal or lane.closed:
+                call.error = refusal or call.error or lane.closed
+                call.advice = "" if refusal else call.advice or lane.advice
                 self._hand_back(call)
             elif self._spoilt(call):
                 call.ending = call.error = None

@@ -156,6 +156,7 @@ def _unknown_outcome(calls: Sequence[Call], bus: Bus) -> UnknownOutcome:
         )
         if not record.masked:
             parts.append(f"  If it did not:   {bus.command('settle', f'--call={call.identity}', '--resend')}")
+            parts.append("  If it did not and is not to be sent, give --fail in place of --resend.")
     if len(calls) > _MOST_CALLS:
         parts.append(f"For the others, see: {bus.command('show')}")
     return UnknownOutcome("\n".join(parts))

@@ -34,8 +34,9 @@ class Lane:
         self.lull_ends = -math.inf
         #: The end of the latest Retry-After.
         self.retry_at = -math.inf
-        #: The error with which its calls are left for the next try.
+        #: The error with which its calls are left for the next try, and the advice for its latest failure.
         self.closed: Exception | None = None
+        self.advice = ""
         #: The latest throttle, while its Retry-After is beyond ``throttle_wait``, and when that option runs out.
         self._throttle: Exception | None = None
         self._patient_until: float | None = None

@@ -146,8 +146,10 @@ class Sender:
             outcome = self._outage(call, lane, failure, error)
         if outcome in ("transient", "failed"):
             call.backoff = self.resending.backoff(call, failure)
+        if failure.is_outage and not call.probe:
+            lane.advice = self.resending.advice(call, failure)
         if outcome == "transient":
-            call.met_outage, call.advice = not call.probe, self.resending.advice(call, failure)
+            call.met_outage, call.advice = not call.probe, lane.advice
         details = {"outcome": outcome, "reached": failure.reached.value, "error": masked(text)[:_LONGEST_ERROR]}
         kept = outcome == "terminal" and self._keeps_run(call, agent_call, error)
         throttle = outcome == "transient" and failure.throttled

@@ -8,17 +8,21 @@ from typing import NamedTuple
 from airflow_managed_agents.engine.pacing.rate import Rate, Stall
 from airflow_managed_agents.engine.pacing.slots import Slots
 
-#: A stall's first pause, in seconds while there is no rate and then as a share of its interval.
-_FIRST_PAUSE, _FIRST_PAUSE_SHARE = 0.15, 0.07
+#: A stall's first pause: this many seconds, or this share of the rate's interval if that is less.
+_FIRST_PAUSE, _FIRST_PAUSE_SHARE = 0.15, 0.06
 #: Each later one is this many times longer, and at least this share of the stall so far, up to a limit in seconds.
 _PAUSE_GROWTH, _SHARE_OF_STALL, _LONGEST_PAUSE = 2.5, 0.7, 5.0
-#: Stalls tend to repeat, so the first pause is also this share of the last stall: the first, if it is a window's.
-_SHARE_OF_WINDOW, _SHARE_OF_LAST_STALL = 0.68, 0.24
+#: Stalls repeat. So the first pause is at least a share of the last one, and more of it until a window would reopen.
+_SHARE_OF_LAST_STALL, _SHARE_OF_WINDOW = 0.24, 0.68
 #: Under a quota on calls in flight, it is a landing that ends a stall. A pause is then this share of a call's time.
 _SHARE_OF_A_CALL = 0.4
 _JITTER = 0.06
-#: One stall can mislead, so the kind of quota is a score. A stall that no landing ended is the surer sign.
-_MOST_BELIEF, _FOR_SLOTS, _FOR_RATE = 3, 1, -2
+#: One stall can mislead, so the kind of quota is a belief: above 0 for calls in flight, below for a rate. The table gives
+#: the next one, after a stall that a landing ended and after any other. That one is the surer sign.
+_BELIEF_AFTER = {
+    True: {-5: -4, -4: -3, -3: -2, -2: -1, -1: 1, 0: 1, 1: 2, 2: 3, 3: 3},
+    False: {-5: -5, -4: -5, -3: -5, -2: -5, -1: -5, 0: -4, 1: -3, 2: -2, 3: 1},
+}
 #: Before the first throttle, this many idle seconds make the calls so far say nothing of the quota.
 _IDLE = 5.0
 
@@ -98,6 +102,8 @@ class Pace:
             self._peak = max(self._peak, self._in_flight)
             if self._slots:
                 self._slots.ended(self._in_flight)
+            elif self._rate and not self._belief:
+                self._rate.allow_one_more()
         elif stall.probe is not None and now < self._accepted_at(stall.probe):
             stall.level -= 1  # At the vendor, it may have ended before the probe arrived.
         self._in_flight -= 1
@@ -127,8 +133,8 @@ class Pace:
         return sent + 2 * self._refusal_time + 0.001
 
     def _pause(self, stall: _Stalled, now: float) -> float:
-        interval = 1 / self._rate.per_second if self._rate else 0.0
-        first = _FIRST_PAUSE_SHARE * interval or _FIRST_PAUSE
+        interval = 1 / self._rate.per_second if self._rate else math.inf
+        first = min(_FIRST_PAUSE, _FIRST_PAUSE_SHARE * interval)
         if stall.refusals:
             grown = first * _PAUSE_GROWTH ** min(stall.refusals, 30)
             pause = min(max(grown, _SHARE_OF_STALL * (now - stall.began)), _LONGEST_PAUSE)
@@ -141,16 +147,16 @@ class Pace:
         """The probe was accepted."""
         told = self.asked_until >= stall.paused_until
         freed = stall.for_slots and stall.level <= stall.held
+        accepted, undecided = max(self._accepted - 1, 0), self._belief == 0
         # A Retry-After gives calls time to land whatever the quota is, so that is no news once there is a belief.
-        if not (freed and told and self._belief):
-            change = _FOR_SLOTS if freed else _FOR_RATE
-            self._belief = min(max(self._belief + change, -_MOST_BELIEF), _MOST_BELIEF) or (1 if freed else -1)
+        if accepted if undecided else not (freed and told):
+            self._belief = _BELIEF_AFTER[freed][self._belief]
         self._stalled_for, self._period = probe - stall.began, probe - self._opened_at
-        ended = Stall(probe, self._stalled_for, max(self._accepted - 1, 0), self._period, self._retry_after, told)
-        self._slots = Slots(stall.held) if self._belief > 0 else None
+        ended = Stall(probe, self._stalled_for, accepted, self._period, self._retry_after, told)
+        self._slots = Slots(stall.held, sure=self._belief > 1) if self._belief > 0 else None
         if self._slots:
             self._rate = None
-        elif self._rate:
+        elif self._rate and not undecided:
             self._rate.cut(ended)
         else:
             self._rate = Rate(ended)

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 #: Where the first stall tells too little, the rate starts here. It never falls below the other.
-_FIRST_GUESS, _SLOWEST = 1.0, 0.19
-#: The first growth a call, if the quota had let in no call, or one. With none, somebody else is using it.
-_GROWTH_AFTER_NONE, _GROWTH_AFTER_ONE = 0.19, 0.03
+_FIRST_GUESS, _SLOWEST = 1.0, 0.05
+#: Its growth a call is then this.
+_FIRST_GROWTH = 0.03
 
 #: A cut keeps at least this share of the rate, and this share of what was accepted since the last stall.
 _LEAST_KEPT, _SERVED_KEPT, _SERVED_KEPT_IF_TOLD = 0.69, 0.92, 0.95
@@ -14,8 +14,8 @@ _CUT_FOR_EACH_IN_A_BURST, _DEEPEST_FREE_CUT = 0.04, 0.14
 
 #: Growth a call after a cut: at least this at one call a second, more at a lower rate, and this share of the cut.
 _GROWTH, _FAVOUR_FOR_THE_SLOW, _SHARE_OF_CUT = 0.0084, 0.28, 0.03
-#: Growth itself grows with each call, up to a share of the rate a call and a share a second.
-_HASTE, _MOST_A_CALL, _MOST_A_SECOND = 0.02, 0.5, 0.24
+#: Growth itself grows, and steeply after about this many calls with no stall, up to a share a call and a share a second.
+_CAUTIOUS_CALLS, _MOST_A_CALL, _MOST_A_SECOND = 22.0, 0.5, 0.24
 #: A call that leaves this share of an interval late was not held back by the rate, so it proves nothing.
 _LATE = 0.12
 
@@ -47,8 +47,7 @@ class Rate:
         if stall.accepted > 1:
             self._begin(stall, stall.served, 0.0)
         else:
-            growth = _GROWTH_AFTER_ONE if stall.accepted else _GROWTH_AFTER_NONE
-            self._begin(stall, max(stall.served * stall.accepted, _FIRST_GUESS), growth)
+            self._begin(stall, max(stall.served * stall.accepted, _FIRST_GUESS), _FIRST_GROWTH)
 
     def cut(self, stall: Stall) -> None:
         """The refused call got in after its interval and the stall together, so that is the interval that works."""
@@ -60,7 +59,7 @@ class Rate:
         self._begin(stall, self.per_second * kept, _SHARE_OF_CUT * (1 - kept))
 
     def _begin(self, stall: Stall, per_second: float, growth: float) -> None:
-        self.per_second = max(per_second, _SLOWEST)
+        self.per_second, self._calls = max(per_second, _SLOWEST), 0
         self._growth = max(growth, _GROWTH / self.per_second**_FAVOUR_FOR_THE_SLOW)
         self._next_at = stall.now + 1 / self.per_second
         # The same count twice is a window that this task has to itself, and that opens whole after the stall.
@@ -72,11 +71,15 @@ class Rate:
     def ready_at(self, now: float) -> float:
         return now if self._credit else self._next_at
 
+    def allow_one_more(self) -> None:
+        self._credit = 1
+
     def sent(self, now: float) -> None:
         if self._credit and now < self._next_at:
             self._credit -= 1
             return
         if now - self._next_at < _LATE / self.per_second:
-            self.per_second *= 1 + self._growth
-            self._growth = min(self._growth * (1 + _HASTE), _MOST_A_CALL, _MOST_A_SECOND / self.per_second)
+            self._calls += 1
+            growth = self._growth * (1 + (self._calls / _CAUTIOUS_CALLS) ** 4)
+            self.per_second *= 1 + min(growth, _MOST_A_CALL, _MOST_A_SECOND / self.per_second)
         self._next_at = now + 1 / self.per_second

@@ -4,14 +4,16 @@
 _KEPT, _KEPT_EXTRA = 0.87, 0.6
 #: The slots gained in the time that a call takes, and the most that one call may add.
 _GROWTH, _MOST_GROWTH_A_CALL = 0.7, 0.06
+#: What a doubtful limit starts with beyond the last refusal.
+_FIRST_STEP = 0.5
 
 
 class Slots:
-    """Made at the end of a stall, which began with ``held`` calls in flight."""
+    """Made at the end of a stall, which began with ``held`` calls in flight. Unless it is ``sure``, it tries more."""
 
-    def __init__(self, held: int) -> None:
+    def __init__(self, held: int, *, sure: bool) -> None:
         self._refused_at = held + 1
-        self._slots = max(held * _KEPT + _KEPT_EXTRA, 1.0)
+        self._slots = max(held * _KEPT + _KEPT_EXTRA, 1.0) if sure else held + 1 + _FIRST_STEP
 
     def full(self, in_flight: int) -> bool:
         return in_flight + 1 > self._slots
