@@ -8,7 +8,7 @@ from typing import NamedTuple
 from airflow_managed_agents.engine.pacing.rate import Rate, Stall
 from airflow_managed_agents.engine.pacing.slots import Slots
 
-#: A stall's first pause: this many seconds, or this share of the rate's interval if that is less.
+#: A stall's first pause: the least of this many seconds, this share of the rate's interval, and a Retry-After.
 _FIRST_PAUSE, _FIRST_PAUSE_SHARE = 0.15, 0.06
 #: Each later one is this many times longer, and at least this share of the stall so far, up to a limit in seconds.
 _PAUSE_GROWTH, _SHARE_OF_STALL, _LONGEST_PAUSE = 2.5, 0.7, 5.0
@@ -17,8 +17,8 @@ _SHARE_OF_LAST_STALL, _SHARE_OF_WINDOW = 0.24, 0.68
 #: Under a quota on calls in flight, it is a landing that ends a stall. A pause is then this share of a call's time.
 _SHARE_OF_A_CALL = 0.4
 _JITTER = 0.06
-#: One stall can mislead, so the kind of quota is a belief: above 0 for calls in flight, below for a rate. The table gives
-#: the next one, after a stall that a landing ended and after any other. That one is the surer sign.
+#: One stall can mislead, so the kind of quota is a belief: above 0 for calls in flight, below for a rate. The table
+#: gives the next one, after a stall that a landing ended and after any other. That one is the surer sign.
 _BELIEF_AFTER = {
     True: {-5: -4, -4: -3, -3: -2, -2: -1, -1: 1, 0: 1, 1: 2, 2: 3, 3: 3},
     False: {-5: -5, -4: -5, -3: -5, -2: -5, -1: -5, 0: -4, 1: -3, 2: -2, 3: 1},
@@ -134,7 +134,7 @@ class Pace:
 
     def _pause(self, stall: _Stalled, now: float) -> float:
         interval = 1 / self._rate.per_second if self._rate else math.inf
-        first = min(_FIRST_PAUSE, _FIRST_PAUSE_SHARE * interval)
+        first = min(_FIRST_PAUSE, _FIRST_PAUSE_SHARE * interval, self._retry_after or math.inf)
         if stall.refusals:
             grown = first * _PAUSE_GROWTH ** min(stall.refusals, 30)
             pause = min(max(grown, _SHARE_OF_STALL * (now - stall.began)), _LONGEST_PAUSE)

@@ -14,7 +14,7 @@ _CUT_FOR_EACH_IN_A_BURST, _DEEPEST_FREE_CUT = 0.04, 0.14
 
 #: Growth a call after a cut: at least this at one call a second, more at a lower rate, and this share of the cut.
 _GROWTH, _FAVOUR_FOR_THE_SLOW, _SHARE_OF_CUT = 0.0084, 0.28, 0.03
-#: Growth itself grows, and steeply after about this many calls with no stall, up to a share a call and a share a second.
+#: Growth steepens after about this many calls with no stall, up to a share of the rate a call and a share a second.
 _CAUTIOUS_CALLS, _MOST_A_CALL, _MOST_A_SECOND = 22.0, 0.5, 0.24
 #: A call that leaves this share of an interval late was not held back by the rate, so it proves nothing.
 _LATE = 0.12
