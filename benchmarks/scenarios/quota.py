@@ -29,7 +29,7 @@ def quota(rig: Rig) -> list[Table]:
 
     minute = partial(FixedWindow, 50, 60)
     cases = [
-        case("Four tasks on 50 a minute", minute, 16, 250, tasks=4),
+        case("Four tasks on 50 a minute", minute, 16, 300, tasks=4),
         case("Four tasks on 5 a second", partial(Bucket, 5), 16, 300, tasks=4),
         case("4 at once, 30 s calls, Retry-After", partial(AtOnce, 4), 16, 100, 30, retry_after=1),
         case("50 a minute", minute, 16, 300, rate_limit="50/min"),

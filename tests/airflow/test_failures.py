@@ -63,6 +63,16 @@ def test_a_429_is_waited_out(scene, vendor):
     assert requests() == 3
 
 
+def test_airflows_retry_waits_for_a_retry_after(scene):
+    server, _ = scene.agentcore()
+    server.errors.append(GatewayError(headers={"Retry-After": "15"}))
+    task = scene.start("operator_agentcore")
+    assert task.wait("success")["try_number"] == 2
+    refused, answered = (next(e for e in task.journal(number) if isinstance(e, ev.CallEnded)) for number in (1, 2))
+    assert answered.at - refused.at >= 15
+    assert "Retry policy decision" in log(task, 1)
+
+
 def test_max_calls_holds_under_a_fan_out(scene):
     server, _ = scene.agentcore()
     task = scene.start("operator_budget")

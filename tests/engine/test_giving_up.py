@@ -168,7 +168,7 @@ def test_without_the_option_the_error_says_how_to_go_on():
     assert "--fail" not in " ".join(fails(task, TransientAgentError, inputs).__notes__)
     advice = fails(task, TransientAgentError, inputs).__notes__[-1]
     (start,) = task.of("call_started")
-    assert "give_up_after" in advice
+    assert "set give_up_after" in advice
     assert f"--call={start.call} --fail" in advice
     settle(task, start.call, "fail")
     for _ in range(2):

@@ -259,7 +259,7 @@ def test_it_runs_once_the_last_call_has_landed(retry_after, ends_at):
     task = VirtualTask(FAN_OUT, [ask])
     fails(task, TransientAgentError, PROMPTS, match="429")
     (ended,) = task.of("run_ended")
-    assert ends_at <= ended.at - starts(task)[0] <= ends_at + 6
+    assert ends_at <= ended.at - starts(task)[0] <= ends_at + 10  # The clock starts at a refusal, after one pause.
     assert ended.retry_after == (retry_after and pytest.approx(retry_after - 100, abs=2))
     assert "throttle_wait=60" in ended.error
 

@@ -97,6 +97,45 @@ def test_the_advice_to_reset_names_its_price(log):
     assert sum("To start afresh, which repeats its at-most-once calls, run: " in line for line in log) == 1
 
 
+def test_the_progress_line_gives_the_pace_the_refusals_and_the_time_left(caplog):
+    ask = FakeAgent("ask", delay=2, quota="2/s")
+    task = Task("import asyncio\nawait asyncio.gather(*[ask(str(i)) for i in range(600)])", [ask])
+    with caplog.at_level(logging.INFO, "airflow_managed_agents.workflow"):
+        task.run(durable=False)
+    lines, readings = [line for line in caplog.messages if line.startswith("Progress")], task.of("progress")
+    line, reading = lines[30], readings[30]
+    recent = [e for e in task.events if e.kind in ("call_answered", "call_failed") and 0 <= reading.at - e.at <= 120]
+    refused = sum(event.kind == "call_failed" for event in recent)
+    found = re.search(
+        r"(\d+) of 600 .* Pace: (\S+) a second, with (\d+)% of requests refused. About (\d+) min left", line
+    )
+    assert int(found[1]) == sum(event.at <= reading.at for event in task.of("call_answered"))
+    assert float(found[2]) == pytest.approx((len(recent) - refused) / 120, abs=0.1)
+    assert 0 < int(found[3]) == pytest.approx(100 * refused / len(recent), abs=1)
+    assert int(found[4]) == pytest.approx((task.events[-1].at - reading.at) / 60, abs=0.7)
+    assert sum("paced from here on" in line for line in caplog.messages) == 1
+
+
+def test_resends_probes_and_giving_up_are_in_the_log_and_its_table(log):
+    ask = FakeAgent("ask", by_prompt={"bad": OSError("503")}, replayable=True, delay=3)
+    script = "await ask('a')\ntry:\n    await ask('bad')\nexcept AgentFailed:\n    pass\nawait ask('b')"
+    task = Task(script, [ask], call_retries=1, give_up_after=2)
+    task.run()
+    assert [line.partition(",")[0] for line in log if line.startswith("#")] == [
+        "#1 ask [ask] sent",
+        "#2 ask [ask] sent",
+        "#3 ask [ask] sent as a probe",
+        "#2 ask [ask] sent again (call_retries)",
+        "#4 ask [ask] sent as a probe",
+        "#2 ask: gave_up: it failed 2 times while ask answered other calls. OSError: 503",
+        "#5 ask [ask] sent",
+    ]
+    heading = next(position for position, line in enumerate(log) if line.startswith("tool"))
+    counts = dict(zip(re.split(r"  +", log[heading]), log[heading + 2].split(), strict=True))
+    assert [counts[name] for name in ("sent", "failed", "resent", "gave up")] == [str(len(ask.calls)), "2", "1", "1"]
+    assert all(0 <= event.finished <= event.asked <= 3 for event in task.of("progress"))
+
+
 def test_a_long_run_is_folded_and_shows_progress(log):
     async def answer(prompt):
         while prompt == "29" and not any("29 of 30" in line for line in log):

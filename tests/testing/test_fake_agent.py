@@ -10,6 +10,7 @@ from airflow_managed_agents import Workflow
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.workflow.errors import BudgetExceeded
+from tests.support.tries import VirtualTask
 
 EACH = """
 results = []
@@ -81,3 +82,18 @@ def test_copies_on_many_threads_share_one_script_and_one_record():
     with ThreadPoolExecutor(4) as pool:
         answers = [answer for some in pool.map(asyncio.run, map(ask_often, clones)) for answer in some]
     assert sorted(answers) == [call.answer for call in agent.calls] == list(range(400))
+
+
+@pytest.mark.parametrize(("quota", "first"), [("3/s", 3), (2, 2)])
+def test_a_quota_throttles_without_using_up_the_answers(quota, first):
+    ask = FakeAgent("ask", [str(number) for number in range(8)], quota=quota, delay=1)
+    task = VirtualTask("import asyncio\nawait asyncio.gather(*[ask(str(i)) for i in range(8)])", [ask])
+    assert sorted(task.run(durable=False)) == list("01234567")
+    assert ask.refused[: 8 - first] == list("01234567"[first:])
+    assert len(ask.refused) == len(task.of("call_failed"))
+
+
+@pytest.mark.parametrize("quota", [0, "often", 1.5, True])
+def test_a_quota_that_cannot_be_read_is_refused(quota):
+    with pytest.raises(ValueError, match="quota, unless it is a number of calls at once, must be"):
+        FakeAgent("ask", quota=quota)

@@ -121,3 +121,13 @@ def test_every_kind_of_agent_is_swapped_and_a_function_runs():
 def test_a_mistake_is_named_before_anything_runs(task_id, names, inputs, message):
     with pytest.raises((ValueError, TypeError), match=message):
         run_task(dag.get_task(task_id), [FakeAgent(name) for name in names], inputs=inputs)
+
+
+@pytest.mark.parametrize("limited", [lambda **o: real("ask", **o), lambda **o: WorkflowTool(real("ask"), **o)])
+def test_a_rate_limit_holds_only_for_a_fake_with_a_quota(limited):
+    def both(rate):
+        script = "[await ask(p) for p in 'ab']"
+        return AgentWorkflowOperator(task_id="t", toolsets=[limited(rate_limit=rate)], script=script, throttle_wait=0)
+
+    assert run_task(both("1/h"), [FakeAgent("ask")]) == ["ask(a)", "ask(b)"]
+    assert run_task(both("1/s"), [FakeAgent("ask", quota="1/s")]) == ["ask(a)", "ask(b)"]

@@ -52,6 +52,9 @@ class Broker:
         self.reworded: list[str] = []
         #: Once a conversation has to start over, nothing more is sent. Replay goes on, to find the others that must.
         self.restart: Restart | None = None
+        #: The conversations that a failure in this pass has broken, and why. They start over together, once nothing
+        #: else can move, since each new pass replays the whole script.
+        self._broken: dict[Conversation, str] = {}
         #: A tool that has run in this pass, and that another pass might run again.
         self._unreplayable: str | None = None
         #: What the pass ends with, once it starts nothing new.
@@ -83,6 +86,13 @@ class Broker:
         for call in self._dispatcher.left_behind(self) if recall else ():
             if call.state is State.STARTING:
                 self._dispatcher.abandon(call, for_good=False)
+
+    def start_broken_over(self) -> bool:
+        """Return whether any conversation was broken."""
+        broken, self._broken = self._broken, {}
+        for conversation, why in () if self.halted or self._stuck else broken.items():
+            self._start_over(conversation, why)
+        return bool(broken)
 
     def waiting(self) -> Waiting | None:
         """The calls that cannot get a result in this try, if there are any."""
@@ -117,6 +127,7 @@ class Broker:
     def landed(self, call: Call) -> None:
         self._inbox.wake()
         record = self._history.records.get(call.identity) if call.ending else None
+        kept = call.backoff is not None or (call.state is State.DOUBTED and call.error is not None)
         if call.tool.mode == "default" and call.ending and not (record and record.never_arrived):
             self._unreplayable = call.tool.name
         if record and rules.needs_settling(record, call.tool.mode):
@@ -124,8 +135,8 @@ class Broker:
             self._leave_unknown(call)
         elif call.failed_as("lost") or (call.error is None and call.state in (State.QUEUED, State.STARTING)):
             self._reconsider(call)
-        elif self.restart and call.backoff is not None and call.state is not State.ABANDONED:
-            self._reconsider(call)  # The next pass has its retry.
+        elif self.restart and kept and call.state is not State.ABANDONED:
+            self._reconsider(call)  # The next pass has its retry, or judges it.
         elif call.ending and call.error is None:
             self._resolve(call, State.ANSWERED, call.result, stored=False)
         elif call.error is None or call.state in (State.RECALLED, State.ABANDONED):
@@ -183,6 +194,9 @@ class Broker:
         elif action is Action.HOLD:
             self._move(call, State.HELD)
             self.held.setdefault(holding[0], []).append(call)
+        elif action is Action.START_OVER and call.was_kept and not self.restart:
+            self._broken[conversation] = "a turn failed, and may have arrived"
+            self._set_aside(call, State.PARKED)
         elif action is Action.START_OVER or self.restart:
             # It still counts as coming, so that no recorded delivery is passed over for lack of it.
             call.move(State.DROPPED)
@@ -253,6 +267,9 @@ class Broker:
     def _park(self, call: Call, state: State = State.PARKED) -> None:
         """Leave a call, and the turns behind it, for another try."""
         self._stuck.setdefault(call.identity, call)
+        self._set_aside(call, state)
+
+    def _set_aside(self, call: Call, state: State) -> None:
         self._move(call, state)
         while call.next_turn:
             self._move(call := call.next_turn, State.PARKED)

@@ -108,6 +108,8 @@ class Call:
     send: Send | None = None
     #: After a failure that ``call_retries`` allows another send for, the seconds to wait first.
     backoff: float | None = None
+    #: The dispatcher has kept it after a failure, to send it again or to judge it.
+    was_kept: bool = False
     #: It has met an outage in this pass. If that ends the try, ``advice`` names the option that could have helped.
     met_outage: bool = False
     advice: str = ""

@@ -19,7 +19,7 @@ from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.rates import RateLimit
 
-#: A call that is throttled after this many starts may be too large for the quota, so it lets the others go first.
+#: A call that is throttled this often, or by the agent itself, may be too large for the quota. The others go first.
 _STARTS_AT_THE_FRONT = 3
 
 
@@ -35,6 +35,7 @@ class Dispatcher:
         self._flights: dict[Call, tuple[asyncio.Task[None], AgentCall]] = {}
         self._closed: Exception | None = None
         self._backlog = False
+        self._downtime, self._down_since = 0.0, math.inf
         self._timer: asyncio.TimerHandle | None = None
         #: The calls that have yet to land, by identity.
         self.active: dict[str, Call] = {}
@@ -112,6 +113,17 @@ class Dispatcher:
             await asyncio.wait(tasks, timeout=timeout)
 
     @property
+    def downtime(self) -> float:
+        """The seconds so far in which calls have waited for an agent that was down."""
+        return self._downtime + max(self._loop.time() - self._down_since, 0.0)
+
+    @property
+    def in_suspense(self) -> bool:
+        """Whether calls wait for an agent that is down, or that may turn out to be."""
+        now = self._loop.time()
+        return self._down_since < math.inf or any(lane.is_starved(now) for lane in self._lanes.values())
+
+    @property
     def retry_after(self) -> float | None:
         """The seconds that are left of the longest wait that an agent has asked for."""
         left = max((lane.retry_at for lane in self._lanes.values()), default=-math.inf) - self._loop.time()
@@ -127,6 +139,8 @@ class Dispatcher:
 
     def _set_timer(self, now: float) -> None:
         lanes = self._lanes.values()
+        self._downtime = self.downtime
+        self._down_since = now if any(lane.health.down and lane.keeps_calls for lane in lanes) else math.inf
         moments = [lane.next_change(now) for lane in lanes]
         if any(lane.doubts.calls or (lane.health.down and lane.has_calls_to_send) for lane in lanes):
             moments += [lane.lull_ends for lane in lanes if lane.lull_ends > now]
@@ -144,7 +158,8 @@ class Dispatcher:
     # A lane in trouble.
 
     def _tend(self, lane: Lane, now: float, refusal: Exception | None) -> None:
-        lane.check_patience(now)
+        if lane.loses_patience(now):
+            self._bus.tell(f"{lane.tool.name} asks to wait {lane.retry_at - now:,.0f} s.", warning=True)
         doubts = lane.doubts
         self._go_on_with(lane, now, every=bool(refusal or lane.closed))
         at_its_end = lane.health.spent and not lane.in_flight and not self._has_other_work(lane, now)
@@ -175,9 +190,12 @@ class Dispatcher:
 
     def _queue_again(self, call: Call) -> None:
         """If the call's run may still be going, it is collected before anything is sent."""
-        record = self._bus.history.records.get(call.identity)
-        call.remote = record.remote if record and self._sender.durable and not record.finished else None
+        call.remote, call.was_kept = self._live_run(call), True
         call.move(State.QUEUED)
+
+    def _live_run(self, call: Call) -> ev.RemoteRunStarted | None:
+        record = self._bus.history.records.get(call.identity)
+        return record.remote if record and self._sender.durable and not record.finished else None
 
     def _spoilt(self, call: Call) -> bool:
         """Whether it is a turn that may have arrived. The replay rules decide what becomes of its conversation."""
@@ -216,7 +234,9 @@ class Dispatcher:
         if call.state is not State.SENT or not call.wanted:
             self._hand_back(call)
         elif call.failed_as("throttled"):
-            call.setbacks += call.starts == _STARTS_AT_THE_FRONT and not (call.parent or call.probe)
+            arrived = isinstance(call.ending, ev.CallFailed) and call.ending.reached != "no"
+            if (arrived or call.starts >= _STARTS_AT_THE_FRONT) and not (call.parent or call.probe):
+                call.setbacks += 1
             self._queue_again(call)
             self.submit(call)
         elif call.probe:
@@ -227,15 +247,22 @@ class Dispatcher:
         self.pump()
 
     def _keep_or_hand_back(self, call: Call, lane: Lane, now: float) -> None:
-        outage = call.ending if isinstance(call.ending, ev.CallFailed) and call.ending.outcome == "transient" else None
-        if outage:
+        history, outage = self._bus.history, call.failed_as("transient")
+        strikes = history.strikes.at_most(call.identity) if self._sender.resending.may_give_up(call) else 0
+        throttle = isinstance(call.ending, ev.CallFailed) and call.ending.throttle
+        doubted = strikes > 0 and (call.failed_as("lost") or (outage and not throttle))
+        if outage or doubted:
             for each in (call, *(call.followers or ())):
                 each.owner.delayed(each)
-        if outage and not outage.throttle and self._sender.resending.may_give_up(call):
+        if doubted and not self._live_run(call):
             call.move(State.DOUBTED)
+            call.was_kept = True
             lane.doubts.calls.append(call)
-        else:
-            self._resend_or_hand_back(call, lane, now)
+            return
+        # A run that may still be going is not given up. Collecting it tells, and is no send, so it takes no retry.
+        if doubted and call.backoff is None and not call.remote and strikes >= (self._options.give_up_after or 0):
+            call.backoff = 0.0
+        self._resend_or_hand_back(call, lane, now)
 
     def _hand_back(self, call: Call) -> None:
         del self.active[call.identity]

@@ -39,7 +39,7 @@ class Doubts:
             if not in_doubt and count >= (self._give_up_after or 0):
                 self._give_up(call, count)
             else:
-                call.advice += f" {self._standing(count, in_doubt=in_doubt)}"
+                call.advice = f"{self._standing(count, in_doubt=in_doubt)} {call.advice}"
             yield self.calls.popleft()
 
     def new_probe(self) -> Call | None:
@@ -59,11 +59,12 @@ class Doubts:
 
     def _give_up(self, call: Call, count: int) -> None:
         assert isinstance(call.ending, ev.CallFailed)
-        error = f"gave_up: it failed {count} times while {call.tool.name} answered other calls. {call.ending.error}"
+        last = self._bus.history.strikes.last_error[call.identity]
+        error = f"gave_up: it failed {count} times while {call.tool.name} answered other calls. {last}"
         self._bus.emit(ev.GaveUp(call=call.identity, number=call.number, tool=call.tool.name, error=error))
         call.ending = call.ending.given_up(error)
         call.result, call.error, call.backoff = call.tool.result_of(call.ending), None, None
 
     def _standing(self, count: int, *, in_doubt: bool) -> str:
-        text = f"It has {counted(count, 'failure')} towards give_up_after={self._give_up_after}."
+        text = f"The call has {counted(count, 'failure')} towards give_up_after={self._give_up_after}."
         return text + " This one does not count yet, since the agent has answered no call sent after it." * in_doubt

@@ -56,7 +56,7 @@ class Driver:
         self._clock = ScriptClock(first.at, order, None if self._history.last_try is first else self._bus.now())
         #: The clock's gap when the script first read the wall clock.
         self._gap_when_read: float | None = None
-        self._inbox = Inbox(DeliveryOrder(order, self._will_be_replayed), self._bus, self._clock)
+        self._inbox = Inbox(DeliveryOrder(order, self._will_be_replayed), self._bus, self._clock, self._dispatcher)
         self._broker = Broker(scope, self._inbox, paid)
 
     async def drive(self) -> Outcome:
@@ -88,6 +88,8 @@ class Driver:
                     scope.on_print(printed.text)
             if step.read_wall_clock:
                 self._watch_wall_clock()
+            if step.raised or step.done:
+                self._broker.start_broken_over()
             if ended := self._broker.halted or ((step.raised or step.done) and self._broker.restart):
                 return ended
             if step.raised:
@@ -193,6 +195,8 @@ class Driver:
             # lifts a hold, and any sleep that once led to them is in the journal, so it has ended at once. A script
             # that polls for the held call would otherwise sleep for ever.
             if not broker.coming and (broker.held or not inbox.sleeping):
+                if broker.start_broken_over():
+                    continue
                 deadlock = "RuntimeError: the script's tasks all wait for each other."
                 return broker.waiting() or Failed(self._script.error(deadlock, None))
             await inbox.wait()

@@ -99,21 +99,12 @@ def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
     # The calls that were left for an agent that is down share one error, which is noted for the first of them.
     if error and (call := next((call for call in parked if call.error is error), None)):
         error.add_note(f"In call {call.number}, of {call.tool.name}{script.quote(call.line)}")
-        if advice := " ".join(filter(None, [call.advice, _way_out(call, bus)])):
-            error.add_note(advice)
+        if call.advice:
+            error.add_note(call.advice)
     if unknown := [call for call in outcome.calls if call.state is State.UNKNOWN]:
         error = _unknown_outcome(unknown, bus)
         error.__cause__ = failure
     return error or _diverged(outcome.calls[0], outcome.unmatched if isinstance(outcome, Waiting) else (), bus)
-
-
-def _way_out(call: Call, bus: Bus) -> str | None:
-    """For a call that failed in an earlier try too."""
-    if not (call.setbacks and call.met_outage and bus.history.strikes.count(call.tool.name, call.identity)):
-        return None
-    option = "rely on give_up_after, or " if call.tool.mode == "replayable" else ""
-    command = bus.command("settle", f"--call={call.identity}", "--fail")
-    return f"This call keeps failing while others are answered. To go on without it, {option}run: {command}"
 
 
 def no_rerun(restart: Restart, unreplayable: str) -> TransientAgentError:
@@ -155,8 +146,8 @@ def _unknown_outcome(calls: Sequence[Call], bus: Bus) -> UnknownOutcome:
             f"  If it happened:  {bus.command('settle', f'--call={call.identity}', '--answer', 'THE ANSWER')}"
         )
         if not record.masked:
+            parts.append(f"  To give it up:   {bus.command('settle', f'--call={call.identity}', '--fail')}")
             parts.append(f"  If it did not:   {bus.command('settle', f'--call={call.identity}', '--resend')}")
-            parts.append("  If it did not and is not to be sent, give --fail in place of --resend.")
     if len(calls) > _MOST_CALLS:
         parts.append(f"For the others, see: {bus.command('show')}")
     return UnknownOutcome("\n".join(parts))

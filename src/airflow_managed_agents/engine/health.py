@@ -30,7 +30,6 @@ class Health:
         return self.down is not None and self._probes >= self._owed
 
     def responded(self) -> None:
-        """The agent itself answered, refused the prompt or crashed on it."""
         self.outages, self.down, self.probe_at = 0, None, -math.inf
 
     def go_down(self, error: Exception, now: float, owed: int) -> None:

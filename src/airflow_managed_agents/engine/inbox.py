@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.clock import ScriptClock
@@ -10,6 +10,18 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import SleepId, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
 from airflow_managed_agents.script.sandbox import Moment, Sleep
+
+#: How often a sleep that is held for an agent looks again.
+_LOOK_AGAIN = 0.25
+
+
+class Outages(Protocol):
+    """What the dispatcher knows of all the run's agents."""
+
+    @property
+    def downtime(self) -> float: ...
+    @property
+    def in_suspense(self) -> bool: ...
 
 
 class Delivery(NamedTuple):
@@ -23,8 +35,8 @@ class Delivery(NamedTuple):
 class Inbox:
     """Holds the results of calls and sleeps, by name, until they are delivered."""
 
-    def __init__(self, order: DeliveryOrder, bus: Bus, clock: ScriptClock) -> None:
-        self._order, self._bus, self._clock = order, bus, clock
+    def __init__(self, order: DeliveryOrder, bus: Bus, clock: ScriptClock, outages: Outages) -> None:
+        self._order, self._bus, self._clock, self._outages = order, bus, clock, outages
         self._sleeps = bus.history.sleeps
         self.deliveries = 0
         #: Where in the sandbox each result goes, for all that the script still waits for.
@@ -41,9 +53,9 @@ class Inbox:
         self._any_was_sent = False
         #: The sleeps that an earlier try began, once they are past their deadline.
         self._overdue: list[SleepId] = []
-        #: The calls that an outage delays, and each sleep that is over but for those that were delayed at its end.
+        #: The calls that an outage delays. For each running sleep, the downtime that it has been lengthened for.
         self._delayed: set[str] = set()
-        self._held_sleeps: dict[SleepId, set[str]] = {}
+        self._allowed_for: dict[str, float] = {}
         self._time_stands_still = False
         self._changed = asyncio.Event()
 
@@ -58,8 +70,7 @@ class Inbox:
             self._any_was_sent = True
             self._unstored.add(name)
         self._order.offer(name)
-        if name in self._delayed:
-            self._release_sleeps(name)
+        self._delayed.discard(name)
         self.wake()
 
     def take(self, coming: Collection[str]) -> Delivery | None:
@@ -101,6 +112,7 @@ class Inbox:
         elif not self._time_stands_still:
             if sleep.is_timeout or name in self._sleeps.deadlines or not self._any_was_sent:
                 self._left_over.discard(name)
+            self._allowed_for[name] = self._outages.downtime
             later = asyncio.get_running_loop().call_later
             left = sleep.seconds if sleep.is_timeout else self.left_of_sleep(which, sleep.seconds)
             if left < sleep.seconds:
@@ -125,19 +137,11 @@ class Inbox:
             self._left_over.discard(name)
             if timer := self._timers.pop(name, None):
                 timer.cancel()
+                del self._allowed_for[name]
 
     def hold_sleeps_for(self, name: str) -> None:
-        """No sleep ends before this call has its result. A timeout on it would turn an outage into a result."""
+        """No sleep ends before this call has its result."""
         self._delayed.add(name)
-
-    def _release_sleeps(self, name: str) -> None:
-        self._delayed.remove(name)
-        for which, calls in list(self._held_sleeps.items()):
-            calls.discard(name)
-            if not calls:
-                del self._held_sleeps[which]
-                if which.name in self._timers:
-                    self._finish_sleep(which)
 
     def stop_time(self) -> None:
         """No sleep ends from here on, unless an earlier try finished it."""
@@ -163,14 +167,21 @@ class Inbox:
                 self._end_sleep(which)
         return self._order.take(coming)
 
-    def _end_sleep(self, which: SleepId) -> None:
-        if self._delayed:
-            self._held_sleeps.setdefault(which, set(self._delayed))
-        else:
-            self._finish_sleep(which)
-
-    def _finish_sleep(self, which: SleepId) -> None:
-        self._timers.pop(which.name).cancel()
+    def _end_sleep(self, which: SleepId, held_for: frozenset[str] | None = None) -> None:
+        """
+        A script may use a sleep as a timeout, which must not turn an outage into a result. So a sleep is lengthened by
+        the time that an agent was down. Then it waits for any agent that may be down, and for the calls that were
+        delayed at its end.
+        """
+        name, downtime = which.name, self._outages.downtime
+        self._timers.pop(name).cancel()
+        owed, self._allowed_for[name] = downtime - self._allowed_for[name], downtime
+        held_for = None if owed else frozenset(self._delayed if held_for is None else self._delayed & held_for)
+        if owed or held_for or self._outages.in_suspense:
+            later = asyncio.get_running_loop().call_later
+            self._timers[name] = later(max(owed, _LOOK_AGAIN), self._end_sleep, which, held_for or None)
+            return
+        del self._allowed_for[name]
         self._bus.emit(ev.Slept(sleep=which.name, place=which.place))
         # No write is waited for: any later write holds this event too, and a lost sleep costs only time.
         self.put(which.name, None, stored=True)

@@ -27,13 +27,16 @@ class Lane:
     def __init__(
         self, tool: Tool, options: Options, ration: Ration | None, doubts: Doubts, chance: Callable[[], float]
     ) -> None:
-        self.tool, self._options, self._ration, self.doubts = tool, options, ration, doubts
+        self.tool, self._options, self.ration, self.doubts = tool, options, ration, doubts
         self.pace, self.health, self.queue = Pace(chance), Health(chance), Queue()
         self._resting: list[tuple[float, int, Call]] = []
         self.in_flight = 0
-        self.lull_ends = -math.inf
-        #: The end of the latest Retry-After.
-        self.retry_at = -math.inf
+        #: Those of the calls in flight that have been throttled, and are about to land.
+        self._refused: set[Call] = set()
+        self.lull_ends = self._launched_at = -math.inf
+        #: The end of the longest Retry-After, and when the latest came.
+        self.retry_at = self._asked_at = -math.inf
+        self._asked_long_by: str | None = None
         #: The error with which its calls are left for the next try, and the advice for its latest failure.
         self.closed: Exception | None = None
         self.advice = ""
@@ -51,6 +54,16 @@ class Lane:
     @property
     def has_calls_to_send(self) -> bool:
         return bool(self.queue or self._resting)
+
+    @property
+    def keeps_calls(self) -> bool:
+        return bool(self.has_calls_to_send or self.doubts.calls or self.in_flight)
+
+    def is_starved(self, now: float) -> bool:
+        """Whether it has accepted nothing since a throttle. A request that lasts ``throttle_wait`` was accepted."""
+        if self.in_flight:
+            return self._patient_until is not None and now < self._launched_at + self._options.throttle_wait
+        return self.has_calls_to_send and (self._patient_until is not None or self.pace.stalled)
 
     def is_still(self, now: float) -> bool:
         return not self.in_flight and now >= self.lull_ends
@@ -77,7 +90,8 @@ class Lane:
         """When the next queued call may leave. Infinite if one must land first."""
         if self.tool.max_concurrency is not None and self.in_flight >= self.tool.max_concurrency:
             return math.inf
-        return max(self.pace.ready_at(now), self.health.probe_at, self._ration.ready_at if self._ration else now)
+        rationed = self.ration.starts.ready_at if self.ration else now
+        return max(self.pace.ready_at(now), self.health.probe_at, rationed)
 
     def asks_too_long(self, now: float) -> bool:
         return self.retry_at - now > longest_wait(self._options)
@@ -89,15 +103,17 @@ class Lane:
 
     def launch(self, call: Call, now: float) -> None:
         self.in_flight += 1
+        self._launched_at = now
         if self.health.down:
             self.health.probed(now)
         if call.remote is None:  # Collecting a run takes nothing from the quota for new ones.
             call.send = self.pace.sent(now)
-            if self._ration:
-                self._ration.take(now)
+            if self.ration:
+                self.ration.starts.take(now)
 
     def land(self, call: Call, now: float) -> None:
         self.in_flight -= 1
+        self._refused.discard(call)
         self.lull_ends = now + _LULL
         if call.send:
             self.pace.ended(call.send, now)
@@ -105,15 +121,32 @@ class Lane:
 
     # What an ending shows of the agent.
 
+    def responded(self, call: Call) -> None:
+        """The agent itself answered, refused the prompt or crashed on it."""
+        self.health.responded()
+        self.closed = None
+        if call.send and call.send.at > self._asked_at:
+            self.retry_at, self._asked_long_by = -math.inf, None
+
+    def _note_retry_after(self, seconds: float, now: float) -> None:
+        if seconds:
+            self.retry_at, self._asked_at = max(self.retry_at, now + seconds), now
+
     def waits_out(self, call: Call, failure: Failure, error: Exception, now: float) -> bool:
         """Slow down for a throttle, and return whether the call is sent again for it."""
         wait, asked = self._options.throttle_wait, failure.retry_after or 0.0
-        alone = self.in_flight == 1
+        self._note_retry_after(asked, now)
+        if asked > wait and failure.reached is not Reached.NO and self._asked_long_by in (None, call.identity):
+            # The agent's own words may only quote this row. They stop the others once a second call is told the same.
+            self._asked_long_by = call.identity
+            return False
+        self._refused.add(call)
+        alone = self.in_flight == len(self._refused)
         if alone and self._patient_until is None:
             self._patient_until = now + wait
         deadline = math.inf if self._patient_until is None else self._patient_until
         self.pace.refused(call.send or self.pace.sent(now), now, asked, deadline)
-        call.send, self._throttle, self.retry_at = None, error, max(self.retry_at, now + asked)
+        call.send, self._throttle = None, error
         if not (can_repeat(call, failure) and call.wanted):
             return False
         if wait and not (alone and (now >= deadline or now + asked > deadline)):
@@ -125,7 +158,7 @@ class Lane:
     def met_outage(self, call: Call, failure: Failure, error: Exception, now: float) -> bool:
         """Return whether this is the outage with which the agent is taken to be down."""
         health, asked = self.health, failure.retry_after or 0.0
-        self.retry_at = max(self.retry_at, now + asked)
+        self._note_retry_after(asked, now)
         health.outages += 1
         if goes_down := health.outages >= OUTAGES_IN_A_ROW and not health.down:
             health.go_down(error, now, max(_LEAST_PROBES, self._options.call_retries))
@@ -137,9 +170,11 @@ class Lane:
             health.probe_at = max(health.probe_at, now + asked)
         return goes_down
 
-    def check_patience(self, now: float) -> None:
-        """A Retry-After can outlast the calls that were in flight when it came."""
+    def loses_patience(self, now: float) -> bool:
+        """Take the agent to be down if a Retry-After outlasts the calls that were in flight when it came."""
         if self.pace.asked_until - now <= self._options.throttle_wait:
             self._throttle = None
         elif self._throttle and not (self.in_flight or self.health.down):
             self.health.go_down(self._throttle, now, 0)
+            return True
+        return False

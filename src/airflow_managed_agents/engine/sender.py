@@ -33,6 +33,7 @@ _TRUSTED_SECONDS = 10.0
 # A terminal failure while a run is collected, such as a 401, says nothing of the run. But if it is the run's own reply
 # that cannot be read, no try will ever collect it.
 _MOST_RUNS_KEPT = 3
+_CLOCK_STEP = 0.001
 _UNSENT: dict[str, Any] = {"outcome": "unsent", "reached": "no"}
 _ABANDONED: dict[str, Any] = {"outcome": "abandoned", "reached": "maybe"}
 
@@ -72,6 +73,10 @@ class Sender:
                 await self._bus.commit()
                 self._trusted_until = now + _TRUSTED_SECONDS
             if call.state is State.STARTING:
+                if lane.ration:
+                    while (early := lane.ration.departures.ready_at - clock()) > _CLOCK_STEP:
+                        await asyncio.sleep(early)
+                    lane.ration.departures.take(clock())
                 if call.parent and self._machine.now() > call.expires_at:
                     self._end(call, agent_call, ev.CallFailed, 0.0, **_UNSENT)
                     return
@@ -88,7 +93,7 @@ class Sender:
             else:
                 self._fail(call, agent_call, lane, error, clock() - began)
         else:
-            self._responded(lane)
+            self._responded(call, lane)
             self._answered(call, agent_call, answer, clock() - began)
 
     def _answered(self, call: Call, agent_call: AgentCall, answer: Any, seconds: float) -> None:
@@ -114,11 +119,10 @@ class Sender:
         marked = call.at_most_once or call.conversation is not None
         return marked or now > self._trusted_until or self._bus.unstored > self._machine.most_unstored
 
-    def _responded(self, lane: Lane) -> None:
+    def _responded(self, call: Call, lane: Lane) -> None:
         if lane.health.down:
             self._bus.tell(f"{lane.tool.name} responds again.")
-        lane.health.responded()
-        lane.closed = None
+        lane.responded(call)
 
     def _fail(self, call: Call, agent_call: AgentCall, lane: Lane, error: Exception, seconds: float) -> None:
         failure, name = _classify(call.tool, error, agent_call), call.tool.name
@@ -141,7 +145,7 @@ class Sender:
         elif not failure.is_outage:
             outcome = "failed" if failure.agent_failed else "rejected"
             text, call.error = with_reason(failure.message or str(error)), None
-            self._responded(lane)
+            self._responded(call, lane)
         else:
             outcome = self._outage(call, lane, failure, error)
         if outcome in ("transient", "failed"):
@@ -149,13 +153,22 @@ class Sender:
         if failure.is_outage and not call.probe:
             lane.advice = self.resending.advice(call, failure)
         if outcome == "transient":
-            call.met_outage, call.advice = not call.probe, lane.advice
+            call.met_outage, call.advice = not call.probe, lane.advice + self._way_out(call, failure)
         details = {"outcome": outcome, "reached": failure.reached.value, "error": masked(text)[:_LONGEST_ERROR]}
         kept = outcome == "terminal" and self._keeps_run(call, agent_call, error)
         throttle = outcome == "transient" and failure.throttled
         ending = self._end(call, agent_call, ev.CallFailed, seconds, **details, run_kept=kept, throttle=throttle)
         if call.error is None:
             call.result = call.tool.result_of(ending)
+
+    def _way_out(self, call: Call, failure: Failure) -> str:
+        record, last = self._bus.history.records.get(call.identity), self._bus.history.last_try
+        if not (record and record.outages >= call.starts and last and last.resumed):
+            return ""
+        unset = call.tool.mode == "replayable" and not (failure.throttled or self.resending.may_give_up(call))
+        command = self._bus.command("settle", f"--call={call.identity}", "--fail")
+        option = "set give_up_after, or " * unset
+        return f"\nThis call has failed before. If its agent is up, {option}give the call up: {command}"
 
     def _outage(self, call: Call, lane: Lane, failure: Failure, error: Exception) -> ev.FailedAs:
         now, name = asyncio.get_running_loop().time(), call.tool.name
@@ -236,5 +249,7 @@ def _classify(tool: Tool, error: Exception, agent_call: AgentCall) -> Failure:
         failure = tool.classify(error, agent_call)
     except Exception:  # A faulty classifier must not hide the error that it was given.
         failure = classify_by_type(error)
+    if failure.retry_after is not None:  # It may be anybody's word, even NaN.
+        failure = replace(failure, retry_after=min(failure.retry_after, 1e9) if failure.retry_after > 0 else None)
     # Once the vendor has named a run, the agent has the call, even if a later poll never reached the vendor.
     return replace(failure, reached=Reached.YES) if agent_call.run_id else failure

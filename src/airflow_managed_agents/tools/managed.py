@@ -1,5 +1,6 @@
 """A managed agent as a tool."""
 
+from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
@@ -36,7 +37,10 @@ class ManagedTool(PromptTool):
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
         own = isinstance(error, AgentRejected | AgentFailed)
-        return classify_by_type(error) if own else self._caller.member(call).classify(error)
+        failure = classify_by_type(error) if own else self._caller.member(call).classify(error)
+        if call.own_failure and call.own_failure.throttled:  # The agent would take the call at a slower pace.
+            return replace(failure, throttled=True, retry_after=call.own_failure.retry_after)
+        return failure
 
     def prepare(self) -> None:
         for toolset in (self._toolset, *self._toolset.fallback):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from airflow_managed_agents.toolsets.failures import Failure
+
 __all__ = ["AgentCall"]
 
 
@@ -51,6 +53,8 @@ class AgentCall:
     run_id: str | None = None
     #: Who has the call: 0 for the toolset itself, 1 for its first fallback, and so on.
     served_by: int = 0
+    #: How the toolset itself failed, if all of its fallbacks then failed too.
+    own_failure: Failure | None = None
     on_started: Callable[[], object] | None = None
 
     def started(self, run_id: str) -> None:

@@ -92,6 +92,7 @@ class Caller:
         # A throttle is waited out and sent again, so it must not stand for an agent that was reached.
         reached = (f for f in failures if f[2].is_outage and f[2].reached is not Reached.NO)
         call.served_by, first, _ = next(reached, failures[0])
+        call.own_failure = failures[0][2]
         raise first
 
 

@@ -10,12 +10,14 @@ from airflow_managed_agents.engine.pacing.slots import Slots
 
 #: A stall's first pause: the least of this many seconds, this share of the rate's interval, and a Retry-After.
 _FIRST_PAUSE, _FIRST_PAUSE_SHARE = 0.15, 0.06
-#: Each later one is this many times longer, and at least this share of the stall so far, up to a limit in seconds.
-_PAUSE_GROWTH, _SHARE_OF_STALL, _LONGEST_PAUSE = 2.5, 0.7, 5.0
+#: Each later one is this many times longer, and at least as long as the stall so far, up to a limit in seconds.
+_PAUSE_GROWTH, _LONGEST_PAUSE = 2.2, 9.4
+#: Probes come closer together as the deadline nears, down to this many seconds.
+_LAST_PAUSES = 1.5
 #: Stalls repeat. So the first pause is at least a share of the last one, and more of it until a window would reopen.
-_SHARE_OF_LAST_STALL, _SHARE_OF_WINDOW = 0.24, 0.68
+_SHARE_OF_LAST_STALL, _SHARE_OF_WINDOW = 0.25, 0.75
 #: Under a quota on calls in flight, it is a landing that ends a stall. A pause is then this share of a call's time.
-_SHARE_OF_A_CALL = 0.4
+_SHARE_OF_A_CALL = 0.88
 _JITTER = 0.06
 #: One stall can mislead, so the kind of quota is a belief: above 0 for calls in flight, below for a rate. The table
 #: gives the next one, after a stall that a landing ended and after any other. That one is the surer sign.
@@ -23,8 +25,8 @@ _BELIEF_AFTER = {
     True: {-5: -4, -4: -3, -3: -2, -2: -1, -1: 1, 0: 1, 1: 2, 2: 3, 3: 3},
     False: {-5: -5, -4: -5, -3: -5, -2: -5, -1: -5, 0: -4, 1: -3, 2: -2, 3: 1},
 }
-#: Before the first throttle, this many idle seconds make the calls so far say nothing of the quota.
-_IDLE = 5.0
+#: Before the first throttle, the calls before a gap of this many seconds say nothing of the quota.
+_IDLE = 30.0
 
 
 class Send(NamedTuple):
@@ -40,6 +42,7 @@ class _Stalled:
 
     began: float
     refusals: int = 0
+    refused_at: float = 0.0
     paused_until: float = 0.0
     held: int = 0
     #: The refusals so far fit a quota on calls in flight, so a landing ends the pause.
@@ -56,12 +59,14 @@ class Pace:
         self._rate: Rate | None = None
         self._slots: Slots | None = None
         self._stall: _Stalled | None = None
+        #: Its very first requests were refused, so somebody else is using the quota.
+        self._shared = False
         self._belief = self._refusals = self._in_flight = self._peak = self._accepted = 0
         #: When the last stall ended, how long it took, and how long before that the one before it had ended.
         self._opened_at = self._stalled_for = self._period = 0.0
-        #: How long a refusal and an accepted call have taken of late, and when the last call ended.
+        #: How long a refusal and an accepted call have taken of late, and when the last request left.
         self._refusal_time = self._call_time = 0.0
-        self._ended_at = -math.inf
+        self._sent_at = -math.inf
         #: The latest Retry-After, and the end of the longest.
         self._retry_after, self.asked_until = 0.0, -math.inf
 
@@ -69,14 +74,17 @@ class Pace:
     def was_throttled(self) -> bool:
         return self._refusals > 0
 
+    @property
+    def stalled(self) -> bool:
+        return self._stall is not None
+
     def ready_at(self, now: float) -> float:
         """When the next call may leave. Infinite if one must end first."""
         if not self._refusals:
             return now
         if stall := self._stall:
             if stall.probe is None:
-                freed = stall.for_slots and self._in_flight < stall.held
-                return max(self.asked_until, now if freed else stall.paused_until)
+                return max(self.asked_until, self._next_probe(stall, now))
             if now < self._accepted_at(stall.probe):
                 return max(self.asked_until, self._accepted_at(stall.probe))
             self._reopen(stall, stall.probe)
@@ -85,8 +93,9 @@ class Pace:
         return max(self.asked_until, self._rate.ready_at(now) if self._rate else now)
 
     def sent(self, now: float) -> Send:
-        if not (self._refusals or self._in_flight) and now - self._ended_at > _IDLE:
+        if not self._refusals and now - self._sent_at > _IDLE:
             self._opened_at, self._accepted = now, 0
+        self._sent_at = now
         self._in_flight += 1
         self._accepted += 1
         if self._stall:
@@ -97,7 +106,7 @@ class Pace:
 
     def ended(self, send: Send, now: float) -> None:
         """A request has ended, and was not refused."""
-        self._call_time, self._ended_at = now - send.at, now
+        self._call_time = now - send.at
         if (stall := self._stall) is None:
             self._peak = max(self._peak, self._in_flight)
             if self._slots:
@@ -121,13 +130,20 @@ class Pace:
             stall.paused_until = now + self._pause(stall, now) * (1 + _JITTER * (2 * self._chance() - 1))
             # A landing that did not let a probe in speaks against a quota on calls in flight.
             stall.for_slots &= self._belief >= 0 and stall.level > stall.held
-            stall.refusals, stall.probe = stall.refusals + 1, None
+            stall.refusals, stall.refused_at, stall.probe = stall.refusals + 1, now, None
         if stall and stall.probe is None:
             stall.held = self._in_flight
-            stall.paused_until = min(stall.paused_until, deadline if deadline > now else math.inf)
+            if (left := deadline - now) > 0:
+                stall.paused_until = min(stall.paused_until, deadline, now + max(left / 2, _LAST_PAUSES))
             if stall.refusals == 1:
                 stall.for_slots = stall.held >= self._peak - (self._belief >= 0)
             stall.for_slots &= stall.held > 0
+
+    def _next_probe(self, stall: _Stalled, now: float) -> float:
+        if stall.for_slots and self._in_flight < stall.held:
+            return now
+        patience = _SHARE_OF_A_CALL * self._call_time if stall.for_slots and self._slots else 0.0
+        return max(stall.paused_until, stall.refused_at + patience)
 
     def _accepted_at(self, sent: float) -> float:
         return sent + 2 * self._refusal_time + 0.001
@@ -137,11 +153,9 @@ class Pace:
         first = min(_FIRST_PAUSE, _FIRST_PAUSE_SHARE * interval, self._retry_after or math.inf)
         if stall.refusals:
             grown = first * _PAUSE_GROWTH ** min(stall.refusals, 30)
-            pause = min(max(grown, _SHARE_OF_STALL * (now - stall.began)), _LONGEST_PAUSE)
-        else:
-            window = min(self._stalled_for, self._opened_at + self._period - now)
-            pause = max(first, _SHARE_OF_WINDOW * window, _SHARE_OF_LAST_STALL * min(self._stalled_for, interval))
-        return max(pause, _SHARE_OF_A_CALL * self._call_time) if self._slots and self._in_flight else pause
+            return min(max(grown, now - stall.began), _LONGEST_PAUSE)
+        window = min(self._stalled_for, self._opened_at + self._period - now)
+        return max(first, _SHARE_OF_WINDOW * window, _SHARE_OF_LAST_STALL * min(self._stalled_for, interval))
 
     def _reopen(self, stall: _Stalled, probe: float) -> None:
         """The probe was accepted."""
@@ -151,6 +165,7 @@ class Pace:
         # A Retry-After gives calls time to land whatever the quota is, so that is no news once there is a belief.
         if accepted if undecided else not (freed and told):
             self._belief = _BELIEF_AFTER[freed][self._belief]
+        self._shared |= undecided and not accepted
         self._stalled_for, self._period = probe - stall.began, probe - self._opened_at
         ended = Stall(probe, self._stalled_for, accepted, self._period, self._retry_after, told)
         self._slots = Slots(stall.held, sure=self._belief > 1) if self._belief > 0 else None
@@ -159,5 +174,5 @@ class Pace:
         elif self._rate and not undecided:
             self._rate.cut(ended)
         else:
-            self._rate = Rate(ended)
+            self._rate = Rate(ended, shared=self._shared)
         self._stall, self._opened_at, self._accepted, self._peak = None, probe, 1, stall.level

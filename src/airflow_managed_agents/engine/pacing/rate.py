@@ -3,24 +3,22 @@
 from typing import NamedTuple
 
 #: Where the first stall tells too little, the rate starts here. It never falls below the other.
-_FIRST_GUESS, _SLOWEST = 1.0, 0.05
+_FIRST_GUESS, _SLOWEST = 1.0, 0.17
 #: Its growth a call is then this.
-_FIRST_GROWTH = 0.03
+_FIRST_GROWTH = 0.02
 
 #: A cut keeps at least this share of the rate, and this share of what was accepted since the last stall.
-_LEAST_KEPT, _SERVED_KEPT, _SERVED_KEPT_IF_TOLD = 0.69, 0.92, 0.95
+_LEAST_KEPT, _SERVED_KEPT, _SERVED_KEPT_IF_TOLD = 0.62, 0.86, 0.95
 # A quota that allows a burst stores what a task leaves unused. A deeper cut then costs nothing, and lets others in.
-_CUT_FOR_EACH_IN_A_BURST, _DEEPEST_FREE_CUT = 0.04, 0.14
+# A task that knows of others always cuts that deep.
+_CUT_FOR_EACH_IN_A_BURST, _DEEPEST_FREE_CUT = 0.025, 0.15
 
 #: Growth a call after a cut: at least this at one call a second, more at a lower rate, and this share of the cut.
-_GROWTH, _FAVOUR_FOR_THE_SLOW, _SHARE_OF_CUT = 0.0084, 0.28, 0.03
+_GROWTH, _FAVOUR_FOR_THE_SLOW, _SHARE_OF_CUT = 0.007, 0.5, 0.03
 #: Growth steepens after about this many calls with no stall, up to a share of the rate a call and a share a second.
-_CAUTIOUS_CALLS, _MOST_A_CALL, _MOST_A_SECOND = 22.0, 0.5, 0.24
+_CAUTIOUS_CALLS, _MOST_A_CALL, _MOST_A_SECOND = 48.0, 0.5, 0.46
 #: A call that leaves this share of an interval late was not held back by the rate, so it proves nothing.
-_LATE = 0.12
-
-#: A burst after a stall leaves the rest of what a window allowed for any task that wakes later.
-_MOST_IN_A_BURST = 0.8
+_LATE = 0.14
 
 
 class Stall(NamedTuple):
@@ -42,18 +40,21 @@ class Stall(NamedTuple):
 class Rate:
     """Made at the end of the first stall."""
 
-    def __init__(self, stall: Stall) -> None:
-        self._burst = self._accepted = stall.accepted
+    def __init__(self, stall: Stall, *, shared: bool) -> None:
+        self._accepted = stall.accepted
+        self._least_cut = min(_CUT_FOR_EACH_IN_A_BURST * stall.accepted + shared, _DEEPEST_FREE_CUT)
+        # What was served may be only what the script had asked for. A wait as long as the stall is known to work.
+        per_second = max(stall.served if stall.accepted else 0.0, 1 / max(stall.seconds, 1e-3))
         if stall.accepted > 1:
-            self._begin(stall, stall.served, 0.0)
+            self._begin(stall, per_second, 0.0)
         else:
-            self._begin(stall, max(stall.served * stall.accepted, _FIRST_GUESS), _FIRST_GROWTH)
+            self._begin(stall, max(per_second, _FIRST_GUESS), _FIRST_GROWTH)
 
     def cut(self, stall: Stall) -> None:
         """The refused call got in after its interval and the stall together, so that is the interval that works."""
         kept = 1 / (1 + stall.seconds * self.per_second)
         if not stall.told:
-            kept = min(kept, 1 - min(_CUT_FOR_EACH_IN_A_BURST * self._burst, _DEEPEST_FREE_CUT))
+            kept = min(kept, 1 - self._least_cut)
         served = stall.served * (_SERVED_KEPT_IF_TOLD if stall.told else _SERVED_KEPT)
         kept = min(max(kept, _LEAST_KEPT, served / self.per_second), 1.0)
         self._begin(stall, self.per_second * kept, _SHARE_OF_CUT * (1 - kept))
@@ -65,7 +66,7 @@ class Rate:
         # The same count twice is a window that this task has to itself, and that opens whole after the stall.
         # Otherwise only the time that the vendor asked for is made up.
         owed = stall.seconds if stall.accepted == self._accepted else min(stall.seconds, stall.retry_after)
-        self._credit = max(int(min(round(stall.served * owed) - 1, _MOST_IN_A_BURST * stall.accepted)), 0)
+        self._credit = max(round(stall.served * owed) - 1, 0)
         self._accepted = stall.accepted
 
     def ready_at(self, now: float) -> float:

@@ -7,16 +7,25 @@ from collections import deque
 _MARGIN_SHARE, _MARGIN_SECONDS = 0.005, 0.01
 
 
-class Ration:
-    """Lets at most ``calls`` leave in any ``seconds``. They may leave together, as a vendor's window allows."""
-
+class _Window:
     def __init__(self, calls: int, seconds: float) -> None:
         self._period = seconds * (1 + _MARGIN_SHARE) + _MARGIN_SECONDS
-        self._left_at: deque[float] = deque(maxlen=calls)
+        self._taken_at: deque[float] = deque(maxlen=calls)
 
     @property
     def ready_at(self) -> float:
-        return self._left_at[0] + self._period if len(self._left_at) == self._left_at.maxlen else -math.inf
+        return self._taken_at[0] + self._period if len(self._taken_at) == self._taken_at.maxlen else -math.inf
 
     def take(self, now: float) -> None:
-        self._left_at.append(now)
+        self._taken_at.append(now)
+
+
+class Ration:
+    """
+    Lets at most ``calls`` leave in any ``seconds``. They may leave together, as a vendor's window allows.
+
+    A call is counted when it starts and again when it leaves, since a slow write of its mark can come between.
+    """
+
+    def __init__(self, calls: int, seconds: float) -> None:
+        self.starts, self.departures = _Window(calls, seconds), _Window(calls, seconds)

@@ -1,9 +1,9 @@
 """How many calls may be in flight, under a quota that counts those."""
 
-# A cut keeps this share of the calls that were accepted, plus a part of one, so that a small number stays whole.
-_KEPT, _KEPT_EXTRA = 0.87, 0.6
+# A cut keeps this share of the calls that were accepted, plus one, so that a small number stays whole.
+_KEPT, _KEPT_EXTRA = 0.82, 1.0
 #: The slots gained in the time that a call takes, and the most that one call may add.
-_GROWTH, _MOST_GROWTH_A_CALL = 0.7, 0.06
+_GROWTH, _MOST_GROWTH_A_CALL = 0.4, 0.05
 #: What a doubtful limit starts with beyond the last refusal.
 _FIRST_STEP = 0.5
 
