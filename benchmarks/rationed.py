@@ -9,11 +9,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
+
+import structlog
 
 from benchmarks.meter import Sample
 from benchmarks.results import Unfinished
@@ -112,6 +114,7 @@ def _serve(pipe: Connection, case: Case) -> None:
 
 def _task(pipe: Connection, case: Case, contender: str, connection: dict[str, Any]) -> None:
     logging.disable()
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
     os.environ["AIRFLOW_CONN_AGENTCORE"] = json.dumps(connection)
     job = _botocore(case.work) if contender == "botocore" else _provider(case, told=contender == "told")
     pipe.send("ready")
@@ -143,8 +146,11 @@ def _botocore(work: Work) -> Callable[[], list[str]]:
 
     def send(prompt: str) -> str:
         payload = json.dumps({"prompt": prompt})
-        reply = client.invoke_agent_runtime(agentRuntimeArn=ARN, runtimeSessionId="s" * 33, payload=payload)
-        return json.load(reply["response"])["result"]
+        while True:
+            # botocore stops retrying once a client has had 100 refusals more than answers. It goes on pacing.
+            with suppress(client.exceptions.ThrottlingException):
+                reply = client.invoke_agent_runtime(agentRuntimeArn=ARN, runtimeSessionId="s" * 33, payload=payload)
+                return json.load(reply["response"])["result"]
 
     async def ask(prompt: str) -> str:
         return await asyncio.wrap_future(threads.submit(send, prompt))

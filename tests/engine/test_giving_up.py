@@ -8,7 +8,7 @@ import pytest
 from airflow_managed_agents import AgentFailed, Workflow
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.testing import Fail, FakeAgent
-from tests.engine.cast import fails, settle
+from tests.engine.cast import Chat, fails, settle
 from tests.support.tries import VirtualTask
 
 ROWS = """
@@ -128,6 +128,46 @@ def test_a_fallbacks_answer_does_not_show_that_the_agent_is_up():
     assert tries_until_green(VirtualTask(TOGETHER, [ask], give_up_after=2, call_retries=3), rows(5, 1)[0], 4) is None
 
 
+def test_a_throttle_stays_one_when_the_fallback_is_down():
+    inputs, expected = rows(60)
+    ask = FakeAgent("ask", delay=1, quota="5/s", replayable=True, fallback=[FakeAgent("spare", Fail.OUTAGE)])
+    assert VirtualTask(TOGETHER, [ask], give_up_after=2, call_retries=1).run(inputs) == expected
+
+
+def test_a_fallbacks_failure_is_not_the_rows():
+    ask = FakeAgent("ask", by_prompt={"bad": Fail.UNREACHABLE}, replayable=True, fallback=[FakeAgent("b", Fail.OUTAGE)])
+    assert tries_until_green(VirtualTask(TOGETHER, [ask], give_up_after=2, call_retries=3), rows(5, 1)[0], 3) is None
+
+
+def test_a_run_whose_polls_fail_is_collected_and_not_given_up():
+    class Unreadable(Chat):
+        polls = 0
+
+        async def reattach(self, run_id):
+            self.polls += 1
+            if self.polls < 4:
+                raise TransientAgentError("503")
+            return await super().reattach(run_id)
+
+    ask = Unreadable({"b": Fail.OUTAGE}, runs={})
+    assert VirtualTask(TOGETHER, [ask], give_up_after=2, call_retries=5).run({"prompts": list("abc")}) == list("abc")
+    assert ask.prompts == list("abc")
+
+
+@pytest.mark.parametrize(("call_retries", "tries"), [(0, 3), (2, 1)])
+@pytest.mark.parametrize("in_turns", [False, True])
+def test_a_row_whose_run_always_fails_is_given_up(call_retries, tries, in_turns):
+    def answer(prompt):
+        ask.current_call.started(str(len(ask.calls)))  # A fake's runs are lost when they are collected.
+        return Fail.OUTAGE if prompt.startswith("bad") else f"ask({prompt})"
+
+    script = TOGETHER.replace("await ask(p)", "[await ask(t, conversation=p) for t in ('hello', p)][-1]", in_turns)
+    ask, (inputs, expected) = FakeAgent("ask", answer, delay=2, conversations=True, replayable=True), rows(8, 1, 3, 5)
+    task = VirtualTask(script, [ask], give_up_after=3, call_retries=call_retries, max_concurrency=1)
+    assert tries_until_green(task, inputs) == expected
+    assert (task.try_number, ask.prompts.count("bad 1")) == (tries, 3)
+
+
 def test_throttles_never_count():
     throttle = TransientAgentError("429", reached=Reached.YES, throttled=True)
     task = VirtualTask(TOGETHER, [chokes(throttle)], give_up_after=2, call_retries=1, throttle_wait=0)
@@ -162,9 +202,10 @@ def test_a_turn_can_be_given_up():
         assert [call.history for call in ask.calls if call.prompt == "bad 2"] == [("hello",)] * 3
 
 
-def test_without_the_option_the_error_says_how_to_go_on():
+@pytest.mark.parametrize("script", [TOGETHER, IN_TURN])
+def test_without_the_option_the_error_says_how_to_go_on(script):
     inputs, expected = rows(40, 1)
-    task = VirtualTask(TOGETHER, [ask := chokes()])
+    task = VirtualTask(script, [ask := chokes()])
     assert "--fail" not in " ".join(fails(task, TransientAgentError, inputs).__notes__)
     advice = fails(task, TransientAgentError, inputs).__notes__[-1]
     (start,) = task.of("call_started")

@@ -7,8 +7,10 @@ import pytest
 from pydantic_ai import FunctionToolset
 
 from airflow_managed_agents import Workflow, WorkflowTool
+from airflow_managed_agents.exceptions import Reached, TransientAgentError
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.workflow.errors import WorkflowError
+from tests.engine.cast import slow_to_mark
 from tests.support.quotas import AtOnce, Bucket, FixedWindow, Quota, SlidingWindow, shortest_time
 from tests.support.rationed import FAN_OUT, share
 from tests.support.tries import Task, VirtualTask
@@ -114,6 +116,22 @@ def test_one_stray_throttle_costs_little(stray, seconds, most_lost):
             return self.requests != stray + 1
 
     assert share(Once(), calls=160, seconds=seconds).seconds < 10 * seconds + most_lost
+
+
+def test_a_stray_throttle_after_a_quiet_spell_does_not_slow_a_fan_out():
+    script = "for p in 'abc':\n    await ask(p)\n" + FAN_OUT
+    stray = {"c": [TransientAgentError("429", throttled=True, reached=Reached.NO), "ok"]}
+    ask = FakeAgent("ask", by_prompt=stray, delay=lambda prompt: {"a": 20, "b": 20, "c": 0}.get(prompt, 1))
+    task = VirtualTask(script, [ask])
+    task.run({"n": 400}, durable=False)
+    assert task.of("run_ended")[0].at - task.of("run_started")[0].at < 40 + 2.5 * 400 / 16
+
+
+def test_a_rate_limit_holds_after_a_slow_write():
+    task = VirtualTask(FAN_OUT, [FakeAgent("ask", lambda _: task.machine.now(), at_most_once=True, rate_limit="2/s")])
+    slow_to_mark(task)
+    arrived = sorted(map(float, task.run({"n": 8})))
+    assert all(later - earlier >= 1 for earlier, later in zip(arrived, arrived[2:], strict=False))
 
 
 def test_no_request_leaves_within_a_retry_after():

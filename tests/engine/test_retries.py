@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -156,6 +157,48 @@ def test_no_script_hides_an_outage_behind_the_retries(script, durable, options, 
     fails(VirtualTask(f"import asyncio\n{script}", tools, **options), TransientAgentError, durable=durable)
 
 
+TIMED = """
+    import asyncio
+    async def row(p):
+        task = asyncio.create_task(ask(p))
+        done, _ = await asyncio.wait([task], timeout=30)
+        return task.result() if done else "timeout"
+    (await asyncio.gather(other("x"), *[row(p) for p in prompts]))[1:]
+"""
+
+
+def test_a_timeout_leaves_out_the_time_that_the_agent_was_down():
+    task = VirtualTask(TIMED, [down(0, 40, delay=2), agent("other")], call_retries=8, max_concurrency=4)
+    assert task.run(PROMPTS) == PROMPTS["prompts"]
+
+
+@pytest.mark.parametrize("retry_after", [None, 40, 3600])
+@pytest.mark.parametrize("answered", [0, 1])
+def test_a_timeout_cannot_hide_an_agent_that_throttles_everything(retry_after, answered):
+    answers = ["ok"] * answered + [throttle(retry_after=retry_after)]
+    ask = FakeAgent("ask", answers, delay=lambda prompt: 2 * (prompt == "0") * answered, replayable=True)
+    fails(VirtualTask(TIMED, [ask, agent("other", delay=400)]), TransientAgentError, PROMPTS, match="429")
+
+
+def test_a_timeout_does_end_for_calls_that_a_working_quota_holds_back():
+    ask = FakeAgent("ask", "ok", quota="1/s", delay=1)
+    assert 20 <= VirtualTask(TIMED, [ask, FakeAgent("other")]).run(PROMPTS).count("ok") <= 32
+
+
+def test_conversations_that_break_start_over_together():
+    script = """
+        import asyncio
+        async def talk(p):
+            return [await ask(f"{turn} {p}.", conversation=p) for turn in ("hello", "go")][1]
+        await asyncio.gather(*[talk(p) for p in prompts])
+    """
+    faults = {f"go {number}.": [Fail.OUTAGE, "ok"] for number in range(0, 40, 4)}
+    ask = FakeAgent("ask", "ok", by_prompt=faults, delay=1, conversations=True, replayable=True)
+    task = VirtualTask(script, [ask], call_retries=1, max_concurrency=2)
+    assert task.run(PROMPTS) == ["ok"] * 40
+    assert (len(task.of("script_started")), len(ask.calls)) == (2, 100)
+
+
 def test_a_timeout_waits_for_a_resend_and_then_sees_its_answer():
     task = VirtualTask(f"import asyncio\n{HIDERS[1]}", [down(0, 1)], call_retries=3)
     assert task.run() == "a"
@@ -275,3 +318,23 @@ def test_an_at_most_once_call_is_marked_again_for_each_send():
     fails(task, UnknownOutcome)
     fails(task, UnknownOutcome)
     assert len(ticket.calls) == 2
+
+
+def test_a_long_wait_that_one_row_quotes_stops_no_other():
+    ask = agent(faults={"3": throttle(Reached.YES, 86400)}, delay=1)
+    task = VirtualTask(FAN_OUT, [ask], max_concurrency=4)
+    fails(task, TransientAgentError, PROMPTS)
+    assert (len(ask.calls), task.of("run_ended")[0].retry_after) == (40, None)
+
+
+def test_a_long_wait_that_two_calls_are_told_stops_them_all():
+    task = VirtualTask(FAN_OUT, [ask := down(2, 1e9, failure=throttle(Reached.YES, 900), delay=1)], max_concurrency=4)
+    fails(task, TransientAgentError, PROMPTS)
+    assert len(ask.calls) <= 9
+    assert task.of("run_ended")[0].retry_after == pytest.approx(900, abs=3)
+
+
+@pytest.mark.parametrize("seconds", [float("nan"), -5, float("inf")])
+def test_a_retry_after_that_is_no_wait_is_not_repeated(seconds):
+    task = VirtualTask("await ask('a')", [FakeAgent("ask", throttle(retry_after=seconds))])
+    assert not re.search(r"wait (nan|-5|inf)", notes(fails(task, TransientAgentError)))

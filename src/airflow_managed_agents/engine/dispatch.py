@@ -1,4 +1,4 @@
-"""Sends each tool's calls as its lane allows, and keeps a failed one for as long as the options say."""
+"""Sends each tool's calls as its lane allows, and hands them back once they have landed."""
 
 import asyncio
 import math
@@ -12,15 +12,13 @@ from airflow_managed_agents.engine.call import Call, Owner, State
 from airflow_managed_agents.engine.doubts import Doubts
 from airflow_managed_agents.engine.lane import Lane
 from airflow_managed_agents.engine.pacing import Ration
+from airflow_managed_agents.engine.recovery import Recovery
 from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.exceptions import Reached, TransientAgentError
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.rates import RateLimit
-
-#: A call that is throttled this often, or by the agent itself, may be too large for the quota. The others go first.
-_STARTS_AT_THE_FRONT = 3
 
 
 class Dispatcher:
@@ -31,6 +29,7 @@ class Dispatcher:
         self._options = budget.options
         self._loop = asyncio.get_running_loop()
         self._lanes: dict[Tool, Lane] = {}
+        self._recovery = Recovery(bus, self._options, sender, self._lanes.values(), self.submit, self._hand_back)
         self._rations: dict[RateLimit, Ration] = {}
         self._flights: dict[Call, tuple[asyncio.Task[None], AgentCall]] = {}
         self._closed: Exception | None = None
@@ -59,7 +58,7 @@ class Dispatcher:
             refusal = self._closed or self._budget.out_of_tokens()
             for lane in list(self._lanes.values()):
                 if lane.troubled:
-                    self._tend(lane, now, refusal)
+                    self._recovery.tend(lane, now, closing=refusal is not None)
             room = len(self._flights) < self._options.max_concurrency
             lanes = [
                 lane
@@ -76,13 +75,13 @@ class Dispatcher:
                 call.error = refusal or call.error or lane.closed
                 call.advice = "" if refusal else call.advice or lane.advice
                 self._hand_back(call)
-            elif self._spoilt(call):
+            elif self._recovery.is_spoilt(call):
                 call.ending = call.error = None
                 self._hand_back(call)
             else:
                 self._launch(call, lane, now)
         self._backlog = any(lane.queue for lane in self._lanes.values())
-        self._set_timer(now)
+        self._look_ahead(now)
 
     def close(self, error: Exception) -> None:
         """Start no more calls: they land with ``error``."""
@@ -93,7 +92,7 @@ class Dispatcher:
         """Hand back this owner's calls that are not in flight. One whose last send met an outage keeps that error."""
         for call in [call for lane in self._lanes.values() for call in lane.remove(lambda c: c.owner is owner)]:
             self._hand_back(call)
-        self._set_timer(self._loop.time())
+        self._look_ahead(self._loop.time())
 
     def left_behind(self, owner: Owner) -> list[Call]:
         """The calls in flight of an owner that has halted, less those that another script still waits for."""
@@ -137,7 +136,8 @@ class Dispatcher:
             self._lanes[tool] = Lane(tool, self._options, ration, doubts, self._chance)
         return self._lanes[tool]
 
-    def _set_timer(self, now: float) -> None:
+    def _look_ahead(self, now: float) -> None:
+        """Note whether calls now wait for an agent that is down, and set the timer for the next thing that can move."""
         lanes = self._lanes.values()
         self._downtime = self.downtime
         self._down_since = now if any(lane.health.down and lane.keeps_calls for lane in lanes) else math.inf
@@ -154,55 +154,6 @@ class Dispatcher:
     def _on_timer(self, due: float) -> None:
         self._timer = None
         self.pump(due)
-
-    # A lane in trouble.
-
-    def _tend(self, lane: Lane, now: float, refusal: Exception | None) -> None:
-        if lane.loses_patience(now):
-            self._bus.tell(f"{lane.tool.name} asks to wait {lane.retry_at - now:,.0f} s.", warning=True)
-        doubts = lane.doubts
-        self._go_on_with(lane, now, every=bool(refusal or lane.closed))
-        at_its_end = lane.health.spent and not lane.in_flight and not self._has_other_work(lane, now)
-        if doubts.calls and not doubts.probe and (at_its_end or (lane.is_still(now) and not lane.queue)):
-            if not lane.asks_too_long(now) and (probe := doubts.new_probe()):
-                self.submit(probe)
-            else:
-                self._go_on_with(lane, now, every=True)
-        if at_its_end and lane.has_calls_to_send and not doubts.probe:
-            lane.closed = lane.closed or lane.health.down
-        lane.wake(now, every=bool(refusal or lane.closed))
-
-    def _has_other_work(self, lane: Lane, now: float) -> bool:
-        others = (other for other in self._lanes.values() if other is not lane and not other.health.spent)
-        return any(other.has_calls_to_send or not other.is_still(now) for other in others)
-
-    def _go_on_with(self, lane: Lane, now: float, *, every: bool) -> None:
-        """Take out the doubted calls that are judged, or ``every`` one."""
-        for call in lane.doubts.judged(every=every):
-            self._resend_or_hand_back(call, lane, now)
-
-    def _resend_or_hand_back(self, call: Call, lane: Lane, now: float) -> None:
-        if call.backoff is None:
-            self._hand_back(call)
-        else:
-            self._queue_again(call)
-            lane.rest(call, now + call.backoff)
-
-    def _queue_again(self, call: Call) -> None:
-        """If the call's run may still be going, it is collected before anything is sent."""
-        call.remote, call.was_kept = self._live_run(call), True
-        call.move(State.QUEUED)
-
-    def _live_run(self, call: Call) -> ev.RemoteRunStarted | None:
-        record = self._bus.history.records.get(call.identity)
-        return record.remote if record and self._sender.durable and not record.finished else None
-
-    def _spoilt(self, call: Call) -> bool:
-        """Whether it is a turn that may have arrived. The replay rules decide what becomes of its conversation."""
-        record = self._bus.history.records.get(call.identity) if call.parent and not call.remote else None
-        return record is not None and call.starts > 0 and not record.never_arrived
-
-    # One flight.
 
     def _launch(self, call: Call, lane: Lane, now: float) -> None:
         call.move(State.SENT if call.remote else State.STARTING)
@@ -233,36 +184,9 @@ class Dispatcher:
             call.error = crash if isinstance(crash, Exception) else RuntimeError(repr(crash))
         if call.state is not State.SENT or not call.wanted:
             self._hand_back(call)
-        elif call.failed_as("throttled"):
-            arrived = isinstance(call.ending, ev.CallFailed) and call.ending.reached != "no"
-            if (arrived or call.starts >= _STARTS_AT_THE_FRONT) and not (call.parent or call.probe):
-                call.setbacks += 1
-            self._queue_again(call)
-            self.submit(call)
-        elif call.probe:
-            self._hand_back(call)
-            self._go_on_with(lane, now, every=True)
         else:
-            self._keep_or_hand_back(call, lane, now)
+            self._recovery.landed(call, lane, now)
         self.pump()
-
-    def _keep_or_hand_back(self, call: Call, lane: Lane, now: float) -> None:
-        history, outage = self._bus.history, call.failed_as("transient")
-        strikes = history.strikes.at_most(call.identity) if self._sender.resending.may_give_up(call) else 0
-        throttle = isinstance(call.ending, ev.CallFailed) and call.ending.throttle
-        doubted = strikes > 0 and (call.failed_as("lost") or (outage and not throttle))
-        if outage or doubted:
-            for each in (call, *(call.followers or ())):
-                each.owner.delayed(each)
-        if doubted and not self._live_run(call):
-            call.move(State.DOUBTED)
-            call.was_kept = True
-            lane.doubts.calls.append(call)
-            return
-        # A run that may still be going is not given up. Collecting it tells, and is no send, so it takes no retry.
-        if doubted and call.backoff is None and not call.remote and strikes >= (self._options.give_up_after or 0):
-            call.backoff = 0.0
-        self._resend_or_hand_back(call, lane, now)
 
     def _hand_back(self, call: Call) -> None:
         del self.active[call.identity]

@@ -82,7 +82,10 @@ class Lane:
         kept = [call for call in self.doubts.calls if not unwanted(call)]
         self.doubts.calls.clear()
         self.doubts.calls.extend(kept)
-        return removed + self.queue.remove(unwanted)
+        removed += self.queue.remove(unwanted)
+        if not self.keeps_calls:  # Time in which nothing asks is no time in which the agent refuses.
+            self._patient_until = None
+        return removed
 
     # When a call may leave.
 
@@ -94,6 +97,7 @@ class Lane:
         return max(self.pace.ready_at(now), self.health.probe_at, rationed)
 
     def asks_too_long(self, now: float) -> bool:
+        """Whether its Retry-After is left to Airflow."""
         return self.retry_at - now > longest_wait(self._options)
 
     def next_change(self, now: float) -> float:
