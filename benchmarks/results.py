@@ -65,5 +65,6 @@ def collect(trials: Mapping[str, Callable[[], Sample]], repeats: int) -> list[Ro
                 row.samples.append(trials[row.label]())
             except Unfinished as reason:
                 row.samples, row.unfinished = [], " ".join(str(reason).split())[:200]
-            print(f"  {row.label}: {row.unfinished or 'done'}", file=sys.stderr, flush=True)
+            latest = ", ".join(f"{name} {value:.3g}" for sample in row.samples[-1:] for name, value in sample.items())
+            print(f"  {row.label}: {row.unfinished or latest}", file=sys.stderr, flush=True)
     return rows
