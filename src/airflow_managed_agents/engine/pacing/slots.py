@@ -18,6 +18,10 @@ class Slots:
     def full(self, in_flight: int) -> bool:
         return in_flight + 1 > self._slots
 
+    def on_trial(self, in_flight: int) -> bool:
+        """Whether one more call would test the last refusal. Far beyond it, the quota has plainly changed."""
+        return self._refused_at <= in_flight + 1 <= 2 * self._refused_at
+
     def ended(self, in_flight: int) -> None:
         """One of ``in_flight`` calls ends. What is gained beyond the last refusal doubles with each round of calls."""
         if self.full(in_flight):
