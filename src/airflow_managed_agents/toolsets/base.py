@@ -54,6 +54,12 @@ class BaseManagedAgentToolset(AgentToolset):
     holds_conversations: bool = False
     #: The idle seconds after which the vendor may have forgotten a conversation.
     conversation_lifetime: float | None = None
+    #: Whether ``invoke`` sends ``current_call.data`` itself. If not, it is appended to the prompt.
+    takes_data: bool = False
+    #: Whether ``invoke`` passes on ``current_call.files``. If not, a call that has any is refused.
+    takes_files: bool = False
+    #: Whether a ``current_call.session`` is stopped once it has served. ``None`` says so for a replayable agent.
+    end_sessions: bool | None = None
     #: The attributes that an operator renders with Jinja, on a copy.
     agent_template_fields: Sequence[str] = ()
 
@@ -147,6 +153,9 @@ class BaseManagedAgentToolset(AgentToolset):
 
     async def cancel(self, run_id: str) -> None:
         """Stop the run that ``current_call.started`` announced."""
+
+    async def end_session(self, session: str) -> None:
+        """Stop the session that ``current_call.session`` named, in one request. One that is gone is no error."""
 
     # What a subclass may use.
 

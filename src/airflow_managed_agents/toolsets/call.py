@@ -4,8 +4,11 @@ import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from airflow_managed_agents.toolsets.failures import Failure
+from airflow_managed_agents.toolsets.parts import Parts
+from airflow_managed_agents.toolsets.sessions import Session
 
 __all__ = ["AgentCall"]
 
@@ -18,6 +21,8 @@ class AgentCall:
     The caller sets:
 
     :param prompt: What is sent, with the ``output_type``'s schema if there is one.
+    :param data: The script's ``data=``, for a toolset that ``takes_data``. For any other it is in the prompt.
+    :param files: The URIs of the script's ``files=``, for a toolset that ``takes_files``.
     :param call_id: 32 hex digits, for use as an idempotency key: the same on every try that resumes a
         journal, and different in any other journal.
     :param key: The script's ``key=``, if it gave one.
@@ -33,9 +38,14 @@ class AgentCall:
         toolset leaves what the next turn needs, such as a session id.
     :param request_id: The vendor's id for the request, for the log.
     :param warnings: What the vendor said about a degraded answer. Each is logged.
+    :param parts: The answer's citations, tables and files, and its last message.
+    :param session: The id of a session that the vendor bills until ``end_session`` stops it. Set it as soon as it is
+        known, so that the session of a call that times out can be stopped too.
     """
 
     prompt: str = ""
+    data: dict[str, Any] | None = None
+    files: tuple[str, ...] = ()
     call_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     key: str | None = None
     durable: bool = False
@@ -48,6 +58,8 @@ class AgentCall:
     input_tokens: int = 0
     output_tokens: int = 0
     warnings: list[str] = field(default_factory=list)
+    parts: Parts = field(default_factory=Parts)
+    session: str | None = None
 
     #: The remote run's id, once known.
     run_id: str | None = None
@@ -55,6 +67,8 @@ class AgentCall:
     served_by: int = 0
     #: How the toolset itself failed, if all of its fallbacks then failed too.
     own_failure: Failure | None = None
+    #: The sessions that the call has used and that no run still needs, its fallbacks' included.
+    used: tuple[Session, ...] = ()
     on_started: Callable[[], object] | None = None
 
     def started(self, run_id: str) -> None:

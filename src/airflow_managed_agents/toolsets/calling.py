@@ -1,8 +1,10 @@
 """One call to a managed agent: its timeout, its fallbacks, and the answer as text that can be stored."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from airflow_managed_agents.exceptions import AgentFailed, Reached, RunLost
@@ -11,21 +13,24 @@ from airflow_managed_agents.toolsets.answers import OutputType, check_size
 from airflow_managed_agents.toolsets.call import AgentCall, current_call
 from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
+from airflow_managed_agents.toolsets.parts import Parts
 from airflow_managed_agents.toolsets.serializing import as_text
+from airflow_managed_agents.toolsets.sessions import Keeper, Session, SessionStopper
 
 log = logging.getLogger("airflow_managed_agents.toolsets.base")
 
 _CANCEL_SECONDS = 5.0
 
 
-class Agent(Protocol):
+class Agent(Keeper, Protocol):
     """What a call uses of the contract."""
 
     output_type: Any
     send_schema: bool
+    replayable: bool
+    takes_data: bool
+    end_sessions: bool | None
 
-    @property
-    def tool_name(self) -> str: ...
     @property
     def timeout(self) -> float | None: ...
     @property
@@ -33,13 +38,18 @@ class Agent(Protocol):
     async def invoke(self, prompt: str) -> Any: ...
     async def reattach(self, run_id: str) -> Any: ...
     async def cancel(self, run_id: str) -> None: ...
-    def classify(self, error: BaseException) -> Failure: ...
+
+
+def with_data(prompt: str, data: dict[str, Any] | None) -> str:
+    """The prompt for an agent that has no other place for a call's data."""
+    return f"{prompt}\n\nData, as JSON:\n{json.dumps(data, ensure_ascii=False)}" if data else prompt
 
 
 class Caller:
-    """Calls one toolset, and its fallbacks when it is down."""
+    """Calls one toolset, and its fallbacks when it is down. ``replayable`` overrules the toolset's own word."""
 
-    def __init__(self, toolset: Agent) -> None:
+    def __init__(self, toolset: Agent, replayable: bool | None = None) -> None:
+        self._replayable = toolset.replayable if replayable is None else replayable
         self._members = (toolset, *toolset.fallback)
         self.output = None if toolset.output_type is None else OutputType(toolset.output_type)
         self._schema_to_send = self.output if toolset.send_schema else None
@@ -48,37 +58,46 @@ class Caller:
         """The toolset that has, or last had, this call. After a failure, it is the one to classify it."""
         return self._members[call.served_by]
 
-    def read(self, answer: str) -> Any:
-        return answer if self.output is None else self.output.read(answer)
+    def session(self, member: int, session_id: str) -> Session:
+        agent = self._members[member]
+        return Session(agent, session_id, self._replayable if agent.end_sessions is None else agent.end_sessions)
+
+    def read(self, answer: str, last_message: str | None = None) -> Any:
+        return answer if self.output is None else self.output.read(answer if last_message is None else last_message)
 
     async def consult(self, prompt: str, *, for_a_model: bool) -> Any:
         """Make one call outside the engine, and return its value."""
         call = AgentCall()
         try:
-            answer = await self.send(prompt, call)
+            answer, last_message = await self.send(prompt, call), call.parts.last_message
             if for_a_model and (hidden := masked(answer)) is not answer:
                 call.warnings.append("The answer held a secret that Airflow knows, and is passed on with *** for it.")
                 answer = hidden
-            return self.read(answer)
+            return self.read(answer, masked(last_message) if for_a_model else last_message)
         finally:
             ref = ref_of(self.member(call))
             log.info("Consulted managed agent %s on %s", ref.name, ref.platform)
             for warning in call.warnings:
                 log.warning("%s: %r", self._members[0].tool_name, masked(warning))
+            if ending := [session for session in call.used if session.ends]:
+                stopper = SessionStopper(partial(log.warning, "%s"))
+                for session in ending:
+                    stopper.release(session)
+                await stopper.finish(_CANCEL_SECONDS)
 
     async def send(self, prompt: str, call: AgentCall) -> str:
         """Return the answer as text. If ``call.run_id`` is set, that run is collected and nothing is sent."""
-        call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
+        attempt = partial(self._attempt, call, prompt, call.data)
         if call.served_by >= len(self._members):
             call.served_by = 0
             raise RunLost("The fallback that had the call has been removed.")
         if call.run_id is not None or call.in_conversation or len(self._members) == 1:
-            return await _attempt(self.member(call), call)
+            return await attempt()
         failures: list[tuple[int, Exception, Failure]] = []
         for call.served_by, member in enumerate(self._members):
             call.run_id = None
             try:
-                return await _attempt(member, call)
+                return await attempt()
             except Exception as error:
                 failure = member.classify(error)
                 broken_standby = call.served_by > 0 and failure.bucket is Bucket.TERMINAL
@@ -94,6 +113,22 @@ class Caller:
         call.served_by, first, _ = next(reached, failures[0])
         call.own_failure = failures[0][2]
         raise first
+
+    async def _attempt(self, call: AgentCall, prompt: str, data: dict[str, Any] | None) -> str:
+        agent = self.member(call)
+        prompt, call.data = (prompt, data) if agent.takes_data else (with_data(prompt, data), None)
+        call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
+        if call.served_by:
+            call.parts, call.session = Parts(), None
+        served = True
+        try:
+            return await _attempt(agent, call)
+        except BaseException as error:
+            served = call.session is not None and _has_served(agent, call, error)
+            raise
+        finally:
+            if call.session and served:
+                call.used += (self.session(call.served_by, call.session),)
 
 
 async def _attempt(agent: Agent, call: AgentCall) -> str:
@@ -120,7 +155,18 @@ async def _attempt(agent: Agent, call: AgentCall) -> str:
         raise
     finally:
         current_call.reset(token)
+    if parts := call.parts.stored():
+        check_size(json.dumps(parts, ensure_ascii=False))
     return check_size(as_text(answer))
+
+
+def _has_served(agent: Agent, call: AgentCall, error: BaseException) -> bool:
+    """Whether a failed call has a session, in which nothing goes on that a stop would spoil."""
+    failure = agent.classify(error) if isinstance(error, Exception) else Failure(Bucket.TRANSIENT)
+    if failure.reached is Reached.NO and not call.run_id:
+        return False
+    # A later try may collect the run, and an action should not be cut off because its connection was.
+    return not (_may_go_on(failure) and (call.at_most_once or (call.durable and call.run_id)))
 
 
 def _may_go_on(failure: Failure) -> bool:

@@ -57,6 +57,13 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
     async def _stop(self, client: Client, run_id: str) -> None:
         """Cancel a run."""
 
+    async def _end_session(self, client: Client, session: str) -> None:
+        """Stop a billed session."""
+
+    def _payload(self, call: AgentCall) -> Any:
+        """What the request carries of the call. It does no I/O, so a fake runs it too, and meets the same refusals."""
+        return call.prompt
+
     @property
     def conn_id(self) -> str | None:
         """The Airflow connection's id. ``None`` asks for the machine's own credentials."""
@@ -93,6 +100,9 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
 
     async def cancel(self, run_id: str) -> None:
         await self._with_client(lambda client: self._stop(client, run_id))
+
+    async def end_session(self, session: str) -> None:
+        await self._with_client(lambda client: self._end_session(client, session))
 
     def __getstate__(self) -> dict[str, Any]:
         # Copies use this too. Operators render templates on a copy, which may then name another connection.

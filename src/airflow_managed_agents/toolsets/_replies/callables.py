@@ -1,8 +1,9 @@
 """The user's ``build_payload`` and ``read_answer``. A fault in either is terminal: a retry would meet it again."""
 
+import copy
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.toolsets._replies.reader import require_answer
@@ -17,20 +18,64 @@ def check_callables(**functions: object) -> None:
             raise ValueError(f"{name} must be a function of one argument, not {function!r}.")
 
 
-def write_payload(call: AgentCall, build_payload: Callable[[AgentCall], Any] | None, default_key: str) -> bytes:
-    if build_payload is None:
-        return json.dumps({default_key: call.prompt}).encode()
+def check_end_sessions(value: object) -> bool | None:
+    if not isinstance(value, bool | None):
+        raise ValueError(f"end_sessions must be True, False or None, not {value!r}.")
+    return value
+
+
+class _Watched:
+    """A call that notes which of its attributes are read."""
+
+    def __init__(self, call: AgentCall, read: set[str]) -> None:
+        vars(self).update(_call=call, _read=read)
+
+    def __getattr__(self, name: str) -> Any:
+        self._read.add(name)
+        return copy.deepcopy(self._call.data) if name == "data" else getattr(self._call, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._call, name, value)
+
+
+def payload_of(call: AgentCall, build_payload: Callable[[AgentCall], Any] | None, default_key: str) -> Any:
+    """Return text, bytes or JSON data. By default that is the prompt under ``default_key``, and the call's data."""
+    if build_payload is not None:
+        return _built(call, build_payload)
+    if default_key in (data := call.data or {}):
+        raise TerminalAgentError(
+            f"data= has a field named {default_key!r}, which is where the prompt goes. Rename it, or set build_payload."
+        )
+    return {default_key: call.prompt, **data}
+
+
+def _built(call: AgentCall, build_payload: Callable[[AgentCall], Any]) -> Any:
+    given, read = [name for name in ("data", "files") if getattr(call, name)], set[str]()
     try:
-        if (payload := build_payload(call)) is None:
+        if (payload := build_payload(cast(AgentCall, _Watched(call, read)) if given else call)) is None:
             raise ValueError("it returned None")
-        if not isinstance(payload, str | bytes):
-            payload = json.dumps(payload, allow_nan=False)
-        return payload.encode() if isinstance(payload, str) else bytes(payload)
+        as_bytes(payload)
     except Exception as error:
         raise TerminalAgentError(
             f"build_payload failed ({type(error).__name__}: {error}). It gets an AgentCall, and must return "
             "JSON data, text or bytes."
         ) from error
+    if ignored := [name for name in given if name not in read]:
+        raise TerminalAgentError(
+            f"The call has {ignored[0]}=, which the agent would never see, since build_payload does not read "
+            f"call.{ignored[0]}. Put it into the payload."
+        )
+    return payload
+
+
+def as_bytes(payload: Any) -> bytes:
+    if not isinstance(payload, str | bytes):
+        payload = json.dumps(payload, allow_nan=False)
+    return payload.encode() if isinstance(payload, str) else bytes(payload)
+
+
+def write_payload(call: AgentCall, build_payload: Callable[[AgentCall], Any] | None, default_key: str) -> bytes:
+    return as_bytes(payload_of(call, build_payload, default_key))
 
 
 def pick_answer(read_answer: Callable[[Any], Any], reply: Any) -> Any:
