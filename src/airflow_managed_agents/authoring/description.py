@@ -10,7 +10,8 @@ from pydantic_ai.function_signature import FunctionSignature
 from airflow_managed_agents.authoring.settings import Settings
 from airflow_managed_agents.options import Options
 from airflow_managed_agents.script.analysis import MODULES
-from airflow_managed_agents.tools.base import PromptTool, Tool
+from airflow_managed_agents.tools.base import Tool
+from airflow_managed_agents.tools.prompt import PromptTool
 
 _GUIDE = """\
 Run a Python script that calls the functions listed below, to fan out, chain or vote in one step. The value of its \

@@ -13,12 +13,15 @@ from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.tools.base import CallArguments, Tool
 from airflow_managed_agents.tools.function import FunctionTool
+from airflow_managed_agents.tools.prompt import PromptTool
 from airflow_managed_agents.tools.wrapper import ToolWrapper
 from airflow_managed_agents.toolsets.call import AgentCall
 
 #: Among a call's arguments, to be part of its identity: the transcript that a turn continues, or how often a question
 #: has been answered.
 _AFTER = "_wf_after"
+#: A model's script could set a payload's fields, have the vendor fetch any address, or read the host's ids.
+_BARRED = frozenset({"data", "files", "details"})
 
 
 def own_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +52,8 @@ class ScriptTool(ToolWrapper):
         self._logged: set[str] = set()
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
+        if isinstance(self.origin, PromptTool) and (barred := _BARRED.intersection(kwargs)):
+            raise TypeError(f"there is no {min(barred)}=. Say it all in the prompt")
         given = self.inner.bind(args, kwargs)
         if done := self._corrections.repeated_action(self.name, given, self._lineage.scope):
             raise ValueError(f"a script that failed has already done this, as {done.shown(100)}. Leave the call out")
@@ -82,7 +87,7 @@ class ScriptTool(ToolWrapper):
 
     def result_of(self, ending: ev.CallAnswered | ev.CallFailed) -> Any:
         if isinstance(ending, ev.CallAnswered):  # A person's settlement is stored as they gave it.
-            ending = replace(ending, answer=masked(ending.answer), masked=False)
+            ending = replace(ending, answer=masked(ending.answer), parts=masked(ending.parts), masked=False)
         result = self.inner.result_of(ending)
         if not isinstance(result, AgentRejected | AgentFailed):
             return result

@@ -17,6 +17,7 @@ from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.tools.agent import AgentTool
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.parts import Parts
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,12 @@ class Transcripts:
             charge(tool)
             # Such a run must not be announced, or a later try would collect its answer as this call's.
             call_id = digest(call.call_id, position).ljust(len(call.call_id), "0")
-            turn = replace(call, call_id=call_id, handle=handle, durable=False, on_started=None)
+            turn = replace(call, call_id=call_id, handle=handle, parts=Parts(), durable=False, on_started=None)
             began = self._bus.now()
-            await tool.send({"prompt": prompt}, turn)
+            try:
+                await tool.send({"prompt": prompt}, turn)
+            finally:
+                call.used = turn.used
             repeated = ev.TurnRepeated(tool=tool.name, seconds=round(self._bus.now() - began, 4))
             repeated.input_tokens, repeated.output_tokens = turn.input_tokens, turn.output_tokens
             self._bus.emit(repeated)

@@ -16,6 +16,7 @@ from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.holds import Group, Unmatched, is_reworded
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Action
+from airflow_managed_agents.tools.prompt import Details, details_of
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 T = TypeVar("T")
@@ -245,12 +246,20 @@ class Broker:
         self._move(call, state)
         if isinstance(result, Exception):
             self.failed_on[str(result)] = call.number, call.line
+        elif call.details:
+            result = self._with_details(call, result)
         self._paid.add(call.identity)
         self._inbox.put(call.name, result, stored=stored)
         if not isinstance(result, Exception):
             self._dispatcher.note_answer(call)
         if call.next_turn:
             self._reconsider(call.next_turn)
+
+    def _with_details(self, call: Call, output: Any) -> Details:
+        record = self._history.records.get(call.identity)
+        answered = record.ending if record else call.ending  # A conversation that starts over loses its records.
+        assert isinstance(answered, ev.CallAnswered)
+        return details_of(output, answered, (record and record.agent) or call.tool.agent)
 
     def _fail(self, call: Call, error: Exception) -> None:
         """With a journal, the other branches go on after a transient failure, since the retry replays their work."""

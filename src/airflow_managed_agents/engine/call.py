@@ -85,6 +85,7 @@ class Call:
     line: int | None
     #: How many deliveries the script had seen when it asked.
     seen: int
+    details: bool = False
     #: No script asked for it. See ``doubts.py``.
     probe: bool = False
 

@@ -148,7 +148,7 @@ class Driver:
             raise self._script.error(f"TypeError: {tool.name}: {one_line(str(error))}.", raw.line) from None
 
     def _new_call(self, slot: int, line: int | None, tool: Tool, given: CallArguments) -> Call:
-        values, key, conversation = given
+        values, key, conversation, details = given
         if key is not None:
             recorded_as = self._history.name_for_key(tool.name, key, self._names)
             (name, identity), parent = self._identities.keyed(recorded_as, key), None
@@ -157,7 +157,7 @@ class Driver:
             name = identity
         number, conversation = self._bus.next_number(), conversation and masked(conversation)
         place = self._scope.name, line, self._inbox.deliveries
-        call = Call(self._broker, identity, name, number, tool, values, key, conversation, parent, *place)
+        call = Call(self._broker, identity, name, number, tool, values, key, conversation, parent, *place, details)
         self._inbox.expect(name, slot)
         self._scope.budget.charge(call)
         self.spent[tool.name] += 1

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from airflow_managed_agents.engine import explain
@@ -31,8 +32,9 @@ from airflow_managed_agents.replay.rules import open_try
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
+from airflow_managed_agents.toolsets.sessions import SessionStopper
 
-_LAST_WRITE_WHEN_STOPPED = 0.5
+_LAST_WRITE_WHEN_STOPPED, _LAST_STOPS_WHEN_STOPPED = 0.5, 1.5
 _PROGRESS_SECONDS = 5
 
 
@@ -94,7 +96,9 @@ class Run:
         if on_event := options.on_event:
             observers.append(lambda event: on_event(copy.deepcopy(event)))
         bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now), Budget(options)
-        dispatcher = Dispatcher(bus, budget, Sender(bus, budget, machine, durable=host.durable), machine.chance.random)
+        self._stopper = SessionStopper(partial(bus.tell, warning=True))
+        sender = Sender(bus, budget, machine, self._stopper, durable=host.durable)
+        dispatcher = Dispatcher(bus, budget, sender, machine.chance.random)
         policy = Policy(durable=host.durable)
         self.scope = Scope(
             catalog=catalog, budget=budget, policy=policy, bus=bus, dispatcher=dispatcher, machine=machine
@@ -151,13 +155,37 @@ class Run:
         if self._ended:
             return
         self._ended = True
-        self.scope.bus.emit(ending)
+        try:
+            await self._end_conversations(ending)
+            await self._stopper.finish(_LAST_STOPS_WHEN_STOPPED if ending.outcome == "stopped" else None)
+        finally:
+            self.scope.bus.emit(ending)
         if ending.outcome == "succeeded" and self._host.durable:
             await self.scope.bus.commit()
         elif self._recorder:
             patience = _LAST_WRITE_WHEN_STOPPED if ending.outcome == "stopped" else None
             with suppress(JournalUnavailable, TimeoutError):
                 await asyncio.wait_for(self._recorder.commit(), patience)
+
+    async def _end_conversations(self, ending: ev.RunEnded) -> None:
+        """Stop their sessions, unless a later try may need them: a retry, or the one that follows a settlement."""
+        bus, tools = self.scope.bus, self.scope.catalog.tools
+        if (
+            self._host.durable
+            and ending.outcome != "succeeded"
+            and (ending.retryable or bus.history.holds_at_most_once)
+        ):
+            return
+        live = bus.history.conversations.live.items()
+        sessions = [session for name, tool in live if tool in tools and (session := tools[tool].session(name))]
+        if names := [session.id for session in sessions if session.ends]:
+            bus.emit(ev.SessionsEnded(sessions=names))
+            try:
+                await bus.commit()
+            except JournalUnavailable:  # A later try would send a turn to a session that has forgotten the others.
+                return
+        for session in sessions:
+            self._stopper.release(session)
 
 
 @asynccontextmanager

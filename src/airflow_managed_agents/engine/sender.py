@@ -25,6 +25,7 @@ from airflow_managed_agents.replay.identity import call_id, digest
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
+from airflow_managed_agents.toolsets.sessions import SessionStopper
 
 _LONGEST_ERROR = 4000
 # A frozen worker may wake to find its task given to another. Airflow then refuses its writes, so no call leaves
@@ -41,7 +42,8 @@ _ABANDONED: dict[str, Any] = {"outcome": "abandoned", "reached": "maybe"}
 class Sender:
     """Serves every script of one run."""
 
-    def __init__(self, bus: Bus, budget: Budget, machine: Machine, *, durable: bool) -> None:
+    def __init__(self, bus: Bus, budget: Budget, machine: Machine, stopper: SessionStopper, *, durable: bool) -> None:
+        self._stopper = stopper
         self._bus, self._budget, self._machine, self.durable = bus, budget, machine, durable
         self.resending = Resending(budget.options, machine.chance.random)
         self._trusted_until = machine.now() + _TRUSTED_SECONDS
@@ -97,15 +99,16 @@ class Sender:
             self._answered(call, agent_call, answer, clock() - began)
 
     def _answered(self, call: Call, agent_call: AgentCall, answer: Any, seconds: float) -> None:
-        tool, hidden = call.tool, masked(answer)
-        call.result = tool.result_of(ev.CallAnswered(call="", number=0, tool="", answer=answer))
+        tool, said = call.tool, {"answer": answer, "parts": agent_call.parts.stored()}
+        hidden = masked(said)
+        call.result = tool.result_of(ev.CallAnswered(call="", number=0, tool="", **said))
         misfit = str(call.result) if isinstance(call.result, Exception) else None
-        secret = hidden is not answer and tool.shows_secrets
-        self._end(call, agent_call, ev.CallAnswered, seconds, answer=hidden, misfit=misfit, masked=secret)
-        if not secret:
-            return
-        self._bus.emit(ev.Unmasked(call=call.identity, answer=answer))
-        if agent_call.durable and tool.name not in self._warned_of_secrets:
+        shown = hidden is not said and tool.shows_secrets
+        secret = shown and (call.details or hidden["answer"] is not answer)
+        self._end(call, agent_call, ev.CallAnswered, seconds, **hidden, misfit=misfit, masked=secret)
+        if shown:
+            self._bus.emit(ev.Unmasked(call=call.identity, **said))
+        if secret and agent_call.durable and tool.name not in self._warned_of_secrets:
             self._warned_of_secrets.add(tool.name)
             fate = "need settling" if call.at_most_once else "be sent again"
             self._bus.tell(
@@ -201,6 +204,9 @@ class Sender:
         for warning in agent_call.warnings:
             self._bus.tell(f"Call {call.number} ({call.tool.name}): {warning}", warning=True)
         self._budget.tokens += agent_call.input_tokens + agent_call.output_tokens
+        turn = agent_call.in_conversation
+        for session in () if turn else agent_call.used:
+            self._stopper.release(session)
         call.ending = kind(
             call=call.identity,
             number=call.number,
@@ -210,7 +216,8 @@ class Sender:
             request_id=agent_call.request_id,
             input_tokens=agent_call.input_tokens,
             output_tokens=agent_call.output_tokens,
-            handle=agent_call.handle if agent_call.in_conversation else None,
+            handle=agent_call.handle if turn else None,
+            session=agent_call.used[-1].id if turn and agent_call.used else None,
             **rest,
         )
         self._bus.emit(call.ending)

@@ -108,7 +108,8 @@ def _start_conversations_over(history: History, calls: dict[str, tuple[Step, str
     broken = {name for scope in {name[0] for *_, name in turns} for name in history.conversations.broken(scope)}
     restarts: dict[Conversation, list[str]] = {name: [] for name in broken}
     for call, record, name in turns:
-        if calls[call][0] == "send" and (record.finished or (name in broken and not record.never_arrived)):
+        spoilt = record.finished or (name in broken and not record.never_arrived)
+        if calls[call][0] == "send" and (spoilt or history.conversations.was_stopped(name)):
             restarts.setdefault(name, []).append(call)
     for call, record, name in turns:
         # The turns of an unmarked agent are sent again anyway, and keep that reason.

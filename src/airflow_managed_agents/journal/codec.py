@@ -72,7 +72,8 @@ _CAUSE: dict[str, Any] = {"failed_call": None, "max_failures": None, "never_made
 _TURN: dict[str, Any] = {"conversation": None, "parent": None}
 _SEND: dict[str, Any] = {"at_most_once": False, "seen": 0, "reattached": False, "why": None}
 _WHICH_SEND: dict[str, Any] = {"sent": None, "resend": False, "probe": False}
-_FATE: dict[str, Any] = {"run_kept": False, "throttle": False}
+_ANSWER: dict[str, Any] = {"masked": False, "parts": None, "session": None}
+_FATE: dict[str, Any] = {"run_kept": False, "throttle": False, "session": None}
 
 #: By stored kind.
 EVENTS: dict[str, Codec[Any]] = {
@@ -83,7 +84,7 @@ EVENTS: dict[str, Codec[Any]] = {
     "script_ended": Codec(ev.ScriptEnded, "at", "outcome", scope="", line=None, added=_CAUSE),
     "call_started": Codec(ev.CallStarted, *_CALL, **_ASKED, **_TURN, **_SEND, added=_WHICH_SEND),
     "remote_run_started": Codec(ev.RemoteRunStarted, "at", "call", "run_id", served_by=0),
-    "call_answered": Codec(ev.CallAnswered, *_CALL, answer=None, misfit=None, **_ENDED, added={"masked": False}),
+    "call_answered": Codec(ev.CallAnswered, *_CALL, answer=None, misfit=None, **_ENDED, added=_ANSWER),
     "call_failed": Codec(ev.CallFailed, *_CALL, "outcome", "reached", error="", **_ENDED, added=_FATE),
     "call_replayed": Codec(ev.CallReplayed, *_CALL, outcome="answered", line=None, **_COST),
     "outcome_unknown": Codec(ev.OutcomeUnknown, *_CALL, "reason"),
@@ -98,6 +99,7 @@ EVENTS: dict[str, Codec[Any]] = {
     "sleep_began": Codec(ev.SleepBegan, "at", "sleep", "until", place=None, since=2),
     "turn_repeated": Codec(ev.TurnRepeated, "at", "tool", **_COST, since=2),
     "model_turn": Codec(ev.ModelTurn, "at", "number", model="", replayed=False, **_COST, since=2),
+    "sessions_ended": Codec(ev.SessionsEnded, "at", "sessions", since=2),
     "gave_up": Codec(ev.GaveUp, *_CALL, "error", since=2),
     "progress": Codec(ev.Progress, "at", "finished", "asked", "in_flight", per_second=0.0, refused=0.0, since=2),
 }

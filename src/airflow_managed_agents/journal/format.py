@@ -16,8 +16,16 @@ from airflow_managed_agents.replay import events as ev
 #: The newest format. A write has the oldest one that can hold it, so that an earlier release reads what it can.
 VERSION = 2
 #: What only replay needs, and a run that is not durable does not store.
-_REPLAY_EVENTS = (ev.Delivered, ev.EditionNamed, ev.SleepBegan, ev.Slept, ev.Remembered, ev.RemoteRunStarted)
-_REPLAY_FIELDS = ("arguments", "answer", "handle", "key")
+_REPLAY_EVENTS = (
+    ev.Delivered,
+    ev.EditionNamed,
+    ev.SleepBegan,
+    ev.Slept,
+    ev.Remembered,
+    ev.RemoteRunStarted,
+    ev.SessionsEnded,
+)
+_REPLAY_FIELDS = ("arguments", "answer", "parts", "handle", "session", "key")
 
 
 class Sizes(NamedTuple):

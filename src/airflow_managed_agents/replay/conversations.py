@@ -16,6 +16,9 @@ class Conversations:
     def __init__(self, records: dict[str, CallRecord]) -> None:
         self._records = records
         self._turns: dict[Conversation, list[str]] = {}
+        #: The tool of each billed session that a turn has used and no try has stopped, even if it has started over.
+        self.live: dict[str, str] = {}
+        self._stopped: set[str] = set()
 
     def add(self, conversation: Conversation, turn: str, parent: str | None) -> None:
         if parent is None:
@@ -25,6 +28,17 @@ class Conversations:
     def start_over(self, conversation: Conversation) -> None:
         for turn in self._turns.pop(conversation, ()):
             self._records.pop(turn, None)
+
+    def stop(self, sessions: list[str]) -> None:
+        self._stopped.update(sessions)
+        for session in sessions:
+            self.live.pop(session, None)
+
+    def was_stopped(self, conversation: Conversation) -> bool:
+        if not self._stopped:
+            return False
+        endings = (self._records[turn].ending for turn in reversed(self._turns.get(conversation, ())))
+        return next((ending.session for ending in endings if ending and ending.session), None) in self._stopped
 
     def handle_after(self, turn: str) -> str | None:
         ending = self._records[turn].ending if turn in self._records else None
@@ -40,6 +54,8 @@ class Conversations:
         last = self._last_turn(conversation)
         if last is None or last.ending is None or last.start.call != parent:
             return "the agent's history holds a turn that the script has not seen"
+        if self.was_stopped(conversation):
+            return "its session was stopped when an earlier try ended"
         if now > self.expiry(conversation, lifetime):
             return f"it was idle for about {lifetime:g} s or more, so the agent may have forgotten it"
         return None

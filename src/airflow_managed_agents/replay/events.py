@@ -136,6 +136,8 @@ class CallEnded(CallEvent):
     output_tokens: int = 0
     #: What the conversation's next turn goes on from.
     handle: str | None = None
+    #: The billed session that the conversation goes on in.
+    session: str | None = None
 
 
 @_event
@@ -144,8 +146,10 @@ class CallAnswered(CallEnded):
 
     kind = "call_answered"
     answer: Any = None
+    #: Its citations, tables, files and last message, of which those that it has.
+    parts: dict[str, Any] | None = None
     misfit: str | None = None
-    #: The script was given a secret that ``answer`` lacks, so it cannot be replayed from this.
+    #: The script was given a secret that this event lacks, so it cannot be replayed from this.
     masked: bool = False
 
     @property
@@ -185,6 +189,7 @@ class Unmasked(Event):
     kind = "unmasked"
     call: str
     answer: Any = None
+    parts: dict[str, Any] | None = None
 
 
 @_event
@@ -277,6 +282,14 @@ class ConversationRestarted(Event):
     tool: str
     conversation: str
     why: str
+
+
+@_event
+class SessionsEnded(Event):
+    """These conversations' sessions are about to be stopped, so no later turn may go to one."""
+
+    kind = "sessions_ended"
+    sessions: list[str]
 
 
 @_event

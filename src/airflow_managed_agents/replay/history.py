@@ -52,6 +52,10 @@ class History:
             case ev.CallAnswered() | ev.CallFailed():
                 self.strikes.ended(event)
                 self._end(event)
+                if event.session:
+                    self.conversations.live[event.session] = event.tool
+            case ev.SessionsEnded():
+                self.conversations.stop(event.sessions)
             case ev.GaveUp() if event.call in self.records:
                 self.records[event.call].give_up(event.error)
             case ev.Delivered():
@@ -67,7 +71,7 @@ class History:
             case ev.Settled() if event.call in self.records:
                 self.records[event.call].settle(event)
             case ev.Unmasked() if event.call in self.records:
-                self.records[event.call].unmask(event.answer)
+                self.records[event.call].unmask(event)
             case ev.SleepBegan() | ev.Slept():
                 self.sleeps.apply(event)
             case ev.Remembered():

@@ -77,10 +77,10 @@ class CallRecord:
             if isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is not None:
                 self.ending = replace(self.ending, misfit=None)
 
-    def unmask(self, answer: Any) -> None:
+    def unmask(self, event: ev.Unmasked) -> None:
         """The try that got an answer can use it again, secrets and all."""
         if isinstance(self.ending, ev.CallAnswered):
-            self.ending = replace(self.ending, answer=answer, masked=False)
+            self.ending = replace(self.ending, answer=event.answer, parts=event.parts, masked=False)
 
     def give_up(self, error: str) -> None:
         if isinstance(self.ending, ev.CallFailed):

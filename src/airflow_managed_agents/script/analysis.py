@@ -10,7 +10,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from airflow_managed_agents.options import EXCEPTION_NAMES
-from airflow_managed_agents.tools.base import PromptTool, Tool
+from airflow_managed_agents.tools.base import Tool
+from airflow_managed_agents.tools.prompt import PromptTool
 
 #: The sandbox's modules. A test compares this list with Monty.
 MODULES = re.findall(
@@ -302,12 +303,16 @@ def _wrong_arguments(call: ast.Call, tool: Tool) -> str | None:
         args = tuple(map(ast.literal_eval, positional))
         kwargs = {name: ast.literal_eval(value) for name, value in keywords.items()}
     except (ValueError, TypeError, RecursionError):
-        if not isinstance(tool, PromptTool) or not isinstance(
-            keywords.get("conversation"), ast.Constant | ast.JoinedStr
-        ):
+        if not isinstance(tool, PromptTool):
             return None
-        named = getattr(keywords["conversation"], "value", "a name")
-        args, kwargs = ("a prompt",), {"conversation": named}
+        # Some arguments are refused whatever they hold.
+        args, kwargs = ("a prompt",), {}
+        if isinstance(name := keywords.get("conversation"), ast.Constant | ast.JoinedStr):
+            kwargs["conversation"] = getattr(name, "value", "a name")
+        if isinstance(files := keywords.get("files"), ast.List) and not all(
+            isinstance(f, ast.Starred) for f in files.elts
+        ):
+            kwargs["files"] = ["https://a/file"]
     try:
         if whole:
             tool.bind(args, kwargs)

@@ -58,7 +58,7 @@ async def find_problems(
     failing = await sandbox.failing(list(dict.fromkeys(probe.snippet for probe in probes)))
     findings += [probe.finding for probe in probes if probe.snippet in failing]
     declarations = [
-        "from typing import Any",
+        "from typing import Any, overload",
         *(f"class {name}(Exception): ..." for name in EXCEPTION_NAMES),
         *(f"{name}: Any" for name in sorted(known - catalog.tools.keys())),
         stubs or "\n".join(tool.stub for tool in catalog.tools.values()),

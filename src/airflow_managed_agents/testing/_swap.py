@@ -11,6 +11,7 @@ from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset, set_timeout, tool_name_of
+from airflow_managed_agents.toolsets.hooks import adopted
 from airflow_managed_agents.toolsets.leaves import with_leaves
 
 _KEPT = ("output_type", "_output", "shared", "max_concurrency", "holds_conversations")
@@ -30,7 +31,7 @@ def swapped(entries: Sequence[WorkflowTool], fakes: Sequence[FakeAgent]) -> list
             return real
         names.append(name := name or (tool_name_of(real) if isinstance(real, CommonAgentToolset) else "?"))
         if name in by_name:
-            return _dressed_as(real, by_name[name])
+            return _dressed_as(adopted(real), by_name[name])
         if isinstance(real, FakeAgent) and all(isinstance(other, FakeAgent) for other in real.fallback):
             return real
         raise ValueError(f"{name!r} has no fake, and the real agent would be called. Add FakeAgent({name!r}).")
@@ -62,10 +63,11 @@ def _dressed_as(real: Any, fake: FakeAgent) -> FakeAgent:
     fake.send_schema = False  # So that a test sees the prompts as the script wrote them.
     if isinstance(real, BaseManagedAgentToolset):
         set_timeout(fake, real.timeout)
+        fake._real, fake.takes_files = real, all(member.takes_files for member in (real, *real.fallback))
         for name in _KEPT:
             setattr(fake, name, getattr(real, name))
         if fake.quota:  # Otherwise it would only make the test slow.
             fake._rate_limit = real._rate_limit
     else:
-        fake.holds_conversations = isinstance(real, AbstractAgent)
+        fake.holds_conversations, fake.takes_files = isinstance(real, AbstractAgent), False
     return fake

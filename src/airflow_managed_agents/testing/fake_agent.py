@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Self
 
@@ -19,7 +19,11 @@ from airflow_managed_agents.exceptions import (
 )
 from airflow_managed_agents.testing._quota import Quota
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import with_data
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
+from airflow_managed_agents.toolsets.parts import Parts
+from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 
 class Fail(Enum):
@@ -63,6 +67,10 @@ class FakeCall:
     prompt: str
     key: str | None
     call_id: str
+    data: dict[str, Any] | None = None
+    files: tuple[str, ...] = ()
+    #: In ``run_task``, what the real toolset would have sent: for example, what its ``build_payload`` returned.
+    payload: Any = None
     #: The prompts of the earlier turns of its conversation that were answered.
     history: tuple[str, ...] = ()
     answer: Any = None
@@ -79,11 +87,15 @@ class FakeAgent(BaseManagedAgentToolset):
     :param by_prompt: Like ``answers``, for the prompts that contain a text. The first text that matches is used.
     :param delay: The seconds that a call takes, or a function of the prompt that gives them.
     :param tokens: The input and output tokens that each answer reports.
+    :param parts: The citations, tables and files of each answer, which a script gets with ``details=True``.
     :param conversations: Whether it holds conversations.
     :param quota: A rate such as ``"5/s"``, or a number of calls at once. A request beyond it is throttled.
 
     The other arguments are those of any managed-agent toolset, such as ``replayable`` and ``output_type``.
     """
+
+    takes_data = takes_files = True
+    _real: BaseManagedAgentToolset | None = None
 
     def __init__(
         self,
@@ -93,6 +105,7 @@ class FakeAgent(BaseManagedAgentToolset):
         by_prompt: Mapping[str, Any] | None = None,
         delay: float | Callable[[str], float] = 0,
         tokens: tuple[int, int] = (0, 0),
+        parts: Parts | None = None,
         conversations: bool = False,
         quota: str | int | None = None,
         **options: Any,
@@ -101,7 +114,7 @@ class FakeAgent(BaseManagedAgentToolset):
         self._answers, self._by_prompt = answers, dict(by_prompt or {})
         if any(_is_list(script) and not script for script in (answers, *self._by_prompt.values())):
             raise ValueError("A list of answers cannot be empty. To answer with an empty list, give [[]].")
-        self._delay = delay
+        self._delay, self._parts = delay, parts or Parts()
         self._input_tokens, self._output_tokens = tokens
         self.holds_conversations = self.holds_conversations or conversations
         self._lock = threading.Lock()
@@ -134,6 +147,7 @@ class FakeAgent(BaseManagedAgentToolset):
         call = self.current_call
         history = self._histories.get(call.handle or "", ())
         record = FakeCall(prompt=prompt, key=call.key, call_id=call.call_id, history=history)
+        record.data, record.files, record.payload = call.data, call.files, self._real_payload(call)
         script, position = self._receive(record)
         if seconds := self._delay(prompt) if callable(self._delay) else self._delay:
             await asyncio.sleep(seconds)
@@ -145,7 +159,7 @@ class FakeAgent(BaseManagedAgentToolset):
             raise
         if isinstance(answer, str) and call.call_id in self._reworded:
             answer += " "
-        record.answer = answer
+        record.answer, call.parts = answer, self._parts
         call.input_tokens += self._input_tokens
         call.output_tokens += self._output_tokens
         # A function that answers may keep sessions of its own.
@@ -153,6 +167,13 @@ class FakeAgent(BaseManagedAgentToolset):
             call.handle = call.call_id
             self._histories[call.handle] = (*history, prompt)
         return answer
+
+    def _real_payload(self, call: AgentCall) -> Any:
+        if not isinstance(real := self._real, VendorToolset):
+            return None
+        return real._payload(
+            call if real.takes_data else replace(call, prompt=with_data(call.prompt, call.data), data=None)
+        )
 
     def classify(self, error: BaseException) -> Failure:
         if isinstance(error, _Throttled):

@@ -14,9 +14,10 @@ from airflow_managed_agents.exceptions import Reached
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.replay.identity import digest
-from airflow_managed_agents.tools.base import PromptTool
 from airflow_managed_agents.tools.local import as_part_of_a_workflow, storable
+from airflow_managed_agents.tools.prompt import PromptTool
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import with_data
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 
 
@@ -81,7 +82,7 @@ class AgentTool(PromptTool):
         try:
             with as_part_of_a_workflow():
                 result = await self._agent.run(
-                    arguments["prompt"],
+                    with_data(arguments["prompt"], arguments.get("data")),
                     message_history=history,
                     usage=usage,
                     infer_name=False,

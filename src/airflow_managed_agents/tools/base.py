@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached
 from airflow_managed_agents.masking import masked
@@ -10,11 +10,11 @@ from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
+from airflow_managed_agents.toolsets.sessions import Session
 from airflow_managed_agents.values import to_plain, well_formed
 
 _Parameter = inspect.Parameter
 KEY = _Parameter("key", _Parameter.KEYWORD_ONLY, default=None)
-SHARED_CONVERSATION = "shared"
 
 
 class CallArguments(NamedTuple):
@@ -23,6 +23,7 @@ class CallArguments(NamedTuple):
     values: dict[str, Any]
     key: str | None = None
     conversation: str | None = None
+    details: bool = False
 
 
 class Tool(ABC):
@@ -70,7 +71,11 @@ class Tool(ABC):
         """The name of the fallback that had the call, if one did."""
         return None
 
-    def read(self, answer: Any) -> Any:
+    def session(self, session_id: str) -> Session | None:
+        """A conversation's billed session, from the id that was recorded."""
+        return None
+
+    def read(self, answer: Any, parts: dict[str, Any]) -> Any:
         """Turn a stored answer into the script's value, or raise ``AgentRejected``."""
         return to_plain(answer, "The answer")
 
@@ -82,7 +87,7 @@ class Tool(ABC):
         if ending.masked:  # All that can be replayed of it is a rejection.
             return AgentRejected(ending.misfit or "bad_output: the answer is stored only with its secrets masked.")
         try:
-            return self.read(ending.answer)
+            return self.read(ending.answer, ending.parts or {})
         except AgentRejected as misfit:
             return AgentRejected(masked(str(misfit)), reached=misfit.reached)
         except Exception as error:  # A validator of the user's own must not lose an answer that is paid for.
@@ -103,36 +108,3 @@ def read_key(key: object) -> str | None:
     if key is not None and (isinstance(key, bool) or not isinstance(key, str | int) or key == ""):
         raise TypeError(f"key must be a non-empty string or an integer, not {key!r}")
     return None if key is None else str(key)
-
-
-class PromptTool(Tool):
-    """A tool that takes one prompt."""
-
-    signature = inspect.Signature(
-        [_Parameter("prompt", _Parameter.POSITIONAL_OR_KEYWORD), KEY, KEY.replace(name="conversation")]
-    )
-    TEXT: ClassVar[dict[str, Any]] = {"type": "string"}
-
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
-        given = {"prompt": args[0], **kwargs} if len(args) == 1 else kwargs
-        if len(given) != len(args) + len(kwargs) or not {"prompt"} <= given.keys() <= self.signature.parameters.keys():
-            self.signature.bind(*args, **kwargs)  # Raises Python's own error. It is too slow to run for every call.
-        prompt, conversation = given["prompt"], given.get("conversation")
-        if not isinstance(prompt, str):
-            raise TypeError(f"the prompt must be a string, not {type(prompt).__name__}. Use json.dumps or str")
-        if conversation is not None:
-            if not isinstance(conversation, str) or not conversation:
-                raise TypeError(f"conversation must be a non-empty string, not {conversation!r}")
-            if self.shared:
-                raise ValueError("the agent is shared, so it has one conversation. Leave out conversation=")
-            if problem := self.why_no_conversation():
-                raise ValueError(f"{problem}. Leave out conversation= and put the context in the prompt")
-        key, conversation = read_key(given.get("key")), SHARED_CONVERSATION if self.shared else conversation
-        if key is not None and conversation is not None:
-            raise ValueError("a turn of a conversation is identified by the turns before it. Leave out key=")
-        return CallArguments({"prompt": prompt}, key, conversation)
-
-    @property
-    def stub(self) -> str:
-        returns = "str" if self.returns == self.TEXT else "Any"
-        return f"async def {self.name}(prompt: str, *, key: Any = None, conversation: Any = None) -> {returns}: ..."

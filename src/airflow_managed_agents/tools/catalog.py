@@ -22,6 +22,7 @@ from airflow_managed_agents.tools.managed import ManagedTool
 from airflow_managed_agents.tools.unmasked import unmasked
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
+from airflow_managed_agents.toolsets.hooks import adopted
 from airflow_managed_agents.toolsets.leaves import leaves
 
 
@@ -97,7 +98,7 @@ class Catalog:
         return other
 
     async def _tools_of(self, entry: WorkflowTool) -> list[Tool]:
-        source = entry.tool
+        source = adopted(entry.tool)
         if isinstance(source, AbstractAgent):
             return [AgentTool(entry, source, self._agents)]
         if isinstance(source, BaseManagedAgentToolset):

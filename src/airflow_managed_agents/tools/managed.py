@@ -1,16 +1,18 @@
 """A managed agent as a tool."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
 from airflow_managed_agents.options import WorkflowTool
-from airflow_managed_agents.tools.base import PromptTool
+from airflow_managed_agents.tools.prompt import PromptTool
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
+from airflow_managed_agents.toolsets.sessions import Session
 from airflow_managed_agents.values import to_plain, well_formed
 
 
@@ -24,7 +26,10 @@ class ManagedTool(PromptTool):
             platform=ref.platform,
             agent=f"{ref.name}@{ref.version}" if ref.version else ref.name,
         )
-        self._toolset, self._caller = toolset, Caller(toolset)
+        self._toolset, self._caller = toolset, Caller(toolset, replayable=self.mode == "replayable")
+        if toolset.takes_files:
+            unable = [ref_of(other).name for other in toolset.fallback if not other.takes_files]
+            self.why_no_files = f"its fallback {unable[0]} has no place for files" if unable else None
         self.shared = toolset.shared if entry.shared is None else entry.shared
         self.holds_conversations = toolset.holds_conversations
         self.conversation_lifetime = toolset.conversation_lifetime
@@ -33,6 +38,7 @@ class ManagedTool(PromptTool):
         self.returns = self.TEXT if self.output_schema is None else self.output_schema
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> str:
+        call.data, call.files = copy.deepcopy(arguments.get("data")), tuple(arguments.get("files", ()))
         return await self._caller.send(arguments["prompt"], call)
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
@@ -53,6 +59,10 @@ class ManagedTool(PromptTool):
     def stand_in(self, call: AgentCall) -> str | None:
         return ref_of(self._caller.member(call)).name if call.served_by else None
 
-    def read(self, answer: Any) -> Any:
-        text = well_formed(answer)
-        return text if self._caller.output is None else to_plain(self._caller.read(text), "The answer")
+    def session(self, session_id: str) -> Session:
+        return self._caller.session(0, session_id)
+
+    def read(self, answer: Any, parts: dict[str, Any]) -> Any:
+        if self._caller.output is None:
+            return well_formed(answer)
+        return to_plain(self._caller.output.read(well_formed(parts.get("last_message", answer))), "The answer")

@@ -6,6 +6,7 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.tools.base import CallArguments, Tool
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Failure
+from airflow_managed_agents.toolsets.sessions import Session
 
 
 class ToolWrapper(Tool):
@@ -28,6 +29,9 @@ class ToolWrapper(Tool):
 
     def stand_in(self, call: AgentCall) -> str | None:
         return self.inner.stand_in(call)
+
+    def session(self, session_id: str) -> Session | None:
+        return self.inner.session(session_id)
 
     def result_of(self, ending: ev.CallAnswered | ev.CallFailed) -> Any:
         return self.inner.result_of(ending)

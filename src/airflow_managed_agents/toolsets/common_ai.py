@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from airflow.providers.common.ai.managed_agents.base import ManagedAgentRef
+from airflow.providers.common.ai.managed_agents.base import ManagedAgentRef, ManagedAgentRequest
 from airflow.providers.common.ai.toolsets.managed_agent import BaseManagedAgentToolset as CommonAgentToolset
+from airflow.providers.common.ai.toolsets.managed_agent import ManagedAgentToolset
 from airflow.providers.common.ai.utils.toolset_base import AirflowToolset
 from airflow.providers.common.ai.utils.usage import coerce_usage_limits
 
-__all__ = ["AirflowToolset", "CommonAgentToolset", "ManagedAgentRef", "coerce_usage_limits"]
+__all__ = ["AirflowToolset", "CommonAgentToolset", "ManagedAgentRef", "ManagedAgentToolset", "coerce_usage_limits"]
 
 
 class AgentToolset(CommonAgentToolset):
@@ -39,6 +40,15 @@ def ref_if_known(toolset: CommonAgentToolset) -> ManagedAgentRef | None:
 
 def tool_name_of(toolset: CommonAgentToolset) -> str:
     return toolset._tool_name
+
+
+def description_of(toolset: CommonAgentToolset) -> str:
+    return toolset._description
+
+
+def request_of(toolset: ManagedAgentToolset, prompt: str, session_id: str | None) -> ManagedAgentRequest:
+    options = dict(toolset._vendor_options)
+    return ManagedAgentRequest(prompt=prompt, session_id=session_id, timeout=toolset.timeout, vendor_options=options)
 
 
 def set_timeout(toolset: CommonAgentToolset, seconds: float | None) -> None:

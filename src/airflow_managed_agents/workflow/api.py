@@ -2,21 +2,44 @@
 
 import os
 from collections.abc import Coroutine, Mapping
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypedDict, Unpack, overload
 
 from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, as_entries, picked
 from airflow_managed_agents.replay.events import Observer
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.threads import BlockingRunner
+from airflow_managed_agents.tools.prompt import Details
 
 __all__ = ["AgentFunction", "Workflow"]
+
+
+class _CallOptions(TypedDict, total=False):
+    key: str | int | None
+    conversation: str | None
+    data: dict[str, Any] | None
+    files: list[str] | tuple[str, ...] | None
 
 
 class AgentFunction(Protocol):
     """The type of an agent inside a script, for annotating the parameters of ``@task.agent_workflow``."""
 
+    @overload
     def __call__(
-        self, prompt: str, *, key: str | int | None = None, conversation: str | None = None
+        self, prompt: str, *, details: Literal[True], **options: Unpack[_CallOptions]
+    ) -> Coroutine[Any, Any, Details]: ...
+    @overload
+    def __call__(
+        self, prompt: str, *, details: bool = False, **options: Unpack[_CallOptions]
+    ) -> Coroutine[Any, Any, Any]: ...
+    def __call__(
+        self,
+        prompt: str,
+        *,
+        key: str | int | None = None,
+        conversation: str | None = None,
+        data: dict[str, Any] | None = None,
+        files: list[str] | tuple[str, ...] | None = None,
+        details: bool = False,
     ) -> Coroutine[Any, Any, Any]: ...
 
 
