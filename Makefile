@@ -22,7 +22,7 @@ define debian
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(2) >/dev/null; }
 endef
 
-.PHONY: demo test quick lint browser test-cluster test-versions bench constraints
+.PHONY: demo test quick lint browser test-cluster test-versions bench constraints recordings
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/managed-agents demo $(ARGS)
@@ -64,6 +64,12 @@ bench: .venv-bench/ready
 constraints: .venv/ready
 	.venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group test --group cluster --output-file constraints.txt pyproject.toml
+
+# What the newest agent frameworks emit. The guard and the dummy project keep their clients from looking for a cloud.
+recordings:
+	$(call environment,.venv-frameworks,$(PYTHON),--upgrade -r tests/frameworks/requirements.txt)
+	PYTHONPATH=tests/support/guard:tests/frameworks NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true \
+		GOOGLE_CLOUD_PROJECT=dummy GOOGLE_CLOUD_LOCATION=us-central1 .venv-frameworks/bin/python -m recorders
 
 .venv/ready: pyproject.toml constraints.txt
 	$(call environment,.venv,$(PYTHON),$(PINNED) -e ".[$(VENDORS)]" --group test)

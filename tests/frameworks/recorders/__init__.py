@@ -1,0 +1,1 @@
+"""Agents on scripted models, whose replies ``make recordings`` saves. No test imports these."""
