@@ -265,7 +265,8 @@ def test_a_run_whose_id_comes_after_the_timeout_is_cancelled(server):
     toolset.prepare()
     assert "may still be running" in str(failure_of(toolset, call)[0])
     asyncio.run(until(lambda: server.count("cancel")))
-    assert server.requests[-1].path.endswith("/responses/late_1/cancel")
+    (cancel,) = [seen for seen in server.requests if seen.kind == "cancel"]
+    assert cancel.path.endswith("/responses/late_1/cancel")
     assert call.run_id is None
 
 

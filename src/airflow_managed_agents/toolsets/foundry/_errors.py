@@ -2,21 +2,27 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
 from airflow_managed_agents.toolsets._replies.throttles import is_throttle, stated_wait
-from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
+from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, classify_by_type, read_retry_after
+from airflow_managed_agents.toolsets.foundry._tool_errors import TOOL_ERRORS, tool_failure
 
 # With these codes the gateway found no room for a sandbox, so no container saw the request.
 _NO_SESSION = frozenset({"session_quota_exceeded", "regional_session_quota_exceeded", "subnet_exhausted"})
 # Azure's server libraries put these on a reply. The gateway may drop them, so their absence proves little.
 _CONTAINER_HEADERS = ("x-platform-error-source", "x-platform-server")
+# Agent Framework catches every exception and answers 500 with no error source. Only this text proves that the fault
+# is the agent's: "Agent invocation failed." is also all that it says when the model or Foundry's storage is down.
+_BAD_WORKFLOW_OUTPUT = re.compile(r"Workflow output (at|type|exceeds) ")
 
 _FIXES = {
     401: "Check the connection's credentials, and that their tenant owns the project.",
-    403: "Give the connection's identity the Foundry Agent Consumer role on the agent or its project.",
+    403: "Give the connection's identity the Foundry Agent Consumer role on the agent or its project. "
+    "With user_identity, it also needs the UserIdentityImpersonation data action.",
     404: "Check the project endpoint, agent_name and protocol. If a conversation has expired, run the task "
     "with on_clear='restart'.",
     409: "The conversation went on without this run. Run the task with on_clear='restart'.",
@@ -57,9 +63,14 @@ def classify_status(status: int, headers: Mapping[str, str], body: str) -> Failu
     refused = Reached.YES if from_container else Reached.NO
     unsure = Reached.YES if from_container else Reached.MAYBE
     source = lowered.get("x-platform-error-source")
-    agent_raised = status >= 500 and status != 501 and source == "upstream"
+    container_failed = status >= 500 and status != 501 and from_container and source != "platform"
+    agent_raised = container_failed and (source == "upstream" or _BAD_WORKFLOW_OUTPUT.match(words))
     wait = read_retry_after(headers)
 
+    if status == 400 and code in TOOL_ERRORS:
+        error = tool_failure(code, words)
+        failure = classify_by_type(error)
+        return replace(failure, message=str(error), retry_after=failure.retry_after if wait is None else wait)
     if status == 400 and code == "content_filter":
         reached = refused if "input stage" in words.lower() else unsure
         return Failure(Bucket.REPHRASE, reached, message=f"content_filter: {words}")
@@ -67,7 +78,7 @@ def classify_status(status: int, headers: Mapping[str, str], body: str) -> Failu
         return Failure(Bucket.REPHRASE, refused, message=f"too_long: {words}")
     if status == 400 and code == "context_length_exceeded":
         return Failure(Bucket.REPHRASE, unsure, message=f"too_long: {words}")
-    if status == 429 or (agent_raised and is_throttle(said)):
+    if status == 429 or (container_failed and is_throttle(said)):
         reached = refused if code in _NO_SESSION else unsure
         wait = stated_wait(words) if wait is None else wait
         return Failure(Bucket.TRANSIENT, reached, throttled=True, retry_after=wait)
@@ -92,7 +103,7 @@ def _classify_token_failure(error: BaseException, status: int | None) -> Failure
         return Failure(Bucket.TERMINAL, Reached.NO, message=transport.message)
     if transport or status == 429 or (status or 0) >= 500 or _TOKEN_OUTAGE.search(str(error)):
         return Failure(Bucket.TRANSIENT, Reached.NO)
-    fix = "Check the connection's client id, secret and tenantId, or the worker's own identity."
+    fix = "Check the connection's client id, secret, tenantId and cloud_environment, or the worker's own identity."
     return Failure(Bucket.TERMINAL, Reached.NO, message=f"No token was issued. {fix} {error}")
 
 

@@ -10,6 +10,7 @@ from airflow_managed_agents.toolsets._replies.shapes import Json, as_count, as_o
 from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets._replies.throttles import is_throttle, throttled
 from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.foundry._tool_errors import TOOL_ERRORS, tool_failure
 
 _CLOSING_EVENTS = ("response.completed", "response.failed", "response.incomplete")
 _REJECTIONS = {
@@ -95,19 +96,34 @@ def _completed_answer(items: list[Json]) -> str:
         raise AgentRejected(f"content_filter: {_text(refusal.get('refusal')) or 'the agent refused.'}")
     if messages and messages[-1].get("status") == "incomplete":
         raise AgentFailed("other: the response's last message is incomplete.")
-    # Data goes first, where an output_type looks for it.
-    pieces = [
-        json.dumps(item["output"], ensure_ascii=False)
-        for item in items
-        if item.get("type") == "structured_outputs" and item.get("output") is not None
-    ]
-    pieces += filter(str.strip, map(_message_text, messages))
-    if not pieces:
+    if not (pieces := _data(items) + _texts(items)):
         raise AgentFailed("other: the response completed with no answer. The cause is in the agent's logs.")
-    sources = dict.fromkeys(_source(note) for part in parts for note in as_objects(part.get("annotations")))
-    if lines := [f"- {source}" for source in sources if source]:
-        pieces.append("\n".join(["Sources:", *lines]))
-    return "\n\n".join(pieces)
+    return "\n\n".join(pieces + _sources(items))
+
+
+def last_message(items: list[Json]) -> str | None:
+    """Return the last structured output and the last message, if the answer's text holds more than these."""
+    data, texts = _data(items), _texts(items)
+    return "\n\n".join(data[-1:] + texts[-1:]) if data[1:] or texts[1:] or _sources(items) else None
+
+
+def annotations(items: list[Json]) -> list[Json]:
+    parts = (part for message in filter(_is_answer, items) for part in as_objects(message.get("content")))
+    return [note for part in parts for note in as_objects(part.get("annotations"))]
+
+
+def _data(items: list[Json]) -> list[str]:
+    outputs = (item.get("output") for item in items if item.get("type") == "structured_outputs")
+    return [json.dumps(output, ensure_ascii=False) for output in outputs if output is not None]
+
+
+def _texts(items: list[Json]) -> list[str]:
+    return [text for text in map(_message_text, filter(_is_answer, items)) if text.strip()]
+
+
+def _sources(items: list[Json]) -> list[str]:
+    lines = [f"- {source}" for source in dict.fromkeys(map(_source, annotations(items))) if source]
+    return ["\n".join(["Sources:", *lines])] if lines else []
 
 
 def _is_answer(item: Json) -> bool:
@@ -154,7 +170,10 @@ def _waits_for(items: list[Json]) -> str | None:
 def _failure(error: object) -> Exception:
     fields = error if isinstance(error, dict) else {"message": error}
     code = _text(fields.get("code")) or "no code"
-    said = f"{_text(fields.get('message'))[:2000] or 'The response failed.'} ({code})"
+    words = _text(fields.get("message"))[:2000] or "The response failed."
+    if code in TOOL_ERRORS:
+        return tool_failure(code, words)
+    said = f"{words} ({code})"
     if reason := _REJECTIONS.get(code) or ("policy" in code and "content_filter"):
         return AgentRejected(f"{reason}: {said}")
     if is_throttle(said):  # Agent frameworks pass their model's throttle on as a server_error, with its text.

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
@@ -13,6 +13,7 @@ from airflow_managed_agents.toolsets._replies.shapes import Json
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
+from airflow_managed_agents.toolsets.foundry._parts import read_parts
 from airflow_managed_agents.toolsets.foundry._replies import (
     add_tokens,
     is_lost,
@@ -27,19 +28,26 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_PATH = "openai/responses"
+_PATH = "protocols/openai/responses"
 _PACE = Pace(shortest_pause=0.2, longest_pause=5.0, patience=120.0, growth=1.5)
 
 
-async def run_response(client: "FoundryClient", call: AgentCall, *, background: bool, silence: float | None) -> str:
-    """Start a response and return its answer."""
-    response = await in_thread(_start, client, call, background, silence)
+def session_in(handle: str) -> str | None:
+    """Return the session of the conversation that a handle stands for. With a prompt agent there is none."""
+    return cast("str | None", json.loads(handle).get("agent_session_id"))
+
+
+async def run_response(
+    client: "FoundryClient", call: AgentCall, payload: Json, *, background: bool, silence: float | None
+) -> str:
+    """Start a response, in ``call.session`` if there is one, and return its answer."""
+    response = await in_thread(_start, client, call, payload, background, silence)
     if is_running(response):
         run_id = read_id(response)
         await asyncio.sleep(_PACE.shortest_pause)
         response = await _wait(client, call, run_id, is_new=True)
     add_tokens(response, call)
-    return _answer(response, call)
+    return _answer(client, call, response)
 
 
 async def collect_response(client: "FoundryClient", call: AgentCall, run_id: str) -> str:
@@ -49,7 +57,7 @@ async def collect_response(client: "FoundryClient", call: AgentCall, run_id: str
     if is_lost(response):
         raise RunLost(f"Response {run_id} ended as {response['status']}.")
     try:
-        return _answer(response, call)
+        return _answer(client, call, response)
     except TransientAgentError as failure:  # The response has ended, so waiting cannot mend it.
         raise RunLost(f"Response {run_id} has no answer: {failure}") from failure
 
@@ -64,18 +72,20 @@ def cancel_response(client: "FoundryClient", run_id: str) -> None:
             raise
 
 
-def _start(client: "FoundryClient", call: AgentCall, background: bool, silence: float | None) -> Json:
-    body: Json = {"input": call.prompt}
+def _start(client: "FoundryClient", call: AgentCall, payload: Json, background: bool, silence: float | None) -> Json:
+    body = dict(payload)
+    if call.session:
+        body["agent_session_id"] = call.session
     if background:
         body["background"] = True
     if background or call.in_conversation:
         body["store"] = True
     if call.in_conversation and call.handle:
         body |= json.loads(call.handle)
-    payload = json.dumps(body).encode()
     # The reply must be read even if the call is abandoned meanwhile, or the run could not be cancelled.
-    with client.open("POST", _PATH, call, silence=silence, body=payload, outlive=background) as reply:
+    with client.open("POST", _PATH, call, silence=silence, body=json.dumps(body).encode(), outlive=background) as reply:
         response = read_response(reply.content_type, reply.chunks)
+    client.note_session(call, response.get("agent_session_id"))
     if is_running(response):
         if call.abandoned:
             _cancel_orphan(client, read_id(response))
@@ -113,6 +123,7 @@ async def _wait(client: "FoundryClient", call: AgentCall, run_id: str, *, is_new
 def _fetch(client: "FoundryClient", call: AgentCall, run_id: str) -> Json:
     with client.open("GET", f"{_PATH}/{run_id}", call, silence=CONNECT_SECONDS) as reply:
         response = read_response(reply.content_type, reply.chunks)
+    client.note_session(call, response.get("agent_session_id"))
     if "status" not in response:  # It says nothing about the run, which may well go on.
         raise TransientAgentError(f"A poll was answered with {response!r:.200}.")
     return response
@@ -125,12 +136,12 @@ def _cancel_orphan(client: "FoundryClient", run_id: str) -> None:
         log.warning("Could not cancel response %s: %r", run_id, error)
 
 
-def _answer(response: Json, call: AgentCall) -> str:
-    answer = read_answer(response)
+def _answer(client: "FoundryClient", call: AgentCall, response: Json) -> str:
+    answer, call.parts = read_answer(response), read_parts(response, client.endpoint)
     if call.in_conversation:
         # previous_response_id carries the history. Without agent_session_id, each turn would get a new sandbox.
         next_turn = {"previous_response_id": read_id(response)}
-        if isinstance(session_id := response.get("agent_session_id"), str):
-            next_turn["agent_session_id"] = session_id
+        if call.session:
+            next_turn["agent_session_id"] = call.session
         call.handle = json.dumps(next_turn)
     return answer
