@@ -12,27 +12,34 @@ ARN = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/demo-0123456789"
 class AgentCoreServer(agentcore_server.AgentCoreServer):
     """``refuse`` is called with each prompt; a ``GatewayError`` that it returns is sent instead of the answer."""
 
-    def __init__(self, respond, *, refuse=lambda prompt: None):
-        super().__init__(respond)
+    def __init__(self, respond, *, refuse=lambda prompt: None, **options):
+        super().__init__(respond, **options)
         self.refuse = refuse
-        #: Errors for the next requests, one each.
-        self.errors = deque()
-        #: How many requests came, refused ones too.
+        #: Errors for the next calls and for the next stops, one each.
+        self.errors, self.stop_errors = deque(), deque()
+        #: How many requests came for the agent, refused ones too. A session's stop is not among them.
         self.requests = 0
+        #: The session id of each stop, refused ones too.
+        self.stops = []
         #: The prompt and the session id of each request that reached the container, in order.
         self.prompts, self.sessions = [], []
         self.in_flight = self.max_in_flight = 0
 
     async def _gateway(self, request, send):
         await request.body()
-        self.requests += 1
+        self.requests += not agentcore_server._is_stop(request)
         await super()._gateway(request, send)
 
+    async def _stop(self, request, body, send):
+        self.stops.append(request.headers[agentcore_server._SESSION_HEADER])
+        return self.stop_errors.popleft() if self.stop_errors else await super()._stop(request, body, send)
+
+    async def _invoke(self, request, body, send):
+        error = self.errors.popleft() if self.errors else self.refuse(_prompt(body))
+        return error or await super()._invoke(request, body, send)
+
     async def _forward(self, request, body, send):
-        prompt = _prompt(body)
-        if error := self.errors.popleft() if self.errors else self.refuse(prompt):
-            return error
-        self.prompts.append(prompt)
+        self.prompts.append(_prompt(body))
         self.sessions.append(request.headers[agentcore_server._SESSION_HEADER])
         self.in_flight += 1
         self.max_in_flight = max(self.max_in_flight, self.in_flight)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -16,8 +17,9 @@ from pydantic_ai.exceptions import ModelRetry
 from pydantic_ai.models.test import TestModel as ToolCallingModel
 from starlette.requests import Request
 
+from airflow_managed_agents import Workflow
 from airflow_managed_agents._rig.agentcore_server import GatewayError
-from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
+from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, ScriptError, TerminalAgentError
 from airflow_managed_agents.testing import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.call import AgentCall
@@ -176,6 +178,58 @@ def test_text_and_bytes_are_sent_as_they_are(server, payload):
     assert ask(toolset(build_payload=lambda call: payload)) == "re: é"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "build_payload", "sent"),
+    [
+        ("data={'row': {'id': 7}}", None, {"prompt": "hi", "row": {"id": 7}}),
+        (
+            "data={'id': 7}, files=['s3://b/k.pdf']",
+            lambda call: {"q": call.prompt, "row": call.data, "files": call.files},
+            {"q": "hi", "row": {"id": 7}, "files": ["s3://b/k.pdf"]},
+        ),
+    ],
+)
+def test_data_and_files_go_beside_the_prompt(server, arguments, build_payload, sent):
+    server.container = container(lambda payload: {"result": json.dumps(payload)})
+    answer = Workflow(f"await ask('hi', {arguments})", toolsets=[toolset(build_payload=build_payload)]).run_sync()
+    assert json.loads(answer) == sent
+
+
+@pytest.mark.parametrize(
+    ("arguments", "build_payload", "error", "text"),
+    [
+        ("files=['s3://b/k']", None, ScriptError, "no place for files"),
+        ("files=['s3://b/k']", lambda call: call.prompt, TerminalAgentError, "call.files"),
+        ("data={'id': 7}", lambda call: call.prompt, TerminalAgentError, "call.data"),
+        ("data={'prompt': 'other'}", None, TerminalAgentError, "where the prompt goes"),
+    ],
+)
+def test_data_and_files_that_the_agent_would_not_see_are_refused(server, arguments, build_payload, error, text):
+    agent = toolset(build_payload=build_payload, replayable=True)
+    with pytest.raises(error, match=text):
+        Workflow(f"await ask('hi', {arguments})", toolsets=[agent]).run_sync()
+    assert (server.requests, server.stops) == (0, [])
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_KEEPIDLE"), reason="The platform has no such option.")
+@pytest.mark.parametrize(
+    ("config", "idle"), [({}, 60), ({"tcp_keepalive_idle": 20}, 20), ({"tcp_keepalive": False}, None)]
+)
+def test_a_silent_connection_is_probed_before_a_nat_gateway_drops_it(add_connection, monkeypatch, config, idle):
+    def connect(sock, address, connect=socket.socket.connect):
+        sockets.append(sock)
+        connect(sock, address)
+
+    with served(add_connection, config_kwargs=config) as server:
+        sockets, agent = [], toolset()
+        monkeypatch.setattr(socket.socket, "connect", connect)
+        ask(agent)
+        (sock,) = sockets
+        probes = sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert (sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) if probes else None) == idle
+        assert server.requests == 1
+
+
 def test_read_answer_gets_a_streams_events(server):
     server.container = raw(EVENTS, [sse({"row": 1}, {"row": 2})])
     assert ask(toolset(read_answer=lambda events: sum(event["row"] for event in events))) == "3"
@@ -271,6 +325,7 @@ def test_100_calls_are_in_flight_at_once_and_reuse_their_connections(server):
         ({"build_payload": {}}, "build_payload must be a function"),
         ({"invoke_agent_runtime_kwargs": {"runtimeSessionId": "x"}}, "cannot set runtimeSessionId"),
         ({"idle_session_timeout": 0}, "idle_session_timeout"),
+        ({"end_sessions": "no"}, "end_sessions must be"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(options, text):

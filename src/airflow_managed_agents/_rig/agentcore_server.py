@@ -1,6 +1,7 @@
 """One AgentCore runtime on loopback: AWS's own container library, behind a stand-in for the gateway."""
 
 import logging
+import math
 import re
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
@@ -9,10 +10,11 @@ from typing import Any
 
 from bedrock_agentcore import BedrockAgentCoreApp
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _SESSION_HEADER = "x-amzn-bedrock-agentcore-runtime-session-id"
+_PATH = re.compile("/runtimes/arn:.+/(invocations|stopruntimesession)")
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,14 @@ class AgentCoreServer:
 
     :param respond: The agent: from prompt to answer. It runs on the container's own event loop. If it
         raises, the caller gets a 424.
+    :param session_quota: The most sessions that may be live. None expires, and a stop does not interrupt the agent.
     """
 
-    def __init__(self, respond: Callable[[str], Awaitable[str]]) -> None:
+    def __init__(self, respond: Callable[[str], Awaitable[str]], *, session_quota: float = math.inf) -> None:
         self.respond = respond
+        self.session_quota = session_quota
+        #: The endpoint and the id of each session that has not been stopped.
+        self.live_sessions: set[tuple[str, str]] = set()
 
         async def entrypoint(payload: dict[str, Any]) -> dict[str, str]:
             return {"result": await self.respond(payload["prompt"])}
@@ -51,7 +57,7 @@ class AgentCoreServer:
         # A plain function, since uvicorn takes a bound method for an app of the older ASGI 2.
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] == "http":
-                await self._gateway(Request(scope, receive), _with_request_id(send))
+                await self._gateway(Request(scope, receive), _with_header(send, "x-amzn-requestid", str(uuid.uuid4())))
 
         self.app: ASGIApp = app
 
@@ -63,8 +69,22 @@ class AgentCoreServer:
 
     async def _gateway(self, request: Request, send: Send) -> None:
         body = await request.body()
-        if error := _check(request) or await self._forward(request, body, send):
+        serve = self._stop if _is_stop(request) else self._invoke
+        if error := _check(request) or await serve(request, body, send):
             await error.response()(request.scope, request.receive, send)
+
+    async def _stop(self, request: Request, body: bytes, send: Send) -> GatewayError | None:
+        if (session := _session(request)) not in self.live_sessions:
+            return GatewayError(404, "ResourceNotFoundException", "No such session.")
+        self.live_sessions.remove(session)
+        await Response(headers={_SESSION_HEADER: session[1]})(request.scope, request.receive, send)
+        return None
+
+    async def _invoke(self, request: Request, body: bytes, send: Send) -> GatewayError | None:
+        if (session := _session(request)) not in self.live_sessions and len(self.live_sessions) >= self.session_quota:
+            return GatewayError(402, "ServiceQuotaExceededException", "maxVms limit exceeded")
+        self.live_sessions.add(session)
+        return await self._forward(request, body, _with_header(send, _SESSION_HEADER, session[1]))
 
     async def _forward(self, request: Request, body: bytes, send: Send) -> GatewayError | None:
         """Pass the container's reply on, unless it is an error: of that, the service keeps the status."""
@@ -86,8 +106,16 @@ class AgentCoreServer:
         return GatewayError(424, "RuntimeClientError", f"Received error ({status}) from runtime.")
 
 
+def _is_stop(request: Request) -> bool:
+    return bool(request.scope["path"].endswith("/stopruntimesession"))
+
+
+def _session(request: Request) -> tuple[str, str]:
+    return request.query_params.get("qualifier", "DEFAULT"), request.headers[_SESSION_HEADER]
+
+
 def _check(request: Request) -> GatewayError | None:
-    if request.method != "POST" or not re.fullmatch("/runtimes/arn:.+/invocations", request.scope["path"]):
+    if request.method != "POST" or not _PATH.fullmatch(request.scope["path"]):
         return GatewayError(404, "UnknownOperationException", "No such operation.")
     if not request.headers.get("authorization", "").startswith("AWS4-HMAC-SHA256 "):
         return GatewayError(403, "AccessDeniedException", "The request is not signed.")
@@ -96,11 +124,11 @@ def _check(request: Request) -> GatewayError | None:
     return None
 
 
-def _with_request_id(send: Send) -> Send:
+def _with_header(send: Send, name: str, value: str) -> Send:
     async def stamped(message: Message) -> None:
         if message["type"] == "http.response.start":
-            request_id = (b"x-amzn-requestid", str(uuid.uuid4()).encode())
-            message = {**message, "headers": [*message.get("headers", ()), request_id]}
+            others = [header for header in message.get("headers", ()) if header[0].lower() != name.encode()]
+            message = {**message, "headers": [*others, (name.encode(), value.encode())]}
         await send(message)
 
     return stamped

@@ -10,6 +10,11 @@ from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, r
 _CREDENTIALS = "Check the connection's credentials, and that they have not expired."
 _PAYLOAD = 'The agent may expect another body than {"prompt": ...}: set build_payload.'
 _LOGS = "See the runtime's logs in CloudWatch, under /aws/bedrock-agentcore/runtimes/."
+_STOP = "The connection needs bedrock-agentcore:StopRuntimeSession on the runtime and its endpoint."
+_QUOTA = (
+    "If this is the quota of live sessions, which counts idle ones too, set end_sessions=True, shorten the "
+    "runtime's idle timeout, or lower max_concurrency."
+)
 
 _FIX_BY_STATUS = {
     400: "Check agent_runtime_arn, qualifier and invoke_agent_runtime_kwargs.",
@@ -62,11 +67,26 @@ def classify_aws(error: BaseException) -> Failure | None:
 
 def credentials_quoted_in(error: Exception) -> str | None:
     """Return what to say in place of an error whose own text may hold the session token."""
-    if (code := _reply(error).get("Error", {}).get("Code")) in _BAD_SIGNATURE:
+    if (code := _code(error)) in _BAD_SIGNATURE:
         return f"{code}: AWS refused the request's signature. Check the secret key and the worker's clock."
     if not _reply(error) and "Invalid header value" in str(error):
         return "A request header is not valid. Check the connection's credentials for line breaks."
     return None
+
+
+def add_advice(error: Exception) -> None:
+    """A throttle is raised as botocore wrote it, so its fix goes into a note."""
+    if _code(error) == "ServiceQuotaExceededException":
+        error.add_note(_QUOTA)
+
+
+def is_gone(error: Exception) -> bool:
+    return _code(error) == "ResourceNotFoundException"
+
+
+def _code(error: BaseException) -> str | None:
+    code: str | None = _reply(error).get("Error", {}).get("Code")
+    return code
 
 
 def _reply(error: BaseException) -> Mapping[str, Any]:
@@ -81,7 +101,11 @@ def _classify_reply(error: BaseException) -> Failure:
 
     if code in _THROTTLES or status in (402, 409, 429):
         return Failure(Bucket.TRANSIENT, Reached.NO, throttled=True, retry_after=retry_after)
-    if getattr(error, "operation_name", None) != "InvokeAgentRuntime":  # From STS, on the way to credentials.
+    if (operation := getattr(error, "operation_name", None)) == "StopRuntimeSession":
+        if status >= 500 or status in (408, 424):
+            return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=retry_after)
+        return Failure(Bucket.TERMINAL, Reached.NO, message=f"{_STOP} {said}")
+    if operation != "InvokeAgentRuntime":  # From STS, on the way to credentials.
         if status >= 500 or code == "IDPCommunicationError":
             return Failure(Bucket.TRANSIENT, Reached.NO, retry_after=retry_after)
         return Failure(Bucket.TERMINAL, Reached.NO, message=f"{said} Check the connection's role_arn.")

@@ -1,5 +1,6 @@
 """The connection pools of botocore's client. The only module that uses botocore's private names."""
 
+import socket
 import ssl
 import threading
 from functools import cache
@@ -8,6 +9,9 @@ from typing import Any
 from botocore.awsrequest import AWSHTTPSConnectionPool
 
 from airflow_managed_agents.toolsets._http.connections import renewable
+
+#: A NAT gateway drops a connection after 350 s of silence, and Linux sends its first probe after two hours.
+_KEEPALIVE_SECONDS = 60
 
 
 class _TLSPool(AWSHTTPSConnectionPool):  # type: ignore[misc]
@@ -29,3 +33,11 @@ def set_up_pools(client: Any) -> None:
     # botocore has no setting for this. Its direct and its proxied connections all take their pools from this table.
     pools = client._endpoint.http_session._pool_classes_by_scheme
     pools.update(renewable(pools | {"https": _TLSPool}))
+
+
+def probe_silent_connections(client: Any) -> None:
+    """Start TCP keep-alive early, unless the user has set a time. Older botocore has no ``tcp_keepalive_idle``."""
+    options = client._endpoint.http_session._socket_options
+    idle = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", None)  # The latter is macOS's.
+    if idle and not any(option[:2] == (socket.IPPROTO_TCP, idle) for option in options):
+        options.append((socket.IPPROTO_TCP, idle, _KEEPALIVE_SECONDS))

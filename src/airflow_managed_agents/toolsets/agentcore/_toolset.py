@@ -3,16 +3,22 @@
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._http.connections import new_connection_for
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, POOL_SIZE, silence_limit
-from airflow_managed_agents.toolsets._replies.callables import check_callables, pick_answer, write_payload
+from airflow_managed_agents.toolsets._replies.callables import (
+    as_bytes,
+    check_callables,
+    check_end_sessions,
+    payload_of,
+    pick_answer,
+)
 from airflow_managed_agents.toolsets._replies.reader import decode_reply, read_reply
-from airflow_managed_agents.toolsets.agentcore._errors import classify_aws, credentials_quoted_in
+from airflow_managed_agents.toolsets.agentcore._errors import add_advice, classify_aws, credentials_quoted_in, is_gone
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.vendor import VendorToolset
@@ -35,12 +41,15 @@ class AgentCoreToolset(VendorToolset[Any]):
     :param botocore_config: Replaces the connection's ``config_kwargs``. Retries, the read timeout and the
         pool's size are ignored in both.
     :param invoke_agent_runtime_kwargs: More parameters for the API, such as ``runtimeUserId``. (templated)
-    :param build_payload: Makes the request's body from the :class:`AgentCall` (``prompt``, ``key``,
-        ``call_id``). Text and bytes are sent as they are, anything else as JSON.
+    :param build_payload: Makes the request's body from the :class:`AgentCall` (``prompt``, ``data``, ``files``,
+        ``key``, ``call_id``). Text and bytes are sent as they are, anything else as JSON. Without it, ``data``'s
+        fields go beside ``prompt`` and ``files`` are refused.
     :param read_answer: Picks the answer from the decoded reply: a JSON value, text, bytes, or the list of a
         stream's events. It is not called for a reply that reports an error or is cut off.
     :param idle_session_timeout: The runtime's idle timeout in seconds. A retry that comes later than this
         starts its conversations over.
+    :param end_sessions: Whether to stop each session once it has served, since AWS bills it until it expires.
+        ``None`` does so for a replayable agent; any other may go on working after it has answered.
     """
 
     extra = "amazon"
@@ -48,6 +57,7 @@ class AgentCoreToolset(VendorToolset[Any]):
     _classify = staticmethod(classify_aws)
     default_timeout = 900.0
     holds_conversations = True
+    takes_data = True
     agent_template_fields = (
         "agent_runtime_arn",
         "qualifier",
@@ -69,6 +79,7 @@ class AgentCoreToolset(VendorToolset[Any]):
         build_payload: Callable[[AgentCall], Any] | None = None,
         read_answer: Callable[[Any], Any] | None = None,
         idle_session_timeout: float = 900.0,
+        end_sessions: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -90,6 +101,8 @@ class AgentCoreToolset(VendorToolset[Any]):
         self.build_payload = build_payload
         self.read_answer = read_answer
         self.conversation_lifetime = idle_session_timeout
+        self.end_sessions = check_end_sessions(end_sessions)
+        self.takes_files = build_payload is not None
 
     @property
     def agent_ref(self) -> ManagedAgentRef:
@@ -100,7 +113,7 @@ class AgentCoreToolset(VendorToolset[Any]):
         from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
         from botocore.config import Config
 
-        from airflow_managed_agents.toolsets.agentcore._pools import set_up_pools
+        from airflow_managed_agents.toolsets.agentcore._pools import probe_silent_connections, set_up_pools
 
         if not (arn := _ARN.fullmatch(str(self.agent_runtime_arn))):
             raise TerminalAgentError(
@@ -125,15 +138,31 @@ class AgentCoreToolset(VendorToolset[Any]):
                 f"The AWS client cannot be set up ({error}). Check the connection and botocore_config."
             ) from error
         set_up_pools(client)
+        probe_silent_connections(client)
         return client
+
+    def _payload(self, call: AgentCall) -> Any:
+        return payload_of(call, self.build_payload, "prompt")
 
     async def _send(self, client: Any, call: AgentCall) -> Any:
         # A new session's id is random. With the call's id, a resent call would find itself in the agent's memory.
-        session_id = (call.in_conversation and call.handle) or f"airflow-{uuid.uuid4().hex}"
+        call.session = session_id = (call.in_conversation and call.handle) or f"airflow-{uuid.uuid4().hex}"
         answer = await in_thread(self._exchange, client, call, session_id)
         if call.in_conversation:
             call.handle = session_id
         return answer
+
+    async def _end_session(self, client: Any, session: str) -> None:
+        try:
+            with _credentials_hidden():
+                await in_thread(lambda: client.stop_runtime_session(**self._address(session)))
+        except Exception as error:
+            if not is_gone(error):
+                raise
+
+    def _address(self, session_id: str) -> dict[str, str]:
+        endpoint = {"qualifier": self.qualifier} if self.qualifier else {}
+        return {"agentRuntimeArn": self.agent_runtime_arn, "runtimeSessionId": session_id, **endpoint}
 
     def _exchange(self, client: Any, call: AgentCall, session_id: str) -> Any:
         response = self._request(client, call, session_id)
@@ -145,31 +174,39 @@ class AgentCoreToolset(VendorToolset[Any]):
         return pick_answer(self.read_answer, reply)
 
     def _request(self, client: Any, call: AgentCall, session_id: str) -> Any:
-        from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.exceptions import ClientError
 
         parameters = {
             "contentType": "application/json",
             "accept": "application/json, text/event-stream",
             **self.invoke_agent_runtime_kwargs,
-            **({"qualifier": self.qualifier} if self.qualifier else {}),
-            "agentRuntimeArn": self.agent_runtime_arn,
-            "runtimeSessionId": session_id,
-            "payload": write_payload(call, self.build_payload, "prompt"),
+            **self._address(session_id),
+            "payload": as_bytes(self._payload(call)),
         }
         if call.abandoned:
             raise TransientAgentError("The call was abandoned before it was sent.", reached=Reached.NO)
-        try:
-            with new_connection_for(call):
+        with _credentials_hidden(), new_connection_for(call):
+            try:
                 response = client.invoke_agent_runtime(**parameters)
-        except (BotoCoreError, ClientError) as error:
-            if isinstance(error, ClientError):
+            except ClientError as error:
                 call.request_id = error.response.get("ResponseMetadata", {}).get("RequestId")
                 error.add_note(f"Session id {session_id}, request id {call.request_id}.")
-            if problem := credentials_quoted_in(error):
-                raise TerminalAgentError(problem) from None
-            raise
+                add_advice(error)
+                raise
         call.request_id = response["ResponseMetadata"].get("RequestId")
         return response
+
+
+@contextmanager
+def _credentials_hidden() -> Iterator[None]:
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        if problem := credentials_quoted_in(error):
+            raise TerminalAgentError(problem) from None
+        raise
 
 
 def _chunks(body: Any) -> Iterator[bytes]:
