@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from google.adk.agents import LlmAgent
+from google.adk.apps import App
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.runners import InMemoryRunner
 from google.genai import types
+from pydantic_core import to_jsonable_python
 from starlette.requests import Request
 from starlette.responses import JSONResponse, StreamingResponse
 
@@ -30,9 +32,11 @@ USAGE = types.GenerateContentResponseUsageMetadata(
     prompt_token_count=3, candidates_token_count=5, thoughts_token_count=2
 )
 
+_KINDS = {"async_create_session": "session", "async_get_session": "lookup"}
+
 
 class Seen(NamedTuple):
-    """A request at the gateway. Its kind is ``run``, ``session`` or ``token``."""
+    """A request at the gateway. Its kind is ``run``, ``session`` (one is opened), ``lookup`` (of one) or ``token``."""
 
     kind: str
     url: str
@@ -87,6 +91,8 @@ class _Model(BaseLlm):
     async def generate_content_async(self, llm_request, stream=False):
         texts = [part.text for content in llm_request.contents for part in content.parts if part.text]
         self.server.histories.append(texts[:-1])
+        files = [part.file_data for part in llm_request.contents[-1].parts if part.file_data]
+        self.server.files += [(file.file_uri, file.mime_type) for file in files]
         answer = await self.server.work(texts[-1])
         yield answer if isinstance(answer, LlmResponse) else says(answer)
 
@@ -108,10 +114,14 @@ class VertexServer(ScriptedServer):
         super().reset()
         #: The texts that came before the last in each model request.
         self.histories = []
+        #: The URI and media type of each file that the model was given.
+        self.files = []
         self.deploy(LlmAgent(name="analyst", model=self.model))
 
     def deploy(self, agent):
-        self._runner = InMemoryRunner(agent, app_name="engine")
+        """Serve an ADK agent, workflow or ``App``."""
+        #: What has the ADK methods. A test may put Google's own ``AdkApp`` here.
+        self.adk = _AdkMethods(agent if isinstance(agent, App) else App(name="engine", root_agent=agent))
 
     def connection(self, port):
         """The Airflow connection's fields: a service account whose tokens come from this server."""
@@ -141,7 +151,7 @@ class VertexServer(ScriptedServer):
     async def _reply_to(self, request):
         path = request.url.path
         body = await request.body() if path == "/token" else await request.json()
-        kind = "token" if path == "/token" else "session" if "session" in body["class_method"] else "run"
+        kind = "token" if path == "/token" else _KINDS.get(body["class_method"], "run")
         self.requests.append(Seen(kind, str(request.url), dict(request.headers), body))
         if self._scripted[kind]:
             return self._scripted[kind].popleft()
@@ -154,7 +164,8 @@ class VertexServer(ScriptedServer):
             return error_reply(404, "NOT_FOUND", "The ReasoningEngine does not exist.")
         methods = {
             ("query", "query"): self.query,
-            ("query", "async_create_session"): self.async_create_session,
+            ("query", "async_create_session"): self.adk.async_create_session,
+            ("query", "async_get_session"): self.adk.async_get_session,
             ("streamQuery", "async_stream_query"): self.async_stream_query,
         }
         try:
@@ -163,28 +174,44 @@ class VertexServer(ScriptedServer):
             result = methods[verb, body["class_method"]](**body["input"])
             if verb == "streamQuery":
                 return StreamingResponse(result, media_type="application/json")
-            return JSONResponse({"output": await result})
+            return JSONResponse({"output": to_jsonable_python(await result)})
         except Exception as error:
             return agent_raised(error, body["input"])
 
-    async def query(self, *, input):
+    async def query(self, *, input, year=None):
         self.prompts.append(input)
         return await self.work(input)
 
-    async def async_create_session(self, *, user_id):
-        session = await self._runner.session_service.create_session(app_name="engine", user_id=user_id)
-        return session.model_dump(mode="json")
-
-    async def async_stream_query(self, *, message, user_id, session_id=None):
+    async def async_stream_query(self, *, message, **more):
         self.prompts.append(message)
-        session_id = session_id or (await self.async_create_session(user_id=user_id))["id"]
-        content = types.Content(role="user", parts=[types.Part(text=message)])
         try:
-            events = self._runner.run_async(user_id=user_id, session_id=session_id, new_message=content)
-            async for event in events:
-                yield event.model_dump_json(exclude_none=True) + "\n"
+            async for event in self.adk.async_stream_query(message=message, **more):
+                yield json.dumps(event) + "\n"
         except Exception as error:
             raise _Broken from error
+
+
+class _AdkMethods:
+    """Stands in for ``AdkApp``, which is slow to import. ``test_vertex_sdk.py`` runs the real one."""
+
+    def __init__(self, app):
+        self._runner = InMemoryRunner(app=app)
+        self._runner.auto_create_session = True
+        self._sessions, self._name = self._runner.session_service, app.name
+
+    async def async_create_session(self, *, user_id):
+        return await self._sessions.create_session(app_name=self._name, user_id=user_id)
+
+    async def async_get_session(self, *, user_id, session_id):
+        if session := await self._sessions.get_session(app_name=self._name, user_id=user_id, session_id=session_id):
+            return session
+        raise RuntimeError("Session not found.")
+
+    async def async_stream_query(self, *, message, user_id, session_id=None, **more):
+        session_id = session_id or (await self.async_create_session(user_id=user_id)).id
+        content = types.UserContent(message) if isinstance(message, str) else types.Content.model_validate(message)
+        async for event in self._runner.run_async(user_id=user_id, session_id=session_id, new_message=content, **more):
+            yield json.loads(event.model_dump_json(exclude_none=True))
 
 
 class _Broken(Exception):

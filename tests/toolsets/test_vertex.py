@@ -284,12 +284,37 @@ def test_a_conversation_keeps_its_session_and_other_calls_get_none(server, make)
     ask(make(adk=True), "two", AgentCall(in_conversation=True, handle=first.handle))
     ask(make(adk=True), "again", AgentCall(in_conversation=True, call_id=first.call_id))
     assert server.histories == [[], [], ["one", "echo: one"], []]
-    assert server.count("session") == 2
+    assert (server.count("session"), server.count("lookup")) == (2, 1)
 
 
 def test_a_forgotten_session_is_not_replaced_by_an_empty_one(server, make):
-    assert outcome(make(adk=True), AgentCall(in_conversation=True, handle="gone"))[1] == "transient"
-    assert server.histories == []
+    error, *found = outcome(make(adk=True), AgentCall(in_conversation=True, handle="gone"))
+    assert found == ["terminal", NO]
+    assert 'on_clear="restart"' in str(error)
+    assert (server.histories, server.count()) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("reply", "meaning"),
+    [
+        (error_reply(429, message="Session read requests"), "throttle"),
+        (error_reply(503), "transient"),
+        (agent_raised("Internal Server Error", {}), "transient"),
+        (JSONResponse({"output": None}), "terminal"),
+        (JSONResponse({"error": {"message": "It went wrong."}}), "transient"),
+    ],
+)
+def test_a_session_that_cannot_be_looked_up_gets_no_prompt(server, make, reply, meaning):
+    server.script(reply, kind="lookup")
+    assert outcome(make(adk=True), AgentCall(in_conversation=True, handle="s"))[1:] == (meaning, NO)
+    assert server.count() == 0
+
+
+def test_an_agent_that_cannot_look_up_sessions_goes_on_with_a_warning(server, make):
+    ask(make(adk=True), "one", first := AgentCall(in_conversation=True))
+    server.script(agent_raised("User-specified method `async_get_session` not found.", {}), kind="lookup")
+    assert ask(make(adk=True), "two", call := AgentCall(in_conversation=True, handle=first.handle)) == "echo: two"
+    assert "no async_get_session" in call.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -398,6 +423,8 @@ def test_a_missing_extra_names_the_install_line(make, monkeypatch):
     ("location", "endpoint", "base"),
     [
         ("europe-west4", None, "https://europe-west4-aiplatform.googleapis.com"),
+        ("us", None, "https://aiplatform.us.rep.googleapis.com"),
+        ("eu", None, "https://aiplatform.eu.rep.googleapis.com"),
         ("global", None, "https://aiplatform.googleapis.com"),
         ("us", "aiplatform-mine.p.googleapis.com/", "https://aiplatform-mine.p.googleapis.com"),
     ],

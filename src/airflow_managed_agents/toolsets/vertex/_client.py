@@ -23,6 +23,7 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.vertex._errors import read_error
 
 _CHUNK_BYTES = 2**16
+_MULTI_REGIONS = ("us", "eu")
 
 
 class _MachineHook(GoogleBaseHook):
@@ -62,8 +63,12 @@ def engine_url(project_id: str, location: str, agent_engine_id: str, api_endpoin
             raise TerminalAgentError(f"{name} must look like {example!r}, not {value!r}.")
     if not api_endpoint:
         universe = os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
-        regional = location != "global" and GoogleBaseHook.is_default_universe()
-        api_endpoint = f"{location}-aiplatform.{universe}" if regional else f"aiplatform.{universe}"
+        if location == "global" or not GoogleBaseHook.is_default_universe():
+            api_endpoint = f"aiplatform.{universe}"
+        elif location in _MULTI_REGIONS:
+            api_endpoint = f"aiplatform.{location}.rep.{universe}"
+        else:
+            api_endpoint = f"{location}-aiplatform.{universe}"
     base = (api_endpoint if "://" in api_endpoint else f"https://{api_endpoint}").rstrip("/")
     if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", base):
         raise TerminalAgentError("api_endpoint must be a host or an https:// URL, with no login or query.")
@@ -85,7 +90,7 @@ class EngineClient:
 
     @contextmanager
     def post(
-        self, verb: str, class_method: str, arguments: Mapping[str, str], call: AgentCall
+        self, verb: str, class_method: str, arguments: Mapping[str, object], call: AgentCall
     ) -> Iterator[Iterator[bytes]]:
         """Call one of the agent's methods and yield the reply's chunks, or raise Google's own exception."""
         headers = self._tokens.get().headers

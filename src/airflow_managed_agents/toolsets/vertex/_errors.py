@@ -5,13 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from airflow_managed_agents.toolsets._http.stages import Stage
 from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets._replies.frameworks.adk_errors import agent_raised, trimmed
 from airflow_managed_agents.toolsets._replies.throttles import stated_wait
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, Reached, read_retry_after
-
-OPENING_SESSION = Stage("This happened while opening a session. The prompt was not sent.", Reached.NO)
 
 _NO_METHOD = re.compile(r"method .{0,100}not found|InvocationMethodNotFound", re.IGNORECASE)
 _BAD_ARGUMENTS = re.compile(
@@ -36,6 +33,11 @@ def read_error(body: bytes) -> str:
     return trimmed(message)
 
 
+def lacks_the_method(error: Exception) -> bool:
+    words = str(getattr(error, "message", ""))
+    return words.startswith(_EXECUTION_FAILED) and _NO_METHOD.search(words) is not None
+
+
 def classify_status(status: int, message: str, headers: Mapping[str, str]) -> Failure:
     """Sort an HTTP error. A 400 is also how the service reports that the agent's own code raised."""
     retry_after = read_retry_after(headers)
@@ -45,7 +47,10 @@ def classify_status(status: int, message: str, headers: Mapping[str, str]) -> Fa
             return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=retry_after)
         malformed = _BAD_ARGUMENTS.search(details) is not None
         if malformed or _NO_METHOD.search(details):
-            fix = "For an ADK agent pass adk=True; for another, check class_method and input_key."
+            fix = (
+                "For an ADK agent pass adk=True; for another, check class_method and input_key, and the fields from "
+                "data= or build_payload."
+            )
             return Failure(Bucket.TERMINAL, Reached.YES, message=f"{details} {fix}", malformed=malformed)
         failure = agent_raised(details)
         return failure if retry_after is None else replace(failure, retry_after=retry_after)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
+from airflow_managed_agents.exceptions import AgentFailed, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._replies.frameworks.adk import AdkReader
 from airflow_managed_agents.toolsets._replies.frameworks.adk_errors import error_for, error_in_event
 from airflow_managed_agents.toolsets._replies.frameworks.adk_events import fields_of
@@ -16,12 +16,18 @@ _NO_ANSWER = "the agent finished with no final answer."
 _SSE_FIELDS = (b":", b"event:", b"id:", b"retry:")
 
 
-def read_output(chunks: Iterable[bytes]) -> Any:
-    """Return the answer in a ``:query`` reply."""
+def decode_output(chunks: Iterable[bytes]) -> Any:
+    """Return what the method returned, from a ``:query`` reply that reports no failure."""
     reply = _parse(b"".join(chunks), may_be_cut=True)
     output = reply.get("output")
     if error := _reported_error(reply) or _reported_error({"error": at(output, "error")}):
         raise error
+    return output
+
+
+def read_output(chunks: Iterable[bytes]) -> Any:
+    """Return the answer in a ``:query`` reply."""
+    output = decode_output(chunks)
     if isinstance(output, dict) and isinstance(output.get("output", 0), str | None):
         output = output["output"]  # LangChain's envelope, which also repeats the input.
     return require_answer(output, _NO_ANSWER)
@@ -35,19 +41,41 @@ def read_session(chunks: Iterable[bytes]) -> str:
     return session_id
 
 
+def session_exists(chunks: Iterable[bytes]) -> bool:
+    """Read the reply to ``async_get_session``."""
+    try:
+        return bool(decode_output(chunks))
+    except AgentFailed as error:  # The agent has not seen the prompt, so this is not for a script to catch.
+        raise TransientAgentError(str(error)) from error
+
+
 def read_events(chunks: Iterable[bytes], call: AgentCall) -> Any:
-    """Return the answer in a stream of ADK events, and add their usage to ``call``."""
+    """Return the answer in a stream of ADK events, and add their usage and parts to ``call``."""
     run = AdkReader(call)
+    for _ in _followed(chunks, run):
+        pass
+    return run.answer()
+
+
+def decode_events(chunks: Iterable[bytes], call: AgentCall) -> list[Json]:
+    """Return the events of a run that has finished and reports no failure."""
+    run = AdkReader(call)
+    events = list(_followed(chunks, run))
+    run.check_end()
+    return events
+
+
+def _followed(chunks: Iterable[bytes], run: AdkReader) -> Iterator[Json]:
     try:
         for event in _events(chunks):
             if ("author" not in event or "error" in event) and (reported := _reported_error(event)):
                 raise reported
             run.add(event)
+            yield event
     except Exception as error:
         if run.error:  # A crash is reported in an event, and then the stream breaks.
             raise run.error from error
         raise
-    return run.answer()
 
 
 def _events(chunks: Iterable[bytes]) -> Iterator[dict[str, Any]]:

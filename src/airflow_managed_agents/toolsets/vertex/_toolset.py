@@ -1,15 +1,19 @@
 """``AgentEngineToolset``: its arguments, and one call from request to answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from airflow_managed_agents.threads import in_thread
+from airflow_managed_agents.toolsets._replies.callables import check_callables, pick_answer
+from airflow_managed_agents.toolsets._replies.shapes import Json
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.vendor import VendorToolset
-from airflow_managed_agents.toolsets.vertex._errors import OPENING_SESSION, classify_vertex
-from airflow_managed_agents.toolsets.vertex._replies import read_events, read_output, read_session
+from airflow_managed_agents.toolsets.vertex._arguments import adk_arguments, query_arguments
+from airflow_managed_agents.toolsets.vertex._errors import classify_vertex
+from airflow_managed_agents.toolsets.vertex._replies import decode_events, decode_output, read_events, read_output
+from airflow_managed_agents.toolsets.vertex._sessions import open_session, require_session
 
 if TYPE_CHECKING:
     from airflow_managed_agents.toolsets.vertex._client import EngineClient
@@ -32,6 +36,10 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
         Connect endpoint (templated).
     :param gcp_conn_id: The connection (templated). ``None`` uses Application Default Credentials.
     :param impersonation_chain: A service account to impersonate, or a chain that ends in one (templated).
+    :param build_payload: Makes the method's arguments, a dict, from the :class:`AgentCall`. Without it, ``data``'s
+        fields are further arguments and ``files`` are refused; an ADK agent gets both in its message.
+    :param read_answer: Picks the answer from what the method returned, or from the list of an ADK agent's events.
+        It is not called for a run that reports an error or has not finished.
     """
 
     extra = "google"
@@ -61,9 +69,14 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
         api_endpoint: str | None = None,
         gcp_conn_id: str | None = "google_cloud_default",
         impersonation_chain: str | Sequence[str] | None = None,
+        build_payload: Callable[[AgentCall], dict[str, Any]] | None = None,
+        read_answer: Callable[[Any], Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        check_callables(build_payload=build_payload, read_answer=read_answer)
+        if input_key and build_payload:
+            raise ValueError("input_key has no use beside build_payload, which names the method's arguments itself.")
         if not adk and (self.shared or user_id is not None):
             raise ValueError("shared and user_id need adk=True: only an ADK agent has sessions.")
         self.project_id = project_id
@@ -76,6 +89,12 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
         self.api_endpoint = api_endpoint
         self.gcp_conn_id = gcp_conn_id
         self.impersonation_chain = impersonation_chain
+        self.build_payload = build_payload
+        self.read_answer = read_answer
+        # ADK's runner refuses an argument that it does not know, and only its own methods are known to take parts.
+        self.takes_data = build_payload is not None or not adk
+        adks_own = class_method in (None, "async_stream_query", "stream_query") and input_key in (None, "message")
+        self.takes_files = build_payload is not None or (adk and adks_own)
 
     @property
     def agent_ref(self) -> ManagedAgentRef:
@@ -90,24 +109,32 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
         url = engine_url(self.project_id, self.location, self.agent_engine_id, self.api_endpoint)
         return EngineClient(url, load_credentials(self.gcp_conn_id, self.impersonation_chain), self.timeout)
 
+    def _payload(self, call: AgentCall) -> Json:
+        if not self.adk:
+            return query_arguments(call, self.build_payload, self.input_key or "input")
+        user_id = "airflow" if self.user_id is None else str(self.user_id)
+        return adk_arguments(call, self.build_payload, self.input_key or "message", user_id)
+
     async def _send(self, client: "EngineClient", call: AgentCall) -> Any:
         return await in_thread(self._stream_query if self.adk else self._query, client, call)
 
     def _query(self, client: "EngineClient", call: AgentCall) -> Any:
-        arguments = {self.input_key or "input": call.prompt}
-        with client.post("query", self.class_method or "query", arguments, call) as reply:
-            return read_output(reply)
+        with client.post("query", self.class_method or "query", self._payload(call), call) as reply:
+            if self.read_answer is None:
+                return read_output(reply)
+            output = decode_output(reply)
+        return pick_answer(self.read_answer, output)
 
     def _stream_query(self, client: "EngineClient", call: AgentCall) -> Any:
-        user = {"user_id": "airflow" if self.user_id is None else str(self.user_id)}
-        arguments = {self.input_key or "message": call.prompt, **user}
+        arguments = self._payload(call)
         if call.in_conversation:
-            call.handle = arguments["session_id"] = call.handle or self._open_session(client, user, call)
-        method = self.class_method or "async_stream_query"
-        with client.post("streamQuery?alt=sse", method, arguments, call) as reply:
-            return read_events(reply, call)
-
-    def _open_session(self, client: "EngineClient", user: dict[str, str], call: AgentCall) -> str:
-        # A query without a session opens one too, but its events never give the id that the next turn needs.
-        with OPENING_SESSION, client.post("query", "async_create_session", user, call) as reply:
-            return read_session(reply)
+            if call.handle:
+                require_session(client, call, arguments["user_id"], call.handle)
+            else:
+                call.handle = open_session(client, call, arguments["user_id"])
+            arguments["session_id"] = call.handle
+        with client.post("streamQuery?alt=sse", self.class_method or "async_stream_query", arguments, call) as reply:
+            if self.read_answer is None:
+                return read_events(reply, call)
+            events = decode_events(reply, call)
+        return pick_answer(self.read_answer, events)
