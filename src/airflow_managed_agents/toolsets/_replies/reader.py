@@ -5,6 +5,7 @@ Where a shape is in doubt the reader keeps everything or fails; it does not gues
 """
 
 import json
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from email.message import Message
@@ -13,15 +14,14 @@ from typing import Any
 from airflow_managed_agents.exceptions import AgentFailed, TransientAgentError
 from airflow_managed_agents.toolsets._http.wire import watched
 from airflow_managed_agents.toolsets._replies.envelopes import unwrap
+from airflow_managed_agents.toolsets._replies.events import HELD_BYTES, events_in, is_printed
 from airflow_managed_agents.toolsets._replies.signals import unreadable
-from airflow_managed_agents.toolsets._replies.stream import Stream, events_in
+from airflow_managed_agents.toolsets._replies.stream import Stream
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
 
-# Escapes and envelopes make a reply larger than its answer. A raw Strands stream repeats the whole
-# conversation with every token.
+# Escapes and envelopes make a reply larger than its answer.
 _BODY_BYTES = 2 * MAX_ANSWER_BYTES
-_STREAM_BYTES = 8 * MAX_ANSWER_BYTES
 
 
 def read_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall, fields: Collection[str] = ()) -> Any:
@@ -29,8 +29,7 @@ def read_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall, fiel
     with _bounded_depth():
         if _is_stream(content_type):
             stream = Stream(call, fields)
-            for event in events_in(watched(chunks, call, _STREAM_BYTES)):
-                stream.add(event)
+            deque(stream.fed(events_in(chunks, call)), maxlen=0)
             return require_answer(stream.answer())
         body = _body(content_type, chunks, call)
         if isinstance(body, bytes):
@@ -43,12 +42,10 @@ def decode_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall) ->
     with _bounded_depth():
         if not _is_stream(content_type):
             body = _body(content_type, chunks, call)
-            unwrap(body, call)  # This counts the tokens, and raises if the body reports a failure.
+            unwrap(body, call, pick=False)  # This counts the tokens, and raises if the body reports a failure.
             return body
-        stream, events = Stream(call), []
-        for event in events_in(watched(chunks, call, _STREAM_BYTES)):
-            stream.add(event)
-            events.append(event)
+        stream = Stream(call)
+        events = _held(stream.fed(events_in(chunks, call)))
         stream.check_end()
         return events
 
@@ -57,6 +54,16 @@ def require_answer(answer: Any, complaint: str = "the agent's answer is empty.")
     if answer is None or (isinstance(answer, str) and not answer.strip()):
         raise AgentFailed(f"other: {complaint}")
     return answer
+
+
+def _held(events: Iterable[Any]) -> list[Any]:
+    """Return the events, without the reprs among them if those are too many to hold."""
+    held: list[Any] = []
+    room = HELD_BYTES
+    for event in events:
+        if not is_printed(event) or (room := room - len(event)) >= 0:
+            held.append(event)
+    return held if room >= 0 else [event for event in held if not is_printed(event)]
 
 
 @contextmanager

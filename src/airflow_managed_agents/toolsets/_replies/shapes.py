@@ -35,3 +35,8 @@ def as_objects(value: object) -> list[Json]:
 
 def as_count(value: object) -> int:
     return max(value, 0) if type(value) is int else 0
+
+
+def first_text(value: object, *keys: str) -> str | None:
+    """Return the first of these fields that holds some text."""
+    return next((text for key in keys if isinstance(text := at(value, key), str) and text), None)

@@ -24,9 +24,16 @@ _REPORT_KEYS = METADATA_KEYS.union(ANSWER_KEYS, ("code", "details", "error_type"
 #: Where a report gives its cause. Its other fields may repeat the prompt, or hold part of an answer.
 _CAUSE_KEY = re.compile("error|exception|^(code|status_?code|status|type|message|reason|details?|body)$", re.IGNORECASE)
 
-_FILTERED = ("guardrail_intervened", "content_filtered", "refusal")
+_FILTERED = re.compile(
+    "guardrail_intervened|content_filter(ed)?|refusal|(image_)?(safety|prohibited_content|recitation)|blocklist|spii"
+)
+_AT_A_LIMIT = re.compile(r"length|max_(output_)?tokens|limit_.*|.*_exceeded")
 _TOO_LONG = re.compile("MaxTokensReachedException|ContextWindowOverflowException")
-_OUTAGE = re.compile("Throttl(ing|ed)Exception|ServiceUnavailableException|ModelNetworkException")
+_OUTAGE = re.compile("Throttl(ing|ed)Exception|ServiceUnavailableException|ModelNetworkException|overloaded_error")
+#: How LangGraph's result, a message of the Claude Agent SDK and an event of ADK print.
+_FRAMEWORK_REPR = re.compile(
+    r"GraphOutput\(value=|(Result|Assistant|User)Message\((subtype|content)=|model_version=\S+ content="
+)
 _UNSERIALISABLE = re.compile(r"""[:,] (b['"]|<|[A-Za-z_][\w.]*\()""")
 
 
@@ -94,24 +101,36 @@ def check_stop_reason(reason: Any, text: Any = "") -> None:
     """Raise unless the model stopped because it had finished. ``text`` is what it said."""
     if not isinstance(reason, str):
         return
-    if reason in _FILTERED:
+    if _FILTERED.fullmatch(reason := reason.lower()):
         raise AgentRejected(f"content_filter: the agent stopped with {reason}. {text!s:.500}".strip())
-    if reason == "max_tokens" or reason.startswith("limit_") or reason.endswith("_exceeded"):
-        raise AgentRejected(f"too_long: the agent stopped with {reason}.")
+    if _AT_A_LIMIT.fullmatch(reason):
+        raise at_a_limit(reason)
     if reason in ("interrupt", "interrupted", "checkpoint", "tool_use"):
-        raise unreadable(
-            f"The agent stopped with {reason}: it waits for its caller.",
-            "Have it run its own tools, ask for no approval, and end with text.",
-        )
+        raise waits_for_caller(reason)
     if reason == "cancelled" or reason.startswith("malformed_"):
         raise AgentFailed(f"crashed: the agent stopped with {reason}.")
+
+
+def several_results() -> TerminalAgentError:
+    return unreadable("The agent's stream holds several results.")
+
+
+def at_a_limit(reason: str) -> AgentRejected:
+    return AgentRejected(f"too_long: the agent stopped with {reason}.")
+
+
+def waits_for_caller(reason: str) -> TerminalAgentError:
+    return unreadable(
+        f"The agent stopped with {reason}: it waits for its caller.",
+        "Have it run its own tools, ask for no approval, and end with text.",
+    )
 
 
 def is_repr(text: str) -> bool:
     """Whether this is what AWS's server library sends, in place of JSON, for a value it cannot serialise."""
     if text.startswith(("{'", "[{'")) and text.endswith(("}", "]")):
         return _UNSERIALISABLE.search(text) is not None
-    return re.fullmatch(r"<[\w.<> ]{1,300} at 0x[0-9a-f]+>", text) is not None
+    return bool(_FRAMEWORK_REPR.match(text) or re.fullmatch(r"<[\w.<> ]{1,300} at 0x[0-9a-f]+>", text))
 
 
 def sent_a_repr() -> TerminalAgentError:

@@ -12,6 +12,7 @@ from typing import Any
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.toolsets._replies.callables import pick_answer
 from airflow_managed_agents.toolsets._replies.envelopes import unwrap
+from airflow_managed_agents.toolsets._replies.frameworks.adk import is_adk_event
 from airflow_managed_agents.toolsets._replies.reader import decode_reply, require_answer
 from airflow_managed_agents.toolsets._replies.shapes import at
 from airflow_managed_agents.toolsets._replies.signals import failure_in, unreadable, unusable
@@ -44,7 +45,8 @@ def read_invocation(
         return pick_answer(read_answer, reply)
     if isinstance(reply, bytes):
         raise unreadable(f"The reply's content type is {content_type!r}, not JSON, text or events.")
-    tally = AgentCall(warnings=call.warnings)  # decode_reply has counted the tokens; these are thrown away.
+    # decode_reply has counted the tokens; these are thrown away.
+    tally = AgentCall(prompt=call.prompt, warnings=call.warnings, parts=call.parts)
     if not content_type.startswith(_EVENTS):
         data = _without_ids(reply, fields)
         only_ids = reply and not data
@@ -88,7 +90,7 @@ def _as_events(body: bytes) -> bytes:
 
 
 def _without_ids(value: Any, fields: Collection[str]) -> Any:
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or is_adk_event(value):  # ADK has an invocation_id of its own.
         return value
     return {key: item for key, item in value.items() if key in fields or key not in _IDS}
 

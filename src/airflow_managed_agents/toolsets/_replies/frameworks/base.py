@@ -1,0 +1,97 @@
+"""What every framework's reader offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from typing import Any, ClassVar
+
+from airflow_managed_agents.exceptions import TransientAgentError
+from airflow_managed_agents.toolsets._replies.shapes import first_text
+from airflow_managed_agents.toolsets._replies.usage import tokens_in
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.parts import Citation, File
+
+
+class Reader(ABC):
+    """
+    Takes the events of one run. A result that is returned whole is a run of one event.
+
+    :meth:`check_end` raises for a run that failed, and holds for the user's ``read_answer`` too. :meth:`answer`
+    raises only where the run may be sound and its answer cannot be told.
+
+    :param fields: The ``output_type``'s.
+    """
+
+    #: Whether the reader alone judges an event's ``error`` field, because a run can recover from one.
+    judges_errors: ClassVar[bool] = False
+    #: Whether a list of its events is one run. If not, it may be the results of a batch.
+    lists_a_run: ClassVar[bool] = False
+
+    def __init__(self, call: AgentCall, fields: Collection[str] = ()) -> None:
+        self._call, self._fields = call, fields
+        self._tokens = (0, 0)
+
+    @staticmethod
+    @abstractmethod
+    def opens(event: Any) -> bool:
+        """Whether this can only be the framework's. An author's own data must not pass."""
+
+    @classmethod
+    def takes(cls, event: Any) -> bool:
+        """Whether this is the framework's, now that an earlier event was."""
+        return cls.opens(event)
+
+    @abstractmethod
+    def add(self, event: Any) -> None: ...
+
+    @property
+    def error(self) -> Exception | None:
+        """What the run has reported. If the stream then fails, this is the cause."""
+        return None
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether more events were due."""
+        return False
+
+    @abstractmethod
+    def check_end(self) -> None: ...
+
+    @abstractmethod
+    def answer(self) -> Any: ...
+
+    def finish(self, *, has_result: bool = False) -> None:
+        """``has_result`` says that the agent's own code gave one, which shows that the run has ended."""
+        if self.cut_short and not has_result:
+            raise TransientAgentError("The agent's stream ended before its model had finished.")
+        self.check_end()
+
+    def _count(self, usages: Iterable[Any]) -> None:
+        """Give the call the run's usage so far, in place of what this reader gave it before."""
+        counts = [tokens_in(usage) for usage in usages]
+        read, written = sum(count[0] for count in counts), sum(count[1] for count in counts)
+        self._call.input_tokens += read - self._tokens[0]
+        self._call.output_tokens += written - self._tokens[1]
+        self._tokens = (read, written)
+
+    def _cite(self, source: Any) -> None:
+        citation = Citation(
+            title=first_text(source, "title"),
+            url=first_text(source, "url"),
+            text=first_text(source, "text", "cited_text", "snippet"),
+        )
+        if any(citation.values()):
+            _add_once(self._call.parts.citations, citation)
+
+    def _attach(self, name: str | None, media_type: str | None, url: str | None, base64: str | None = None) -> None:
+        if url and url.startswith("data:") and ";base64," in url:
+            stated, _, base64 = url.removeprefix("data:").partition(";base64,")
+            media_type, url = media_type or stated, None
+        _add_once(self._call.parts.files, File(name=name, media_type=media_type, url=url, base64=base64))
+
+    def _warn(self, warning: str) -> None:
+        _add_once(self._call.warnings, warning)
+
+
+def _add_once(items: list[Any], item: Any) -> None:
+    if item not in items:
+        items.append(item)
