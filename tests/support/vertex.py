@@ -71,11 +71,19 @@ def raw_reply(*chunks, cut=False):
     return app
 
 
+def lines(*events, cut=False):
+    return raw_reply(*[json.dumps(event).encode() + b"\n" for event in events], cut=cut)
+
+
 def says(*parts, **fields):
     """What the model replies."""
     parts = [types.Part(text=part) if isinstance(part, str) else part for part in parts]
     fields = {"finish_reason": "STOP", "usage_metadata": USAGE, **fields}
     return LlmResponse(content=types.Content(role="model", parts=parts), **fields)
+
+
+def calls_tool(name, **arguments):
+    return types.Part.from_function_call(name=name, args=arguments)
 
 
 @functools.cache
@@ -116,6 +124,8 @@ class VertexServer(ScriptedServer):
         self.histories = []
         #: The URI and media type of each file that the model was given.
         self.files = []
+        #: Whether the stream of a run that raised ends as if the run had finished.
+        self.hides_crashes = False
         self.deploy(LlmAgent(name="analyst", model=self.model))
 
     def deploy(self, agent):
@@ -188,7 +198,8 @@ class VertexServer(ScriptedServer):
             async for event in self.adk.async_stream_query(message=message, **more):
                 yield json.dumps(event) + "\n"
         except Exception as error:
-            raise _Broken from error
+            if not self.hides_crashes:
+                raise _Broken from error
 
 
 class _AdkMethods:

@@ -52,6 +52,7 @@ class AdkReader:
         #: For each branch that has not been left behind, whether it is in the middle of its work.
         self._working: dict[str, bool] = {}
         self._awaited: list[str] = []
+        self._call_ids: set[str] = set()
         #: In a resumable app, the outermost agent that has announced its steps and not yet its end.
         self._open_agent: str | None = None
 
@@ -113,7 +114,10 @@ class AdkReader:
         output = event.fields.get("output")
         if event.calls or event.runs_code:
             self._awaited += event.long_running_tools
+            self._call_ids.update(str(call.get("id")) for call in event.calls)
             self._move(event, working=True)
+        elif event.output_for and event.branch.rpartition("@")[2] in self._call_ids:
+            self._move(event, working=True)  # A sub-agent that was called as a tool answers only its caller.
         elif event.results and not event.actions.get("skip_summarization"):
             self._move(event, working=True)
         elif event.results and event.actions.get("escalate"):  # The tool only ended a loop of agents.
