@@ -26,6 +26,12 @@ def text(words, **fields):
     return {"type": "text", "text": words, **fields}
 
 
+def table(rows, **about):
+    columns = {"rowType": [{"name": "REGION"}, {"name": "PAID"}], **about}
+    result_set = {"data": rows, "resultSetMetaData": columns}
+    return {"type": "table", "table": {"title": "Paid", "query_id": "q1", "result_set": result_set}}
+
+
 def response(*content, **fields):
     return {"role": "assistant", "status": "completed", "content": list(content), **fields}
 

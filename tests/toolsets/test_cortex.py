@@ -196,7 +196,9 @@ def test_name_that_rendered_to_nothing_is_terminal(cortex, rendered):
     assert not cortex.seen
 
 
-@pytest.mark.parametrize("options", [{"database": ""}, {"snowflake_conn_id": None}, {"background": "yes"}])
+@pytest.mark.parametrize(
+    "options", [{"database": ""}, {"snowflake_conn_id": None}, {"background": "yes"}, {"role": ""}]
+)
 def test_bad_argument(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Cortex().toolset(**options)
@@ -204,6 +206,57 @@ def test_bad_argument(options):
 
 def test_identity_tells_accounts_apart():
     assert Cortex().toolset().agent_ref != Cortex().toolset(snowflake_conn_id="other").agent_ref
+
+
+def test_identity_has_the_version_and_the_role_but_not_the_warehouse():
+    options = [{}, {"agent_version": "VERSION$2"}, {"role": "A"}, {"role": "B"}]
+    assert len({repr(Cortex().toolset(**chosen).agent_ref) for chosen in options}) == 4
+    ref = Cortex().toolset(warehouse="W").agent_ref
+    assert (ref.name, ref.version) == ("sf/DB.S.A", None)
+
+
+@pytest.mark.parametrize(("version", "sent"), [("VERSION$2", b"VERSION%242"), (2, b"2"), ("a b?", b"a%20b%3F")])
+def test_version_is_in_the_path(cortex, version, sent):
+    assert consult(cortex.toolset(agent_version=version)) == "re: hi"
+    assert cortex.seen["run"][0]["raw_path"].endswith(b"/agents/A/versions/" + sent + b":run")
+
+
+def context_sent(cortex):
+    headers = [dict(scope["headers"]) for seen in cortex.seen.values() for scope in seen]
+    return [(sent.get(b"x-snowflake-role"), sent.get(b"x-snowflake-warehouse")) for sent in headers]
+
+
+@pytest.fixture
+def with_a_role(cortex, add_connection):
+    fields = cortex.connection(cortex.port)
+    add_connection("sf", **fields | {"extra": fields["extra"] | {"role": "LOADER", "warehouse": "BIG"}})
+
+
+def test_role_and_warehouse_go_with_every_request(cortex, with_a_role, caplog):
+    toolset, call = cortex.toolset(role='"Claims reader"', warehouse="SMALL"), AgentCall(durable=True)
+    cortex.stream_lifetime = 0
+    consult(toolset, call=call)
+    consult(toolset, call=call)
+    asyncio.run(toolset.cancel(call.run_id))
+    assert set(cortex.seen) == {"new thread", "run", "attach", "thread", "cancel"}
+    assert set(context_sent(cortex)) == {(b'"Claims reader"', b"SMALL")}
+    assert "LOADER" not in caplog.text
+
+
+def test_the_connections_role_and_warehouse_are_not_used_and_the_log_says_so_once(cortex, with_a_role, caplog):
+    consult(toolset := cortex.toolset())
+    consult(toolset)
+    assert context_sent(cortex) == [(None, None)] * 2
+    assert (caplog.text.count("role='LOADER'"), caplog.text.count("warehouse='BIG'")) == (1, 1)
+
+
+@pytest.mark.parametrize("rendered", ["", " ", "a\nb", "Ω"])
+@pytest.mark.parametrize("name", ["role", "warehouse"])
+def test_context_that_no_header_can_hold_is_terminal(cortex, name, rendered):
+    setattr(toolset := cortex.toolset(), name, rendered)
+    with pytest.raises(TerminalAgentError, match=f"{name} is"):
+        toolset.prepare()
+    assert not cortex.seen
 
 
 def test_rendered_copy_talks_to_its_own_agent(cortex):

@@ -14,16 +14,10 @@ from airflow_managed_agents.exceptions import (
 )
 from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.cortex._replies import Reply, read_complaint, read_thread_id
-from tests.support.cortex import response, text
+from tests.support.cortex import response, table, text
 
 TOOL = {"tool_use_id": "t1", "name": "send_mail"}
 RESULT = {"type": "tool_result", "tool_result": {"tool_use_id": "t1"}}
-
-
-def table(rows, **about):
-    columns = {"rowType": [{"name": "REGION"}, {"name": "PAID"}], **about}
-    result_set = {"data": rows, "resultSetMetaData": columns}
-    return {"type": "table", "table": {"title": "Paid", "query_id": "q1", "result_set": result_set}}
 
 
 def use(**fields):
@@ -167,11 +161,13 @@ def replaced(value, position, odd):
 
 
 @settings(max_examples=400)
-@given(st.integers(0, 60), ODD)
+@given(st.integers(0, 68), ODD)
 def test_odd_json_gives_an_answer_or_one_of_our_errors(position, odd):
     whole = response(
         text("a", annotations=[{"doc_id": "d"}]),
         table([["n", "1"]], numRows=1),
+        {"type": "asset", "asset": {"path": "@~/a"}},
+        {"type": "chart", "chart": {"chart_spec": "{}"}},
         use(permission={"options": []}),
         RESULT,
         warnings=[{"message": "w"}],
@@ -179,7 +175,7 @@ def test_odd_json_gives_an_answer_or_one_of_our_errors(position, odd):
     )
     data = json.dumps(replaced(whole, position, odd))
     ours = suppress(AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
-    for name in ("response", "metadata", "error", "response.warning"):
+    for name in ("response", "metadata", "error", "response.warning", "response.io_guardrails"):
         with ours:
             (reply := Reply()).add_event(name, data)
             assert reply.answer().strip()

@@ -15,13 +15,14 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from starlette.responses import JSONResponse
 
-from airflow_managed_agents.exceptions import Reached, TerminalAgentError
+from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._http import tokens
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
-from tests.support.cortex import Cortex, consult, served
+from tests.support.cortex import Cortex, consult, event, served, stream
 
 PAT = {"authenticator": "programmatic_access_token"}
+EXPIRED = {"code": "390318", "message": "The token has expired."}
 
 
 @pytest.fixture
@@ -116,6 +117,87 @@ def test_expired_pat_is_one_terminal_error(cortex, connect):
     assert cortex.run_requests == 2
 
 
+def issue_tokens(cortex):
+    cortex.script["token"] += [JSONResponse({"access_token": f"hush{n}", "expires_in": 600}) for n in (1, 2, 3)]
+
+
+def test_oauth_token_comes_from_the_private_link_host(cortex, connect):
+    issue_tokens(cortex)
+    assert consult(connect(refresh_token="r")) == "re: hi"
+    assert cortex.tokens == [("hush1", "OAUTH")]
+
+
+@pytest.mark.parametrize("status", [200, 401, 403])
+@pytest.mark.parametrize("kind", ["run", "new thread"])
+def test_token_that_expired_early_is_renewed_and_the_request_sent_again(cortex, oauth, kind, status):
+    issue_tokens(cortex)
+    cortex.script[kind].append(JSONResponse(EXPIRED, status, {"X-Snowflake-Request-ID": "refused"}))
+    assert consult(oauth, call=(call := AgentCall(durable=True, at_most_once=True))) == "re: hi"
+    assert (cortex.count(kind), cortex.count("token"), cortex.prompts) == (2, 2, ["hi"])
+    assert (cortex.tokens[-1], len(call.request_id)) == (("hush2", "OAUTH"), 36)
+
+
+def test_token_is_renewed_while_a_run_is_collected(cortex, oauth):
+    issue_tokens(cortex)
+    consult(oauth, call=(call := AgentCall(durable=True)))
+    cortex.script["attach"].append(JSONResponse(EXPIRED))
+    assert consult(oauth, call=call) == "re: hi"
+    assert (cortex.count("attach"), cortex.count("token"), cortex.prompts) == (2, 2, ["hi"])
+
+
+@pytest.mark.parametrize("status", [200, 401])
+def test_token_is_renewed_only_once(cortex, oauth, status):
+    issue_tokens(cortex)
+    cortex.script["run"] += [JSONResponse({"error_code": 390318, "message": "hush2 has expired"}, status)] * 3
+    with pytest.raises(TerminalAgentError, match=r"has expired.*Check the connection's token") as caught:
+        consult(oauth)
+    assert (caught.value.reached, cortex.count("run"), cortex.count("token")) == (Reached.NO, 2, 2)
+    assert "hush2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_calls_that_are_refused_together_share_one_new_token(cortex, oauth):
+    async def expired(scope, receive, send):
+        await barrier.wait()
+        await JSONResponse(EXPIRED, 401)(scope, receive, send)
+
+    async def fan_out():
+        return await asyncio.gather(*(Caller(oauth).send("hi", AgentCall()) for _ in range(10)))
+
+    barrier = asyncio.Barrier(10)
+    issue_tokens(cortex)
+    cortex.script["run"] += [expired] * 10
+    assert asyncio.run(fan_out()) == ["re: hi"] * 10
+    assert (cortex.count("token"), len(cortex.prompts)) == (2, 10)
+
+
+def test_refused_pat_is_sent_again_only_if_it_has_been_replaced(cortex, connect):
+    cortex.script["run"] += [JSONResponse(EXPIRED)] * 2
+    with pytest.raises(TerminalAgentError, match="must be replaced"):
+        consult(toolset := connect("old-pat", **PAT))
+    assert cortex.count("run") == 1
+    connect("new-pat", **PAT)
+    assert consult(toolset) == "re: hi"
+    assert cortex.tokens == [("new-pat", "PROGRAMMATIC_ACCESS_TOKEN")]
+
+
+def test_renewal_that_meets_an_outage_has_not_reached_the_agent(cortex, oauth):
+    cortex.script["token"].append(JSONResponse({"access_token": "hush", "expires_in": 600}))
+    cortex.refuse("token", 503, times=3)
+    cortex.script["run"].append(JSONResponse(EXPIRED))
+    with pytest.raises(requests.HTTPError) as caught:
+        consult(oauth)
+    failure = oauth.classify(caught.value)
+    assert (failure.is_outage, failure.reached, cortex.count("run")) == (True, Reached.NO, 1)
+
+
+def test_token_that_expires_within_a_run_is_an_outage_and_nothing_is_sent_again(cortex, oauth):
+    issue_tokens(cortex)
+    cortex.script["run"].append(stream(event("error", EXPIRED)))
+    with pytest.raises(TransientAgentError, match="390318") as caught:
+        consult(oauth)
+    assert (caught.value.reached, cortex.count("run")) == (Reached.YES, 1)
+
+
 @pytest.mark.parametrize(("status", "body"), [(400, b'{"error": "invalid_client"}'), (200, b"{}"), (200, b"<p>")])
 def test_refused_token_request_is_terminal(cortex, oauth, status, body):
     cortex.refuse("token", status, body=body)
@@ -170,6 +252,8 @@ def test_unusable_connection_is_found_before_any_request(cortex, connect, fields
         (PAT, "acme-data-eu.snowflakecomputing.com/api/v2/databases/"),
         ({"region": "us-east-2.aws", **PAT}, "acme-data-eu.us-east-2.aws.snowflakecomputing.com/api/"),
         ({"host": "acme_eu.privatelink.example", **PAT}, "acme_eu.privatelink.example/api/"),
+        ({"refresh_token": "r", "region": "eu.aws"}, "acme-data-eu.eu.aws.snowflakecomputing.com/oauth/token-request"),
+        ({"refresh_token": "r", "host": "a.privatelink.example"}, "a.privatelink.example/oauth/token-request"),
         ({"refresh_token": "r"}, "acme-data-eu.snowflakecomputing.com/oauth/token-request"),
     ],
 )

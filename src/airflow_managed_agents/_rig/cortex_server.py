@@ -34,7 +34,7 @@ class _Run:
 
 class CortexServer:
     """
-    Serves any agent name, with threads, background runs, re-attach and cancel. Serve :attr:`app` over TLS.
+    Serves any agent and version, with threads, background runs, re-attach and cancel. Serve :attr:`app` over TLS.
 
     It has only what the toolset asks for: a run is always streamed, and a stream starts at its first event.
 
@@ -56,6 +56,7 @@ class CortexServer:
         self._ids = itertools.count(1)
         routes = [
             ("POST", "/databases/{database}/schemas/{schema}/agents/{agent}:run", self._start),
+            ("POST", "/databases/{database}/schemas/{schema}/agents/{agent}/versions/{version}:run", self._start),
             ("POST", "/cortex/threads", self._create_thread),
             ("GET", "/cortex/threads/{thread_id:int}", self._describe_thread),
             ("GET", "/cortex/agent/runs/{run_id}", self._attach),

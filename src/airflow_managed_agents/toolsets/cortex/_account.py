@@ -28,8 +28,10 @@ class Account:
         except (ValueError, TypeError, OSError) as error:
             raise TerminalAgentError(f"The connection cannot be used: {error}") from error
         is_oauth = config.get("authenticator") == "oauth"
-        if is_oauth and not config.get("token_endpoint") and "_" in config["account"]:
-            config["token_endpoint"] = _base_url({"account": config["account"]}) + "/oauth/token-request"
+        if is_oauth and not config.get("token_endpoint"):  # The hook would ask the public host, whatever the extras.
+            config["token_endpoint"] = f"{self.url}/oauth/token-request"
+        #: What the connection sets for SQL.
+        self.sql_context: dict[str, str] = {name: config[name] for name in ("role", "warehouse") if config.get(name)}
         self._provider = SnowflakeRestTokenProvider(hook)
         uses_azure = bool(config.get("azure_conn_id"))
         keep_for = _AZURE_TOKEN_SECONDS if uses_azure else 0.0

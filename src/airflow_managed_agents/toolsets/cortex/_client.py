@@ -1,16 +1,19 @@
-"""The requests of Snowflake's Cortex Agents REST API. Each method blocks and sends one request."""
+"""The requests of Snowflake's Cortex Agents REST API. Each method blocks, and resends only for a refused token."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
-from urllib.parse import quote
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import requests
 
-from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
+from airflow_managed_agents.exceptions import TransientAgentError
+from airflow_managed_agents.threads import supervisor_lock
 from airflow_managed_agents.toolsets._http.connections import new_connection_for
 from airflow_managed_agents.toolsets._http.session import pooled_session
+from airflow_managed_agents.toolsets._http.tokens import Token
 from airflow_managed_agents.toolsets._http.wire import (
     CONNECT_SECONDS,
     end_if_abandoned,
@@ -21,8 +24,11 @@ from airflow_managed_agents.toolsets._http.wire import (
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.cortex._account import Account
-from airflow_managed_agents.toolsets.cortex._errors import BEFORE_THE_RUN, status_of
-from airflow_managed_agents.toolsets.cortex._replies import Reply, read_complaint, read_thread_id
+from airflow_managed_agents.toolsets.cortex._errors import BEFORE_THE_RUN, TokenRefused, status_of
+from airflow_managed_agents.toolsets.cortex._replies import Reply, read_complaint, read_thread_id, refuses_token
+from airflow_managed_agents.toolsets.cortex._target import Target, segment
+
+log = logging.getLogger(__name__)
 
 #: A stream carries its answer three times: as deltas, as a finished item, and in the closing event.
 _MAX_REPLY_BYTES = 4 * MAX_ANSWER_BYTES
@@ -30,6 +36,14 @@ _CHUNK_BYTES = 2**16
 _REQUEST_ID = "X-Snowflake-Request-ID"
 _THREADS = "/api/v2/cortex/threads"
 _RUNS = "/api/v2/cortex/agent/runs"
+
+
+class _Request(NamedTuple):
+    method: str
+    path: str
+    body: object = None
+    #: Takes a reply that is a stream of events.
+    read_stream: Callable[[requests.Response], None] | None = None
 
 
 class CortexClient:
@@ -40,12 +54,12 @@ class CortexClient:
     stream, has no background runs, and makes a TLS connection per call.
     """
 
-    def __init__(self, conn_id: str, database: str, schema: str, agent: str, timeout: float | None) -> None:
-        self._run_path = (
-            f"/api/v2/databases/{_segment('database', database)}/schemas/{_segment('schema', schema)}"
-            f"/agents/{_segment('agent_name', agent)}:run"
-        )
+    def __init__(self, conn_id: str, target: Target, timeout: float | None) -> None:
+        self._run_path, self._context = target.run_path(), target.headers()
+        self._conn_id = conn_id
         self._account = Account(conn_id)
+        for warning in target.unused(self._account.sql_context):
+            log.warning("Connection %r: %s", conn_id, warning)
         self._session = pooled_session()
         # Read once: requests would search the whole environment for proxies on every call.
         self._options: dict[str, Any] = {
@@ -55,66 +69,88 @@ class CortexClient:
 
     def create_thread(self, call: AgentCall) -> str:
         with BEFORE_THE_RUN:
-            return read_thread_id(self._fetch(call, "POST", _THREADS, {"origin_application": "airflow"}))
+            return read_thread_id(self._fetch(call, _Request("POST", _THREADS, {"origin_application": "airflow"})))
 
     def run(self, call: AgentCall, body: dict[str, Any], reply: Reply, on_news: Callable[[], None]) -> None:
         """Start a run and fill ``reply`` until the stream ends. ``on_news`` is called after each addition."""
-        with self._request(call, "POST", self._run_path, body, streamed=True) as response:
-            call.request_id = response.headers.get(_REQUEST_ID)
-            _read(response, call, reply, on_news)
+        self._listen(call, _Request("POST", self._run_path, body), reply, on_news)
 
     def attach(self, call: AgentCall, run_id: str, reply: Reply, on_news: Callable[[], None]) -> None:
         """Like :meth:`run`, for a run that has started. Its events come from the first."""
-        with self._request(call, "GET", f"{_RUNS}/{run_id}", streamed=True) as response:
-            _read(response, call, reply, on_news)
+        self._listen(call, _Request("GET", f"{_RUNS}/{run_id}"), reply, on_news)
 
     def look_up(self, call: AgentCall, run_id: str, reply: Reply) -> None:
         """Fill ``reply`` from the run's thread, if its answer is among the newest messages there."""
         thread_id, _, message_id = run_id.partition("-")
-        reply.add_thread(self._fetch(call, "GET", f"{_THREADS}/{thread_id}"), message_id)
+        reply.add_thread(self._fetch(call, _Request("GET", f"{_THREADS}/{thread_id}")), message_id)
 
     def cancel(self, run_id: str) -> None:
         try:
-            self._fetch(AgentCall(), "POST", f"{_RUNS}/{_segment('run_id', run_id)}/cancel")
+            self._fetch(AgentCall(), _Request("POST", f"{_RUNS}/{segment('run_id', run_id)}/cancel"))
         except requests.HTTPError as error:
             if status_of(error) != 409:  # A 409 says that the run has ended already.
                 raise
 
-    def _fetch(self, call: AgentCall, method: str, path: str, body: object = None) -> bytes:
-        with self._request(call, method, path, body) as response:
-            return b"".join(_chunks(response, call))
+    def _listen(self, call: AgentCall, request: _Request, reply: Reply, on_news: Callable[[], None]) -> None:
+        read_stream = partial(_read_stream, call=call, reply=reply, on_news=on_news)
+        if body := self._fetch(call, request._replace(read_stream=read_stream)):
+            reply.add_body(body)
+            on_news()
 
-    @contextmanager
-    def _request(
-        self, call: AgentCall, method: str, path: str, body: object = None, *, streamed: bool = False
-    ) -> Iterator[requests.Response]:
-        token = self._account.token()
+    def _fetch(self, call: AgentCall, request: _Request) -> bytes:
+        """Return the reply's body, which is empty if it was read as a stream."""
+        account = self._account
+        token = account.token()
+        try:
+            return self._exchange(call, request, account.url, token)
+        except TokenRefused:
+            account = self._signed_in_anew(account)
+            if (renewed := account.token()).secret == token.secret:
+                raise
+        return self._exchange(call, request, account.url, renewed)
+
+    def _signed_in_anew(self, refused: Account) -> Account:
+        """The hook keeps a token until its own clock says that it is due. Only a new hook gets another."""
+        with BEFORE_THE_RUN, supervisor_lock:
+            if self._account is refused:
+                self._account = Account(self._conn_id)
+            return self._account
+
+    def _exchange(self, call: AgentCall, request: _Request, url: str, token: Token) -> bytes:
         headers = {
             **token.headers,
+            **self._context,
             "Content-Type": "application/json",
-            "Accept": "text/event-stream" if streamed else "application/json",
+            "Accept": "text/event-stream" if request.read_stream else "application/json",
             "User-Agent": "airflow-provider-managed-agents",
         }
-        data = None if body is None else json.dumps(body).encode()
-        request = requests.Request(method, self._account.url + path, headers, data=data).prepare()
+        data = None if request.body is None else json.dumps(request.body).encode()
+        prepared = requests.Request(request.method, url + request.path, headers, data=data).prepare()
         end_if_abandoned(call)
         # Opening the thread counts too: on a dropped connection it would fail the call. A failed poll is repeated.
-        with new_connection_for(call) if method == "POST" else nullcontext():
-            response = self._session.send(request, **self._options)
+        with new_connection_for(call) if request.method == "POST" else nullcontext():
+            response = self._session.send(prepared, **self._options)
         with response:
-            if response.status_code >= 300:
-                call.request_id = call.request_id or response.headers.get(_REQUEST_ID)
-                said = read_complaint(_error_body(response).replace(token.secret.encode(), b"***"))
-                message = f"Snowflake answered {response.status_code}: {said}"
-                raise requests.HTTPError(message, response=response)
-            yield response
+            status, request_id = response.status_code, response.headers.get(_REQUEST_ID)
+            if request.path == self._run_path:
+                call.request_id = request_id
+            if status < 300 and request.read_stream and _is_stream(response):
+                request.read_stream(response)
+                return b""
+            body = b"".join(_chunks(response, call)) if status < 300 else _error_body(response)
+        token_refused = status in (200, 401, 403) and refuses_token(body)
+        if status < 300 and not token_refused:
+            return body
+        call.request_id = call.request_id or request_id
+        said = f"Snowflake answered {status}: {read_complaint(body.replace(token.secret.encode(), b'***'))}"
+        raise TokenRefused(said) if token_refused else requests.HTTPError(said, response=response)
 
 
-def _read(response: requests.Response, call: AgentCall, reply: Reply, on_news: Callable[[], None]) -> None:
-    if "event-stream" not in response.headers.get("Content-Type", "").lower():
-        reply.add_body(b"".join(_chunks(response, call)))
-        on_news()
-        return
+def _is_stream(response: requests.Response) -> bool:
+    return "event-stream" in response.headers.get("Content-Type", "").lower()
+
+
+def _read_stream(response: requests.Response, call: AgentCall, reply: Reply, on_news: Callable[[], None]) -> None:
     try:
         # Read to the end, so that the connection can serve the next call.
         for event in server_events(_chunks(response, call)):
@@ -137,10 +173,3 @@ def _error_body(response: requests.Response) -> bytes:
         return response.raw.read(_CHUNK_BYTES, decode_content=True)
     except Exception:  # The status says enough.
         return b""
-
-
-def _segment(argument: str, value: object) -> str:
-    # Quoting leaves dots alone, and a client resolves a segment of dots against the path before it.
-    if value is None or not str(value).strip(". "):
-        raise TerminalAgentError(f"{argument} is {value!r}, which is no Snowflake name. Check its template.")
-    return quote(str(value), safe="")

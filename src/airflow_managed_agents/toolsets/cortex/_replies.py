@@ -8,11 +8,21 @@ from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Termin
 from airflow_managed_agents.toolsets._replies.shapes import as_count, as_list, as_object, as_objects, at, load_json
 from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets._replies.throttles import is_throttle, throttled
-from airflow_managed_agents.toolsets.cortex._text import write_answer
+from airflow_managed_agents.toolsets.cortex._content import words
+from airflow_managed_agents.toolsets.cortex._errors import TOKEN_CODES
+from airflow_managed_agents.toolsets.cortex._parts import read_parts
+from airflow_managed_agents.toolsets.cortex._text import table_warnings, write_answer
+from airflow_managed_agents.toolsets.parts import Parts
 
 #: An ``error`` event with this code is not the run's: the attach came too early or too late.
 _NOT_ATTACHABLE = "399528"
+_LONGEST_REFUSAL = 2**16
 _NO_STATUS = "The answer was read from its thread, with no status: a cancelled run would leave a partial one."
+#: A run that uses up the agent's budget of seconds counts as completed. Only these last words say otherwise.
+_OUT_OF_TIME = re.compile(
+    r"I['\u2019]ve reached the time limit for this request\.(\s+The analysis may be incomplete\.)?"
+    r"(\s+Would you like[^\n?]{0,200}\?)?\s*\Z"
+)
 _ID = re.compile(r"[0-9]{1,30}")
 #: A run's id is ``<thread id>-<the user's message id>``. A conversation's handle ends in the agent's message id.
 ID_PAIR = re.compile(rf"({_ID.pattern})-({_ID.pattern})")
@@ -29,6 +39,8 @@ class Reply:
     input_tokens: int = 0
     output_tokens: int = 0
     warnings: list[str] = field(default_factory=list)
+    #: Set by :meth:`answer`.
+    parts: Parts = field(default_factory=Parts)
     response: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
 
@@ -45,6 +57,9 @@ class Reply:
             self._add_metadata(as_object(event.get("metadata")) or event)
         elif name == "response.warning":
             self._add_warning(_complaint(data))
+        elif name == "response.io_guardrails":
+            risk = (flag := _complaint(data)).get("risk") or "a risk"
+            self._add_warning({"message": f"Snowflake's guardrails flagged {risk!s:.100}: {flag['message']}"})
         elif name == "error" and str((error := _complaint(data)).get("code")) != _NOT_ATTACHABLE:
             self._add_error(error)
 
@@ -69,6 +84,8 @@ class Reply:
         """Return the agent's text with its tables and sources, or raise why there is no answer."""
         if self.error is not None:
             said = describe(self.error)
+            if _code(self.error) in TOKEN_CODES:  # The prompt is not at fault, and the run may have acted.
+                raise TransientAgentError(f"Snowflake refused the token during the run: {said}")
             raise throttled(said) if is_throttle(said) else AgentFailed(f"crashed: {said}")
         if self.response is None:
             raise TransientAgentError("Snowflake's reply ended before the agent's answer was complete.")
@@ -82,11 +99,19 @@ class Reply:
             raise _unreadable("it has no list of content")
         content = [as_object(item) for item in self.response["content"]]
         _refuse_waiting_tools(content)
+        if _OUT_OF_TIME.search(words(content)):
+            raise AgentFailed(
+                "timeout: the agent reached its time limit, so its answer may be incomplete. Raise the seconds of its "
+                "orchestration budget, or ask for less."
+            )
         answer = write_answer(content)
         if any(item.get("is_elicitation") for item in content):
             raise AgentRejected(f"needs_input: {answer}")
         if not answer.strip():
             raise AgentFailed("other: the run ended with no text and no table.")
+        self.parts = read_parts(content, answer)
+        for warning in table_warnings(content):
+            self._add_warning({"message": warning})
         return answer
 
     def _add_response(self, response: dict[str, Any]) -> None:
@@ -132,6 +157,14 @@ def read_complaint(body: bytes) -> str:
     return describe(_complaint(body.decode(errors="replace")))
 
 
+def refuses_token(body: bytes) -> bool:
+    """Whether a body is Snowflake's refusal of the token, which may come with a 200, and not a run's response."""
+    if len(body) > _LONGEST_REFUSAL:
+        return False
+    value = as_object(load_json(body))
+    return _code(value) in TOKEN_CODES and not value.keys() & {"content", "metadata", "run_id"}
+
+
 def describe(complaint: dict[str, Any]) -> str:
     """Put one of Snowflake's errors or warnings in a line."""
     message = str(complaint.get("message") or "").strip()[:2000] or "no details given"
@@ -169,6 +202,10 @@ def _complaint(text: str) -> dict[str, Any]:
     value = as_object(load_json(text))
     value = as_object(value.get("error")) or value
     return value if value.get("message") else value | {"message": text}
+
+
+def _code(complaint: dict[str, Any]) -> str:
+    return str(complaint.get("error_code") or complaint.get("code"))
 
 
 def _read_id(value: Any) -> str | None:

@@ -53,9 +53,9 @@ class Run:
             await in_thread(self._send)
             if self._run_id and not self._reply.ended:
                 await self._follow_own(self._run_id)
+            return self._answer()
         finally:
             self._report()
-        return self._answer()
 
     async def collect(self, run_id: str) -> str:
         """Return the answer of a run that an earlier try started, or raise ``RunLost``."""
@@ -64,12 +64,12 @@ class Run:
         self._thread_id, self._run_id = ids[1], run_id
         try:
             await self._follow(run_id)
+            try:
+                return self._answer()
+            except (AgentFailed, TransientAgentError) as failure:  # The run has ended, so waiting cannot mend it.
+                raise RunLost(f"Run {run_id} has no answer: {failure}") from failure
         finally:
             self._report()
-        try:
-            return self._answer()
-        except (AgentFailed, TransientAgentError) as failure:  # The run has ended, so waiting cannot mend it.
-            raise RunLost(f"Run {run_id} has no answer: {failure}") from failure
 
     def _send(self) -> None:
         call = self._call
@@ -171,6 +171,7 @@ class Run:
         call.input_tokens += reply.input_tokens
         call.output_tokens += reply.output_tokens
         call.warnings += reply.warnings
+        call.parts = reply.parts
 
     def _answer(self) -> str:
         try:

@@ -5,48 +5,39 @@ A blank line parts them. Cells and quotations stay on one line each, so that no 
 document or a row can pass for the JSON that an ``output_type`` asks for.
 """
 
-from itertools import groupby
 from typing import Any
 
-from airflow_managed_agents.toolsets._replies.shapes import as_list, as_object
-from airflow_managed_agents.toolsets._replies.signals import unusable
+from airflow_managed_agents.toolsets.cortex._content import ResultTable, annotations, tables, words
 
 _CELL_ESCAPES = str.maketrans({"\\": "\\\\", "|": "\\|", "\n": "\\n", "\r": "\\r"})
 
 
 def write_answer(content: list[dict[str, Any]]) -> str:
     """Return the answer. Thinking, tool calls, charts and unknown types are left out."""
-    runs = groupby(content, lambda item: item.get("type") == "text")
-    passages = ["".join(map(_text, items)) for is_text, items in runs if is_text]
-    text = "\n\n".join(passage for passage in passages if passage.strip())
-    tables = [_table(as_object(item.get("table"))) for item in content if item.get("type") == "table"]
-    if not text and not tables:
+    text, found = words(content), tables(content)
+    if not text and not any(table.columns or table.rows for table in found):
         return ""
-    extras = list(filter(None, [*tables, _sources(content)]))
+    extras = list(filter(None, [*map(_table, found), _sources(content)]))
     return "\n\n".join(filter(None, [text.rstrip(), *extras])) if extras else text
 
 
-def _text(item: dict[str, Any]) -> str:
-    if not isinstance(text := item.get("text", ""), str):
-        raise _malformed("text")
-    return text
+def table_warnings(content: list[dict[str, Any]]) -> list[str]:
+    """The text says what a table lacks, but neither a typed value nor ``details`` can."""
+    return [f"{_heading(table)} is incomplete: {table.gap}." for table in tables(content) if table.gap]
 
 
-def _table(table: dict[str, Any]) -> str:
-    result = as_object(table.get("result_set"))
-    about = as_object(result.get("resultSetMetaData"))
-    names = [as_object(column).get("name", "") for column in as_list(about.get("rowType"))]
-    rows = result.get("data") or []
-    if not isinstance(rows, list) or not all(isinstance(row, list) for row in rows) or not (names or rows):
-        raise _malformed("table")
-    names = names or [""] * len(rows[0])
-    lines = [f"Table: {_one_line(table.get('title')) or 'untitled'}"]
-    if query_id := _one_line(table.get("query_id")):
-        lines[0] += f" (query {query_id})"
-    lines += map(_row, [names, ["---"] * len(names), *rows])
-    if isinstance(total := about.get("numRows"), int) and total > len(rows):
-        lines.append(f"(only {len(rows)} of {total} rows)")
+def _table(table: ResultTable) -> str:
+    lines = [_heading(table)]
+    if table.columns or table.rows:
+        lines += map(_row, [table.columns, ["---"] * len(table.columns), *table.rows])
+    if table.gap:
+        lines.append(f"({table.gap})")
     return "\n".join(lines)
+
+
+def _heading(table: ResultTable) -> str:
+    query = f" (query {query_id})" if (query_id := _one_line(table.query_id)) else ""
+    return f"Table: {_one_line(table.title) or 'untitled'}{query}"
 
 
 def _row(cells: list[Any]) -> str:
@@ -54,8 +45,7 @@ def _row(cells: list[Any]) -> str:
 
 
 def _sources(content: list[dict[str, Any]]) -> str:
-    notes = (note for item in content if item.get("type") == "text" for note in as_list(item.get("annotations")))
-    sources = dict.fromkeys(filter(None, (_source(as_object(note)) for note in notes)))
+    sources = dict.fromkeys(filter(None, map(_source, annotations(content))))
     return "\n".join(["Sources:", *(f"- {source}" for source in sources)]) if sources else ""
 
 
@@ -67,7 +57,3 @@ def _source(note: dict[str, Any]) -> str:
 
 def _one_line(value: Any) -> str:
     return "" if value is None else " ".join(str(value).split())
-
-
-def _malformed(kind: str) -> Exception:
-    return unusable(f"Snowflake's reply holds a {kind} in a form that cannot be read. Upgrade this provider.")

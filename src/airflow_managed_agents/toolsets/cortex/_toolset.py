@@ -7,6 +7,7 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.cortex._errors import classify_error
 from airflow_managed_agents.toolsets.cortex._runs import Run
+from airflow_managed_agents.toolsets.cortex._target import Target
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 #: Snowflake ends a run that is not in the background after this long.
 _PLAIN_RUN_SECONDS = 900.0
+_REQUIRED = ("database", "schema", "agent_name", "snowflake_conn_id")
+_OPTIONAL = ("agent_version", "role", "warehouse")
 
 
 class CortexAgentToolset(VendorToolset["CortexClient"]):
@@ -26,6 +29,9 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
     :param database: The agent's database. Templated.
     :param schema: The agent's schema. Templated.
     :param agent_name: The agent's name. Templated.
+    :param agent_version: A version such as ``VERSION$2``, or an alias. ``None`` leaves it to Snowflake. Templated.
+    :param role: The role to run under. ``None`` is the user's default role, not the connection's. Templated.
+    :param warehouse: Likewise, the warehouse. Templated.
     :param snowflake_conn_id: A Snowflake connection with a programmatic access token, a key pair or OAuth.
         Templated.
     :param background: Whether a run outlives its connection, so that it can be re-attached and cancelled.
@@ -37,7 +43,7 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
     _classify = staticmethod(classify_error)
     default_timeout = _PLAIN_RUN_SECONDS
     holds_conversations = True
-    agent_template_fields = ("database", "schema", "agent_name", "snowflake_conn_id")
+    agent_template_fields = (*_REQUIRED, *_OPTIONAL)
 
     def __init__(
         self,
@@ -45,6 +51,9 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
         database: str,
         schema: str,
         agent_name: str,
+        agent_version: str | None = None,
+        role: str | None = None,
+        warehouse: str | None = None,
         snowflake_conn_id: str = "snowflake_default",
         background: bool | None = None,
         **kwargs: Any,
@@ -53,11 +62,17 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
         self.database = database
         self.schema = schema
         self.agent_name = agent_name
+        self.agent_version = agent_version
+        self.role = role
+        self.warehouse = warehouse
         self.snowflake_conn_id = snowflake_conn_id
         self.background = background
-        for name in CortexAgentToolset.agent_template_fields:
+        for name in _REQUIRED:
             if (value := getattr(self, name)) is None or value == "":
                 raise ValueError(f"{name} is required for the Cortex agent {self.tool_name!r}.")
+        for name in _OPTIONAL:
+            if getattr(self, name) == "":
+                raise ValueError(f"{name} is empty for the Cortex agent {self.tool_name!r}. Give a name, or None.")
         if background not in (None, True, False):
             raise ValueError(f"background must be True, False or None, not {background!r}.")
 
@@ -65,12 +80,17 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
     def agent_ref(self) -> ManagedAgentRef:
         # Two accounts may each have an agent of this name, and only the connection tells them apart.
         name = f"{self.snowflake_conn_id}/{self.database}.{self.schema}.{self.agent_name}"
-        return ManagedAgentRef("snowflake.cortex", name)
+        if self.role is not None:  # It decides which rows the agent sees.
+            name += f" as {self.role}"
+        return ManagedAgentRef(
+            "snowflake.cortex", name, None if self.agent_version is None else str(self.agent_version)
+        )
 
     def _connect(self) -> "CortexClient":
         from airflow_managed_agents.toolsets.cortex._client import CortexClient
 
-        return CortexClient(self.snowflake_conn_id, self.database, self.schema, self.agent_name, self.timeout)
+        target = Target(self.database, self.schema, self.agent_name, self.agent_version, self.role, self.warehouse)
+        return CortexClient(self.snowflake_conn_id, target, self.timeout)
 
     async def _send(self, client: "CortexClient", call: AgentCall) -> str:
         background = self.background
