@@ -12,6 +12,7 @@ from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.toolsets.calling import Caller
 from tests.support.agentcore import served, toolset
+from tests.support.stand_ins import ARN
 
 FAN_OUT = "import asyncio\nawait asyncio.gather(*[ask(str(n)) for n in range(count)])"
 SESSION = "s" * 33
@@ -142,6 +143,13 @@ def test_a_stops_error_does_not_quote_the_session_token(server):
     with pytest.raises(TerminalAgentError, match="signature") as caught:
         asyncio.run(toolset().end_session(SESSION))
     assert "hush" not in str(caught.value)
+
+
+def test_the_stand_in_names_the_session_in_its_reply_as_aws_does(server):
+    client = toolset()._connected()
+    reply = client.invoke_agent_runtime(agentRuntimeArn=ARN, runtimeSessionId=SESSION, payload=b'{"prompt": "hi"}')
+    reply["response"].close()
+    assert reply["runtimeSessionId"] == SESSION
 
 
 def test_a_call_outside_a_workflow_stops_its_session_too(server):
