@@ -15,9 +15,9 @@ from airflow_managed_agents.toolsets.foundry._tool_errors import TOOL_ERRORS, to
 _NO_SESSION = frozenset({"session_quota_exceeded", "regional_session_quota_exceeded", "subnet_exhausted"})
 # Azure's server libraries put these on a reply. The gateway may drop them, so their absence proves little.
 _CONTAINER_HEADERS = ("x-platform-error-source", "x-platform-server")
-# Agent Framework catches every exception and answers 500 with no error source. Only this text proves that the fault
-# is the agent's: "Agent invocation failed." is also all that it says when the model or Foundry's storage is down.
-_BAD_WORKFLOW_OUTPUT = re.compile(r"Workflow output (at|type|exceeds) ")
+# Agent Framework catches what the agent's code raises, so Azure's library sets no error source. These words in a 500
+# are then the only sign of a crash.
+_FRAMEWORK_CRASH = re.compile(r"(Agent|Workflow) invocation failed\.$|Workflow output (at|type|exceeds) ")
 
 _FIXES = {
     401: "Check the connection's credentials, and that their tenant owns the project.",
@@ -64,7 +64,7 @@ def classify_status(status: int, headers: Mapping[str, str], body: str) -> Failu
     unsure = Reached.YES if from_container else Reached.MAYBE
     source = lowered.get("x-platform-error-source")
     container_failed = status >= 500 and status != 501 and from_container and source != "platform"
-    agent_raised = container_failed and (source == "upstream" or _BAD_WORKFLOW_OUTPUT.match(words))
+    agent_raised = (container_failed and source == "upstream") or (status == 500 and _FRAMEWORK_CRASH.match(words))
     wait = read_retry_after(headers)
 
     if status == 400 and code in TOOL_ERRORS:

@@ -14,7 +14,7 @@ from airflow_managed_agents.toolsets._replies.callables import pick_answer
 from airflow_managed_agents.toolsets._replies.envelopes import unwrap
 from airflow_managed_agents.toolsets._replies.frameworks.adk import is_adk_event
 from airflow_managed_agents.toolsets._replies.reader import decode_reply, require_answer
-from airflow_managed_agents.toolsets._replies.shapes import at
+from airflow_managed_agents.toolsets._replies.shapes import as_objects, at
 from airflow_managed_agents.toolsets._replies.signals import failure_in, unreadable, unusable
 from airflow_managed_agents.toolsets._replies.stream import Stream
 from airflow_managed_agents.toolsets.call import AgentCall
@@ -41,6 +41,7 @@ def read_invocation(
         content_type, body = _EVENTS, _as_events(body)
     reply = decode_reply(content_type, [body], call)
     _check_status(reply[-1] if content_type.startswith(_EVENTS) else reply)
+    _check_workflow(reply if content_type.startswith(_EVENTS) else at(reply, "output"))
     if read_answer is not None:
         return pick_answer(read_answer, reply)
     if isinstance(reply, bytes):
@@ -70,6 +71,15 @@ def _check_status(last: Any) -> None:
         raise TransientAgentError("The invocation was cancelled before it finished.")
     if status == "failed":
         raise failure_in(last)
+
+
+def _check_workflow(events: Any) -> None:
+    """Raise if an Agent Framework workflow has paused. What it has put out until then is no result."""
+    if any(event.get("type") == "request_info" and "source_executor_id" in event for event in as_objects(events)):
+        raise unusable(
+            "The agent's workflow waits for its caller to answer a question, which a task cannot do. Have it run to "
+            "its end with no request_info."
+        )
 
 
 def _is_json_lines(content_type: str, body: bytes) -> bool:
