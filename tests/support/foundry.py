@@ -13,6 +13,7 @@ import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import parse_qs, urlencode
 
 import trustme
 from azure.ai.agentserver.invocations import InvocationAgentServerHost
@@ -40,10 +41,11 @@ USAGE = {
 }
 
 _ROUTE = re.compile(r"/api/projects/p/agents/(.*)/endpoint/protocols(?:/openai)?(/(?:responses|invocations).*)")
+_STOP = re.compile(rf"/api/projects/p/agents/{AGENT_NAME}/endpoint/sessions/(.+):stop")
 
 
 class Seen(NamedTuple):
-    """A request at the gateway. Its kind is ``run``, ``poll`` or ``cancel``."""
+    """A request at the gateway. Its kind is ``run``, ``poll``, ``cancel`` or ``stop``."""
 
     kind: str
     path: str
@@ -80,7 +82,9 @@ class FoundryServer(ScriptedServer):
         self.sessions, self.histories = [], []
         #: The prompts of the Responses runs that were stopped.
         self.cancelled = []
-        self.token_requests = 0
+        self.token_requests, self.scopes = 0, []
+        #: The sessions whose sandbox is running, the most that may be, and each session that was stopped.
+        self.live_sessions, self.session_quota, self.stops = set(), None, []
 
     def connection(self, port):
         """The Airflow connection's fields. It has no credentials, so use it only with ``environment``."""
@@ -110,21 +114,26 @@ class FoundryServer(ScriptedServer):
         body = await request.body()
         if scope["path"].startswith(f"/{TENANT}/"):
             return await self._token_service(request, body)(scope, receive, send)
-        route = _ROUTE.fullmatch(scope["path"])
+        route, stop = _ROUTE.fullmatch(scope["path"]), _STOP.fullmatch(scope["path"])
         kind = "poll" if request.method == "GET" else "cancel" if scope["path"].endswith("/cancel") else "run"
+        kind = "stop" if stop else kind
         path = scope["raw_path"].decode()
         self.requests.append(Seen(kind, path, dict(request.query_params), dict(request.headers), body))
         if self._scripted[kind]:
             app = self._scripted[kind].popleft()
         elif request.headers.get("authorization") != f"Bearer {self.token}":
             app = error_reply(401, "PermissionDenied", "The token is not valid.")
-        elif not route or route[1] != AGENT_NAME:
+        elif not stop and (not route or route[1] != AGENT_NAME):
             app = error_reply(404, "not_found", "No such agent.")
         elif request.query_params.get("api-version") != "v1":
             app = error_reply(400, "invalid_api_version", "No such API version.")
+        elif stop:
+            app = self._stop(stop[1])
         else:
             app = self._invocations if route[2].startswith("/invocations") else self._responses
             scope = {**scope, "path": route[2], "raw_path": route[2].encode()}
+            if kind == "run":
+                app, body = self._in_a_sandbox(app, scope, body)
         unread = [{"type": "http.request", "body": body}]
 
         async def receive_again():
@@ -132,11 +141,31 @@ class FoundryServer(ScriptedServer):
 
         return await app(scope, receive_again, send)
 
+    def _in_a_sandbox(self, app, scope, body):
+        """Start the session that a request names, or a new one, and tell the container which it is."""
+        fields = json.loads(body) if app is self._responses else dict(Request(scope).query_params)
+        session = fields.setdefault("agent_session_id", uuid.uuid4().hex)
+        if session not in self.live_sessions and len(self.live_sessions) == self.session_quota:
+            return error_reply(429, "session_quota_exceeded", "Too many sessions."), body
+        self.live_sessions.add(session)
+        if app is self._responses:
+            return app, json.dumps(fields).encode()
+        scope["query_string"] = urlencode(fields).encode()
+        return app, body
+
+    def _stop(self, session):
+        if session not in self.live_sessions and session not in self.stops:
+            return error_reply(404, "not_found", f"Session {session} was not found.")
+        self.live_sessions.discard(session)
+        self.stops.append(session)
+        return Response(status_code=204)
+
     def _token_service(self, request, body):
         base = f"https://{request.url.netloc}/{TENANT}"
         if request.method == "GET":
             return JSONResponse({"authorization_endpoint": f"{base}/authorize", "token_endpoint": f"{base}/token"})
         self.token_requests += 1
+        self.scopes += parse_qs(body.decode())["scope"]
         if self._scripted["token"]:
             return self._scripted["token"].popleft()
         if f"client_secret={CLIENT_SECRET}" not in body.decode().split("&"):

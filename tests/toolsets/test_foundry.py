@@ -17,6 +17,7 @@ from azure.core.exceptions import ClientAuthenticationError, HttpResponseError, 
 from azure.core.pipeline.policies import RetryPolicy
 from starlette.responses import HTMLResponse, JSONResponse
 
+from airflow_managed_agents import Workflow
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
@@ -127,6 +128,16 @@ def test_a_throttle_is_unsent_only_when_no_sandbox_was_found(server, protocol, c
     assert len(server.requests) == 1
 
 
+@both_protocols
+def test_a_workflow_waits_out_a_models_429_only_for_an_agent_that_can_be_asked_twice(server, protocol):
+    server.script(*[error_reply(429, "rate_limit_exceeded", headers={"Retry-After": "0"})] * 2)
+    with pytest.raises(HttpResponseError, match="rate_limit_exceeded"):
+        Workflow("await ask('hi')", toolsets=[agent(protocol=protocol)]).run_sync()
+    assert server.count() == 1
+    assert Workflow("await ask('hi')", toolsets=[agent(protocol=protocol, replayable=True)]).run_sync() == "echo: hi"
+    assert (server.count(), server.prompts) == (3, ["hi"])
+
+
 def test_a_challenge_for_claims_is_not_answered_with_a_second_request(server):
     server.script(error_reply(401, headers={"WWW-Authenticate": 'Bearer error="insufficient_claims", claims="e30="'}))
     assert isinstance(failure_of(agent())[0], TerminalAgentError)
@@ -203,6 +214,8 @@ def test_a_bad_setting_is_found_before_any_request(server, add_connection, optio
         ({"agent_name": ""}, "agent_name is required"),
         ({"protocol": "a2a"}, "protocol must be"),
         ({"azure_ai_agents_conn_id": None}, "give the project's endpoint"),
+        ({"user_identity": "ann", "user_isolation_key": "ann"}, "only one of them"),
+        ({"end_sessions": "no"}, "end_sessions must be"),
         ({"background": "no"}, "background must be"),
         ({"protocol": "invocations", "background": True}, "needs protocol='responses'"),
         ({"build_payload": dict}, "build_payload needs protocol='invocations'"),
@@ -223,11 +236,13 @@ def test_whatever_selects_another_agent_or_user_changes_the_identity():
         {"endpoint": "https://127.0.0.1/api/projects/q"},
         {"user_isolation_key": "ann"},
         {"user_isolation_key": "bob"},
+        {"user_identity": "ann"},
+        {"user_identity": "bob"},
     ]
     names = [agent(**options).agent_ref.name for options in variants]
     assert len(set(names)) == len(variants)
     assert "ann" not in "".join(names)
-    assert agent(timeout=5, background=True).agent_ref == agent().agent_ref
+    assert agent(timeout=5, background=True, end_sessions=True).agent_ref == agent().agent_ref
 
 
 def test_a_rendered_copy_does_not_keep_the_originals_client():

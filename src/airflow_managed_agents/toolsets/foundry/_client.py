@@ -28,6 +28,7 @@ from airflow_managed_agents.toolsets.foundry._identity import token_scope
 # Escapes and envelopes make a reply larger than its answer.
 _REPLY_BYTES = 2 * MAX_ANSWER_BYTES
 _REQUEST_IDS = ("apim-request-id", "x-request-id", "x-agent-invocation-id")
+_QUOTA_FIX = "Idle sessions count against this quota too. Set end_sessions=True, or lower max_concurrency."
 
 
 class Reply(NamedTuple):
@@ -127,8 +128,10 @@ class FoundryClient:
                 call.request_id = next(filter(None, map(response.headers.get, _REQUEST_IDS)), None)
             self.note_session(call, session := response.headers.get("x-agent-session-id"))
             if response.status_code >= 300:
-                response.read()
-                raise HttpResponseError(response=response)
+                said, error = response.read(), HttpResponseError(response=response)
+                if b"session_quota_exceeded" in said:
+                    error.add_note(_QUOTA_FIX)
+                raise error
             yield Reply(
                 response.status_code,
                 response.content_type or "",

@@ -34,7 +34,7 @@ def user_headers(user_identity: object, isolation_key: object) -> dict[str, str]
     if not (key and key == key.strip() and key.isascii() and key.isprintable()):
         raise TerminalAgentError("user_isolation_key goes in a header: it must be one line of ASCII.")
     log.warning(
-        "Foundry has retired isolation keys, and may ignore or refuse user_isolation_key. To keep users' sessions "
+        "Foundry has deprecated isolation keys, and may ignore or refuse user_isolation_key. To keep users' sessions "
         "apart, set user_identity in its place."
     )
     return {"x-ms-user-isolation-key": key}

@@ -49,7 +49,7 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
     :param endpoint: The project endpoint, in place of the connection's. Templated.
     :param api_version: The Foundry API's version. Templated.
     :param user_identity: The end user for whom the calls are made, sent as ``x-ms-user-identity``. Templated.
-    :param user_isolation_key: Sent as ``x-ms-user-isolation-key``, which Foundry has retired. Templated.
+    :param user_isolation_key: Sent as ``x-ms-user-isolation-key``, which Foundry has deprecated. Templated.
     :param end_sessions: Whether to stop a hosted agent's billed sandbox once its call or conversation has ended.
         ``None``: if the agent is replayable.
     :param background: Responses only. Start the run and poll it, so that it can be cancelled, and collected
