@@ -19,16 +19,17 @@ from a2a.server.request_handlers.response_helpers import agent_card_to_dict
 from a2a.server.routes import create_jsonrpc_routes, create_rest_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill, Message, Part, Role
+from google.protobuf.json_format import MessageToDict
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from tests.support.scripted import ScriptedServer, echo
 
-_KINDS = {"GetTask": "poll", "tasks/get": "poll", "CancelTask": "cancel", "tasks/cancel": "cancel"}
+KINDS = {"GetTask": "poll", "tasks/get": "poll", "CancelTask": "cancel", "tasks/cancel": "cancel"}
 # A handler that is collected while a task waits for input runs that task's clean-up inside the garbage
 # collector, where its queue's lock can hang any thread. Kept alive, the task ends with the server's loop.
-_HANDLERS = []
+HANDLERS = []
 
 
 class Seen(NamedTuple):
@@ -73,7 +74,17 @@ def stream_reply(*chunks, cut=False, ping=False):
     return app
 
 
-class _Executor(AgentExecutor):
+def reread(body, receive):
+    """A ``receive`` for an app behind a gateway that has read the request's body."""
+    unread = [{"type": "http.request", "body": body}]
+
+    async def replay():
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
+class Executor(AgentExecutor):
     def __init__(self, server):
         self.server = server
 
@@ -81,6 +92,7 @@ class _Executor(AgentExecutor):
         server, prompt = self.server, context.get_user_input()
         server.prompts.append(prompt)
         server.tasks.append(context.task_id)
+        server.messages.append(MessageToDict(context.message))
         server.histories.append(list(server.contexts[context.context_id]))
         server.contexts[context.context_id].append(prompt)
         if not server.uses_tasks:
@@ -120,16 +132,16 @@ class A2AServer(ScriptedServer):
 
     def reset(self):
         super().reset()
-        #: In step with ``prompts``: the run's task and the turns before it.
-        self.tasks, self.histories = [], []
+        #: In step with ``prompts``: the run's task, the turns before it, and the whole message.
+        self.tasks, self.histories, self.messages = [], [], []
         self.contexts = defaultdict(list)
         #: The ids of the tasks that were stopped.
         self.cancelled = []
         self.forget_tasks()
 
     def forget_tasks(self):
-        handler = DefaultRequestHandler(_Executor(self), InMemoryTaskStore(), self._card("http://unused"))
-        _HANDLERS.append(handler)
+        handler = DefaultRequestHandler(Executor(self), InMemoryTaskStore(), self._card("http://unused"))
+        HANDLERS.append(handler)
         routes = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
         self._agent = Starlette(routes=routes + create_rest_routes(handler, enable_v0_3_compat=True))
 
@@ -144,7 +156,7 @@ class A2AServer(ScriptedServer):
         if request.method == "GET":
             kind = "poll" if "/tasks/" in path else "card"
         else:
-            kind = "cancel" if path.endswith(":cancel") else _KINDS.get(body.get("method"), "run")
+            kind = "cancel" if path.endswith(":cancel") else KINDS.get(body.get("method"), "run")
         self.requests.append(Seen(kind, path, dict(request.headers), body))
         if self._scripted[kind]:
             app = self._scripted[kind].popleft()
@@ -154,12 +166,7 @@ class A2AServer(ScriptedServer):
             app = error_reply(401, "The token is not valid.")
         else:
             app = self._agent
-        unread = [{"type": "http.request", "body": raw}]
-
-        async def replay():
-            return unread.pop() if unread else await receive()
-
-        await app(scope, replay, send)
+        await app(scope, reread(raw, receive), send)
 
     def _card(self, url):
         return AgentCard(

@@ -44,9 +44,37 @@ def test_a_messages_parts(parts, answer):
 
 
 def test_a_binary_file_is_not_dropped_in_silence():
-    parts = [{"text": "See the chart."}, {"raw": "/w==", "filename": "chart.png"}]
-    with pytest.raises(TerminalAgentError, match=r"chart\.png"):
-        turn_after({"message": {"parts": parts}}).answer()
+    parts = [{"text": "See the chart."}, {"raw": "/w==", "filename": "chart.png", "mediaType": "image/png"}]
+    assert turn_after({"message": {"parts": parts}}, call=(call := AgentCall())).answer() == (
+        "See the chart.\n[File: chart.png]"
+    )
+    assert call.parts.files == [{"name": "chart.png", "media_type": "image/png", "url": None, "base64": "/w=="}]
+    assert call.parts.last_message == "See the chart."
+
+
+@pytest.mark.parametrize(
+    ("parts", "last_message"),
+    [
+        ([{"text": "Found it [1]."}, {"data": {"n": 7}}], '{"n": 7}'),
+        ([{"data": {"n": 7}}], None),
+        ([{"text": '{"n": 7}'}, {"data": {"n": 8}}], None),
+        ([{"text": "7"}, {"data": {"confidence": 1}}], None),
+        ([{"text": "Two."}, {"data": {"n": 7}}, {"data": {"n": 8}}], None),
+    ],
+)
+def test_a_data_part_is_singled_out_only_beside_prose(parts, last_message):
+    turn_after({"message": {"parts": parts}}, call=(call := AgentCall())).answer()
+    assert call.parts.last_message == last_message
+
+
+def test_an_agents_own_result_field_is_kept():
+    assert turn_after({"message": {"parts": [{"data": {"result": 7}}]}}).answer() == '{"result": 7}'
+
+
+def test_a_handle_with_no_session_keeps_its_three_fields():
+    call = AgentCall(in_conversation=True, handle='["c", "", ""]')
+    turn_after(task("COMPLETED"), call=call)
+    assert (call.handle, call.run_id) == ('["c", "", ""]', "t")
 
 
 def test_a_closing_status_does_not_stand_in_for_an_empty_artifact():
@@ -67,9 +95,12 @@ def some(**fields):
 
 NAMES = st.sampled_from(["", " ", "a", "b"])
 DATA = st.none() | st.floats() | st.lists(st.integers(0, 9), max_size=2)
-PARTS = st.lists(some(text=NAMES) | some(data=DATA) | some(raw=st.just("/w=="), mediaType=st.just("text/x")))
+ADK_TYPE = some(adk_type=st.sampled_from(["function_call", "function_response", "executable_code"]))
+PARTS = st.lists(
+    some(text=NAMES) | some(data=DATA, metadata=ADK_TYPE) | some(raw=st.just("/w=="), mediaType=st.just("text/x"))
+)
 STATUS = some(state=st.integers(0, 10), message=some(parts=PARTS))
-ARTIFACT = some(artifactId=NAMES, parts=PARTS)
+ARTIFACT = some(artifactId=NAMES, parts=PARTS, metadata=some(adk_author=NAMES, adk_branch=NAMES))
 REPLIES = st.one_of(
     some(message=some(parts=PARTS, contextId=NAMES)),
     some(task=some(id=NAMES, status=STATUS, artifacts=st.lists(ARTIFACT, max_size=2))),

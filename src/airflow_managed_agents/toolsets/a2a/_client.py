@@ -1,9 +1,9 @@
 """The requests of one A2A call: read the card, send the message once, follow the task."""
 
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
-from typing import cast
+from typing import Any, cast
 
 import httpx
 from a2a.client import Client, ClientCallContext, ClientConfig, ClientFactory
@@ -12,8 +12,6 @@ from a2a.types import (
     AgentCard,
     CancelTaskRequest,
     GetTaskRequest,
-    Message,
-    Part,
     Role,
     SendMessageConfiguration,
     SendMessageRequest,
@@ -33,13 +31,15 @@ from google.protobuf.json_format import ParseError
 from airflow_managed_agents.exceptions import RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
-from airflow_managed_agents.toolsets._replies.shapes import as_objects, at, load_json
+from airflow_managed_agents.toolsets._replies.shapes import Json, as_objects, at, load_json
 from airflow_managed_agents.toolsets._replies.signals import unusable
+from airflow_managed_agents.toolsets.a2a._agentcore import Session
 from airflow_managed_agents.toolsets.a2a._connection import HttpConnection
 from airflow_managed_agents.toolsets.a2a._errors import FOLLOWING_TASK, READING_CARD, classify_a2a, excerpt
+from airflow_managed_agents.toolsets.a2a._message import parse_message
 from airflow_managed_agents.toolsets.a2a._replies import Turn, task_failed
 from airflow_managed_agents.toolsets.call import AgentCall
-from airflow_managed_agents.toolsets.failures import Failure
+from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
 
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _PACE = Pace(shortest_pause=0.05, longest_pause=5.0, patience=60.0, share_of_wait=0.2, pause_first=True)
@@ -48,29 +48,31 @@ _PACE = Pace(shortest_pause=0.05, longest_pause=5.0, patience=60.0, share_of_wai
 class RemoteAgent:
     """One A2A agent. Between calls it keeps only the agent card, so any event loop may use it."""
 
-    def __init__(self, connection: HttpConnection, card_path: str, *, use_card_url: bool) -> None:
-        self._connection = connection
+    def __init__(
+        self,
+        connection: HttpConnection,
+        card_path: str,
+        *,
+        use_card_url: bool,
+        read_answer: Callable[[Any], Any] | None,
+    ) -> None:
+        self._connection, self._read_answer = connection, read_answer
+        self.on_runtime = connection.stop_url is not None
         self._card_url = f"{str(connection.url).rstrip('/')}/{card_path.lstrip('/')}"
         self._use_card_url = use_card_url
         self._card: AgentCard | None = None
 
-    async def ask(self, call: AgentCall, *, background: bool | None) -> str:
-        turn = Turn(call)
-        request = SendMessageRequest(
-            message=Message(
-                message_id=uuid.uuid4().hex,
-                role=Role.ROLE_USER,
-                parts=[Part(text=call.prompt.encode(errors="replace").decode())],
-                context_id=turn.previous.context_id,
-                task_id=turn.previous.task_id,
-            ),
-            configuration=SendMessageConfiguration(history_length=0),
-        )
+    async def ask(self, call: AgentCall, payload: Json, *, background: bool | None) -> Any:
+        message = parse_message(payload)
+        turn = Turn(call, on_runtime=self.on_runtime)
+        message.message_id, message.role = uuid.uuid4().hex, Role.ROLE_USER
+        message.context_id, message.task_id = turn.previous.context_id, turn.previous.task_id
+        request = SendMessageRequest(message=message, configuration=SendMessageConfiguration(history_length=0))
         if call.at_most_once and self._card is None:
             # Each client has its own connections, so the message will be the first request on a new one.
-            async with self._connection.open() as http:
+            async with self._connection.open(turn.session) as http:
                 await self._read_card(http)
-        async with self._connection.open() as http:
+        async with self._connection.open(turn.session) as http:
             card = await self._read_card(http)
             if background is None:
                 # A plain request names its task only at the end, which is too late to cancel it.
@@ -89,36 +91,44 @@ class RemoteAgent:
             except Exception:
                 with FOLLOWING_TASK if turn.task.id else nullcontext():
                     raise
-        return turn.answer()
+        return turn.answer(self._read_answer)
 
-    async def collect(self, call: AgentCall, task_id: str) -> str:
-        turn, handle = Turn(call, task_id), call.handle
+    async def collect(self, call: AgentCall, run_id: str) -> Any:
+        turn, handle = Turn(call, run_id, on_runtime=self.on_runtime), call.handle
         try:
             with FOLLOWING_TASK:
-                async with self._open() as client:
+                async with self._open(turn) as client:
                     await _follow(client, turn)
         except TaskNotFoundError as error:
             call.handle = handle
-            raise RunLost(f"The agent no longer knows task {task_id}.") from error
+            raise RunLost(f"The agent no longer knows task {turn.task.id}.") from error
         if turn.is_lost:
             call.handle = handle
             raise RunLost(turn.describe())
-        return turn.answer()
+        return turn.answer(self._read_answer)
 
-    async def cancel(self, task_id: str) -> None:
-        async with self._open() as client:
+    async def cancel(self, run_id: str) -> None:
+        turn = Turn(AgentCall(), run_id)
+        async with self._open(turn) as client:
             try:
                 with _named_errors():
-                    await client.cancel_task(CancelTaskRequest(id=task_id))
+                    await client.cancel_task(CancelTaskRequest(id=turn.task.id))
             except TaskNotCancelableError:
-                turn = Turn(AgentCall(), task_id)
-                turn.take(StreamResponse(task=await client.get_task(GetTaskRequest(id=task_id, history_length=0))))
+                turn.take(StreamResponse(task=await client.get_task(GetTaskRequest(id=turn.task.id, history_length=0))))
                 if not turn.is_lost:  # A task that has failed needs no stopping.
                     raise
 
+    async def end_session(self, session_id: str) -> None:
+        if url := self._connection.stop_url:
+            async with self._connection.open(Session(AgentCall(), session_id)) as http:
+                response = await http.post(url, json={}, timeout=CONNECT_SECONDS)
+            # Any other 404, such as a proxy's, leaves the session running.
+            if not response.headers.get("x-amzn-errortype", "").startswith("ResourceNotFoundException"):
+                response.raise_for_status()
+
     @asynccontextmanager
-    async def _open(self) -> AsyncIterator[Client]:
-        async with self._connection.open() as http:
+    async def _open(self, turn: Turn) -> AsyncIterator[Client]:
+        async with self._connection.open(turn.session) as http:
             yield _client(await self._read_card(http), http, background=True)
 
     async def _read_card(self, http: httpx.AsyncClient) -> AgentCard:
@@ -145,7 +155,9 @@ class RemoteAgent:
         ]
         if not spoken:
             raise TerminalAgentError("The agent card offers neither JSONRPC nor HTTP+JSON in A2A 1.x or 0.3.")
-        if not self._use_card_url:
+        # A runtime has only one address, and the card that AWS's library makes may give the container's own.
+        misled = self.on_runtime and not any(self._connection.is_own(interface.url) for interface in spoken)
+        if misled or not self._use_card_url:
             spoken[0].url = str(self._connection.url)
             spoken = spoken[:1]
         own = [interface for interface in spoken if self._connection.is_own(interface.url)]
@@ -220,5 +232,6 @@ def _named_errors() -> Iterator[None]:
 
 
 def _outage(error: Exception) -> Failure | None:
-    failure = classify_a2a(error)
+    # A token service that is down raises our own error, which is sorted by its type.
+    failure = classify_by_type(error) if isinstance(error, TransientAgentError) else classify_a2a(error)
     return failure if failure and failure.is_outage else None

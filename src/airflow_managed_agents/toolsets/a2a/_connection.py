@@ -13,18 +13,24 @@ from airflow.providers.http.hooks.http import HttpHook
 from airflow.sdk.log import mask_secret
 
 from airflow_managed_agents.exceptions import TerminalAgentError
+from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._http.session import SOCKET_OPTIONS
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, silence_limit
+from airflow_managed_agents.toolsets.a2a._agentcore import SESSION_HEADER, Session, stop_url
+from airflow_managed_agents.toolsets.a2a._lenient import LenientClient, add_zones
+from airflow_managed_agents.toolsets.a2a._sign_in.signer import Sign, signer
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES, answer_too_large
 
 _SECRET_HEADER = re.compile(r"auth|key|token|secret|password|cookie|signature", re.IGNORECASE)
-_BAD_HOST = "The connection's host must look like https://agent.example.com, with no login and no query."
+_BAD_HOST = "The connection's host must look like https://agent.example.com, with no login."
 
 
 class HttpConnection:
     """The connection's address, credentials and TLS settings. It holds no socket and belongs to no loop."""
 
-    def __init__(self, conn_id: str, endpoint: str, timeout: float | None) -> None:
+    def __init__(
+        self, conn_id: str, endpoint: str, timeout: float | None, auth_conn_id: str | None, audience: str | None
+    ) -> None:
         hook = HttpHook(http_conn_id=conn_id)
         connection = hook.get_connection(conn_id)
         try:
@@ -32,7 +38,11 @@ class HttpConnection:
         except ValueError:
             raise TerminalAgentError(_BAD_HOST) from None
         with session:
-            self.url = _agent_url(hook.base_url, endpoint)
+            if connection.port and "?" in (connection.host or ""):  # The hook would put the port after the query.
+                raise TerminalAgentError(
+                    "The connection has a port, so the query belongs in endpoint, not in its host."
+                )
+            self.url, self._query = _agent_url(hook.base_url, endpoint)
             self._headers = _headers(session, connection.login, connection.password)
             # The hook passes a bare URL on as it is, though requests needs a mapping.
             given, session.proxies = cast("str | dict[str, str]", session.proxies), {}
@@ -42,6 +52,16 @@ class HttpConnection:
         self._proxy = _proxy(requests.utils.select_proxy(str(self.url), settings["proxies"]))
         self._tls = _tls_context(settings["verify"], settings["cert"])
         self._timeout = httpx.Timeout(silence_limit(timeout), connect=CONNECT_SECONDS)
+        #: Set for an AgentCore runtime, unless the connection keeps all calls in a session of its own.
+        self.stop_url = None if SESSION_HEADER in self._headers else stop_url(str(self.url))
+        self._sign: Sign | None = None
+        if auth_conn_id:
+            if "authorization" in self._headers:
+                raise TerminalAgentError(
+                    "auth_conn_id gives the Authorization header, so the HTTP connection must have no login, "
+                    "password or Authorization of its own."
+                )
+            self._sign = signer(auth_conn_id, self.url, audience)
 
     def is_own(self, url: str) -> bool:
         """Whether ``url`` has this connection's scheme, host and port."""
@@ -51,32 +71,52 @@ class HttpConnection:
         except (httpx.InvalidURL, ValueError):
             return False
 
-    def open(self) -> httpx.AsyncClient:
+    def open(self, session: Session) -> httpx.AsyncClient:
         """
         Return a client for one call. It follows no redirect.
 
         A pool shared between calls would be tied to one event loop, and httpx's spends time in proportion to
         the square of its connections on each request.
         """
-        return httpx.AsyncClient(
+        return LenientClient(
             headers=self._headers,
             transport=httpx.AsyncHTTPTransport(verify=self._tls, proxy=self._proxy, socket_options=SOCKET_OPTIONS),
             timeout=self._timeout,
             trust_env=False,
-            event_hooks={"response": [_limit_size]},
+            event_hooks={
+                "request": [session.name_in, self._finish],
+                "response": [session.learn_from, _limit_size, add_zones],
+            },
         )
 
+    async def _finish(self, request: httpx.Request) -> None:
+        """Add the query, which a card's address lacks, and then the credentials, which may sign it."""
+        if self._query:
+            request.url = request.url.copy_merge_params(self._query)
+        if self._sign and self.is_own(str(request.url)):
+            request.headers.update(await in_thread(self._sign, request))
 
-def _agent_url(base_url: str, endpoint: str) -> httpx.URL:
+
+def _agent_url(base_url: str, endpoint: str) -> tuple[httpx.URL, httpx.QueryParams]:
+    """Return the address without its query, which may hold a key and must follow any path that is added."""
+    (base_url, _, base_query), (endpoint, _, query) = base_url.partition("?"), endpoint.partition("?")
     if "://" in endpoint:
         raise TerminalAgentError("endpoint must be a path. The scheme and the host belong in the connection.")
     try:
         url = httpx.URL(f"{base_url.rstrip('/')}/{endpoint.lstrip('/')}" if endpoint else base_url)
-        if url.scheme in ("http", "https") and httpx.URL(base_url).host and not (url.userinfo or url.query):
-            return url
+        if url.scheme in ("http", "https") and httpx.URL(base_url).host and not url.userinfo:
+            return url, _masked_query(httpx.QueryParams(base_query).merge(query))
     except (httpx.InvalidURL, ValueError):
         pass
     raise TerminalAgentError(_BAD_HOST)
+
+
+def _masked_query(query: httpx.QueryParams) -> httpx.QueryParams:
+    for name, value in query.multi_items():
+        if value and (_SECRET_HEADER.search(name) or name in ("code", "sig")):  # Azure's names for a key.
+            mask_secret(value)
+            mask_secret(str(httpx.QueryParams(name=value)).partition("=")[2])
+    return query
 
 
 def _proxy(url: str | None) -> httpx.Proxy | None:

@@ -12,6 +12,8 @@ READING_CARD = Stage("This happened while reading the agent card.", Reached.NO)
 FOLLOWING_TASK = Stage("This happened after the agent had started a task.", Reached.YES)
 
 _CHECK_PROTOCOL = "Check that the agent speaks the A2A version and binding that its card gives."
+#: With these, AgentCore had no session ready for the request.
+_AGENTCORE_IS_FULL = ("ServiceQuotaExceededException", "RetryableConflictException")
 _HTTP_FIXES = {
     401: "Check the connection's credentials.",
     403: "Check that the connection's credentials may call this agent.",
@@ -19,7 +21,7 @@ _HTTP_FIXES = {
 }
 _CODE_FIXES = {
     -32001: 'The task that asked a question is gone; clear the Airflow task with on_clear="restart".',
-    -32005: "The agent must accept text.",
+    -32005: "The agent must accept text, and any data= or files= that the call has.",
     -32008: "The agent must work without protocol extensions.",
 }
 
@@ -32,6 +34,8 @@ def excerpt(words: object) -> str:
 def classify_response(response: httpx.Response) -> Failure:
     """Sort an HTTP error."""
     status = response.status_code
+    if response.headers.get("x-amzn-errortype", "").startswith(_AGENTCORE_IS_FULL):
+        return Failure(Bucket.TRANSIENT, Reached.NO, throttled=True, retry_after=read_retry_after(response.headers))
     if status in (424, 425):
         return Failure(Bucket.TRANSIENT, Reached.MAYBE, retry_after=read_retry_after(response.headers))
     words = f"HTTP {status}: {excerpt(response.text) or 'no details given'}."

@@ -2,17 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from a2a.types import Part, StreamResponse, Task, TaskArtifactUpdateEvent, TaskState, TaskStatus
-from google.protobuf.json_format import MessageToDict
+from a2a.types import Message, Part, StreamResponse, Task, TaskArtifactUpdateEvent, TaskState, TaskStatus
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._replies.callables import pick_answer
 from airflow_managed_agents.toolsets._replies.reader import require_answer
 from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets._replies.throttles import is_throttle, throttled
+from airflow_managed_agents.toolsets.a2a import _adk
+from airflow_managed_agents.toolsets.a2a._agentcore import Session, split_run_id
 from airflow_managed_agents.toolsets.a2a._errors import excerpt
+from airflow_managed_agents.toolsets.a2a._parts import files_in, joined, plain, text_of, typed_text
 from airflow_managed_agents.toolsets.call import AgentCall
 
 _ENDINGS = {
@@ -31,14 +34,19 @@ class Handle(NamedTuple):
     context_id: str = ""
     task_id: str = ""
     question: str = ""
+    session_id: str = ""
+
+    def stored(self) -> str:
+        return json.dumps(self if self.session_id else self[:-1])
 
 
 class Turn:
     """One message's replies. It announces the task and keeps the conversation's handle in ``call``."""
 
-    def __init__(self, call: AgentCall, task_id: str = "") -> None:
-        self._call = call
-        self._message: list[Part] | None = None
+    def __init__(self, call: AgentCall, run_id: str = "", *, on_runtime: bool = False) -> None:
+        self._call, self._run_id = call, run_id
+        self._message: Message | None = None
+        task_id, session_id = split_run_id(run_id)
         self.task = Task(id=task_id)
         self.previous = Handle()
         if call.in_conversation and call.handle:
@@ -48,12 +56,13 @@ class Turn:
                     "The agent's last reply had no contextId, so this turn would lose the conversation's "
                     "history. Have the agent set one, or call it outside a conversation."
                 )
+        self.session = Session(call, session_id or self.previous.session_id, on_runtime=on_runtime)
 
     def take(self, reply: StreamResponse) -> None:
         context_id = ""
         match reply.WhichOneof("payload"):
             case "message":
-                self._message, context_id = list(reply.message.parts), reply.message.context_id
+                self._message, context_id = reply.message, reply.message.context_id
                 self._call.request_id = self._call.request_id or reply.message.message_id or None
             case "task":
                 if not reply.task.id:
@@ -63,6 +72,7 @@ class Turn:
             case "status_update":
                 self.task.id = self.task.id or reply.status_update.task_id
                 self.task.status.CopyFrom(reply.status_update.status)
+                self.task.metadata.MergeFrom(reply.status_update.metadata)
                 context_id = reply.status_update.context_id
             case "artifact_update":
                 self.task.id = self.task.id or reply.artifact_update.task_id
@@ -71,14 +81,14 @@ class Turn:
         self.task.context_id = context_id or self.task.context_id or self.previous.context_id
         if self._call.in_conversation and self.is_over:
             asks = self.task.status.state == TaskState.TASK_STATE_INPUT_REQUIRED and self._message is None
-            question = (self.task.id, _fingerprint(self.task.status)) if asks else ()
-            self._call.handle = json.dumps(Handle(self.task.context_id, *question))
+            question = (self.task.id, _fingerprint(self.task.status)) if asks else ("", "")
+            self._call.handle = Handle(self.task.context_id, *question, self.session.id).stored()
         elif self._call.in_conversation and self.task.context_id:
             # Should this turn time out, the next one can still go on in the same context.
-            self._call.handle = json.dumps(Handle(self.task.context_id))
+            self._call.handle = Handle(self.task.context_id, session_id=self.session.id).stored()
         if self.task.id:
             self._call.request_id = self.task.id
-            self._call.started(self.task.id)
+            self._call.started(self._run_id or self.session.run_id(self.task.id))
 
     @property
     def is_over(self) -> bool:
@@ -94,28 +104,46 @@ class Turn:
         return self.task.status.state in (TaskState.TASK_STATE_FAILED, TaskState.TASK_STATE_CANCELED)
 
     def describe(self) -> str:
-        words = excerpt(self._text(self.task.status.message.parts, "\n")) or "no reason given"
+        words = excerpt(text_of(self.task.status.message.parts, "\n")) or "no reason given"
         return f"task {self.task.id} is {_ENDINGS[self.task.status.state]}: {words}"
 
-    def answer(self) -> str:
+    def answer(self, read_answer: Callable[[Any], Any] | None = None) -> Any:
         """Return the answer of a turn that is over, or raise the error that it ended in."""
-        if self._message is not None:
-            return self._not_empty(self._text(self._message, "\n"))
+        if self._message is None and self.task.status.state != TaskState.TASK_STATE_COMPLETED:
+            raise self._error()
+        groups, separator = self._output()
+        is_adk = self._message is None and _adk.are_events(self.task.artifacts)
+        run = _adk.AdkRun(self.task.artifacts, self._call) if is_adk else None
+        self._call.parts.files += files_in(part for parts in groups for part in parts)
+        if read_answer:
+            return pick_answer(read_answer, plain(self.task if self._message is None else self._message))
+        text = run.text() if run else joined(groups, separator)
+        require_answer(text, f"the agent finished {self.task.id or 'its reply'} with no answer.")
+        typed = run.last_message() if run else typed_text(groups, separator)
+        self._call.parts.last_message = None if typed == text else typed
+        return text
+
+    def _output(self) -> tuple[Sequence[Sequence[Part]], str]:
+        """Return the parts of each message or artifact that answers, and what goes between their texts."""
+        if self._message is None and self.task.artifacts:
+            # An artifact's parts are the chunks in which it was streamed.
+            return [_adk.without_traffic(artifact.parts) for artifact in self.task.artifacts], ""
+        message = self.task.status.message if self._message is None else self._message
+        return [_adk.without_traffic(message.parts)], "\n"
+
+    def _error(self) -> Exception:
         match self.task.status.state:
-            case TaskState.TASK_STATE_COMPLETED:
-                # An artifact's parts are the chunks in which it was streamed.
-                texts = [self._text(artifact.parts, "") for artifact in self.task.artifacts]
-                parts = () if texts else self.task.status.message.parts
-                return self._not_empty("\n\n".join(filter(None, texts)) or self._text(parts, "\n"))
             case TaskState.TASK_STATE_INPUT_REQUIRED:
-                raise AgentRejected(f"needs_input: {self.describe()}")
+                return AgentRejected(f"needs_input: {self.describe()}")
             case TaskState.TASK_STATE_REJECTED:
-                raise AgentRejected(f"other: {self.describe()}")
+                return AgentRejected(f"other: {self.describe()}")
             case TaskState.TASK_STATE_FAILED:
-                raise task_failed(self.describe())
+                return _adk.error_in(self.task.status, self.describe()) or task_failed(self.describe())
             case TaskState.TASK_STATE_AUTH_REQUIRED:
-                raise unusable(f"{self.describe()}. Give the agent or the connection the credentials that it asks for.")
-        raise TransientAgentError(self.describe())
+                return unusable(
+                    f"{self.describe()}. Give the agent or the connection the credentials that it asks for."
+                )
+        return TransientAgentError(self.describe())
 
     def _add_artifact(self, update: TaskArtifactUpdateEvent) -> None:
         known = next((a for a in self.task.artifacts if a.artifact_id == update.artifact.artifact_id), None)
@@ -126,49 +154,10 @@ class Turn:
         else:
             known.CopyFrom(update.artifact)
 
-    def _text(self, parts: Iterable[Part], separator: str) -> str:
-        pieces: list[str] = []
-        after_text = False
-        for part in parts:
-            if dict(part.metadata.items()).get("adk_thought"):
-                continue
-            if piece := self._part_text(part):
-                is_text = part.HasField("text")
-                pieces += [separator if is_text and after_text else "\n", piece]
-                after_text = is_text
-        return "".join(pieces[1:])
-
-    def _part_text(self, part: Part) -> str:
-        if part.HasField("data"):
-            try:
-                return _json_text(MessageToDict(part.data))
-            except ValueError as error:
-                raise AgentFailed(f"other: the agent sent data that is not JSON: {error}") from error
-        if not part.raw:
-            return part.text or part.url
-        if part.media_type.startswith(("text/", "application/json")):
-            try:
-                return part.raw.decode()
-            except UnicodeDecodeError:
-                pass
-        raise unusable(
-            f"The agent sent a binary file ({excerpt(part.filename or part.media_type)!r}), and an answer is "
-            "text. Have it store the file and send its URL."
-        )
-
-    def _not_empty(self, answer: str) -> str:
-        return str(require_answer(answer, f"the agent finished {self.task.id or 'its reply'} with no answer."))
-
 
 def task_failed(words: str) -> Exception:
     """Return the error for a task that has failed with these words."""
     return throttled(words) if is_throttle(words) else AgentFailed(f"crashed: {words}")
-
-
-def _json_text(data: object) -> str:
-    # The SDK holds every number as a float, which would turn claim 17 into claim 17.0.
-    whole = json.loads(json.dumps(data), parse_float=lambda n: int(n[:-2]) if n.endswith(".0") else float(n))
-    return json.dumps(whole, ensure_ascii=False, sort_keys=True)
 
 
 def _fingerprint(status: TaskStatus) -> str:

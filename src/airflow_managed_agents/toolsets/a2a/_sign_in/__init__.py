@@ -1,0 +1,1 @@
+"""Renewable credentials from a cloud's Airflow connection. Each cloud's module loads its SDK."""
