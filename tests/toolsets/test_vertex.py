@@ -1,5 +1,7 @@
 """AgentEngineToolset through the Google hook's credentials, against ADK's runner."""
 
+# ruff: noqa: F811  The fixtures are imported.
+
 import asyncio
 import copy
 import json
@@ -14,82 +16,33 @@ from google.adk.agents import LlmAgent, LoopAgent, SequentialAgent
 from google.adk.models import LlmResponse
 from google.adk.tools import FunctionTool, LongRunningFunctionTool, exit_loop
 from google.api_core.exceptions import GoogleAPICallError
-from google.auth.exceptions import DefaultCredentialsError
 from google.genai import types
 from google.oauth2.credentials import Credentials
 from starlette.responses import JSONResponse
 
 from airflow_managed_agents import Workflow
-from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.testing.conformance import Scenario, ToolsetConformance
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
-from airflow_managed_agents.toolsets.vertex import AgentEngineToolset
 from airflow_managed_agents.toolsets.vertex._client import engine_url
 from tests.support.scripted import replies
-from tests.support.verdicts import verdict
 from tests.support.vertex import (
     ENGINE,
-    VertexServer,
     agent_raised,
-    echo,
+    calls_tool,
     error_reply,
     execution_failed,
+    lines,
     raw_reply,
     says,
 )
+from tests.support.vertex_fixtures import ask, make, no_default_credentials, outcome, served, server  # noqa: F401
 
 NO, MAYBE, YES = Reached.NO, Reached.MAYBE, Reached.YES
 QUERY_QUOTA = "Quota exceeded for quota metric 'Query Reasoning Engine requests' per minute per region."
 TEXT = {"author": "a", "content": {"role": "model", "parts": [{"text": "half"}]}}
 CALL = {"author": "a", "content": {"parts": [{"function_call": {"id": "1", "name": "look_up"}}]}}
-
-
-@pytest.fixture(scope="module")
-def served():
-    server = VertexServer()
-    with serve(server.app) as port:
-        yield server, port
-
-
-@pytest.fixture
-def server(served):
-    server, _ = served
-    server.reset()
-    server.respond, server.token_lifetime = echo, 3600
-    return server
-
-
-@pytest.fixture(autouse=True)
-def no_default_credentials(monkeypatch):
-    def refuse(**kwargs):
-        raise DefaultCredentialsError("None were found.")
-
-    monkeypatch.setattr(google.auth, "default", refuse)
-
-
-@pytest.fixture
-def make(served, server, add_connection):
-    add_connection("gcp", **server.connection(served[1]))
-    named = {"tool_name": "ask", "description": "Answers.", "gcp_conn_id": "gcp"}
-    return lambda **options: AgentEngineToolset(**{**named, **server.arguments(served[1]), **options})
-
-
-def ask(toolset, prompt="hi", call=None):
-    return asyncio.run(Caller(toolset).send(prompt, call or AgentCall()))
-
-
-def outcome(toolset, call=None, prompt="hi"):
-    return verdict(toolset, lambda: ask(toolset, prompt, call))
-
-
-def lines(*events, cut=False):
-    return raw_reply(*[json.dumps(event).encode() + b"\n" for event in events], cut=cut)
-
-
-def calls_tool(name):
-    return types.Part.from_function_call(name=name, args={})
 
 
 def look_up():

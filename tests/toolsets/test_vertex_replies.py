@@ -18,7 +18,7 @@ from airflow_managed_agents.exceptions import (
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 from airflow_managed_agents.toolsets.vertex._errors import classify_vertex, read_error
-from airflow_managed_agents.toolsets.vertex._replies import read_events, read_output, read_session
+from airflow_managed_agents.toolsets.vertex._replies import decode_output, read_events, read_output, read_session
 
 OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 
@@ -26,6 +26,10 @@ OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 def said(*parts, **fields):
     parts = [{"text": part} if isinstance(part, str) else part for part in parts]
     return {"author": "a", "content": {"parts": parts}, **fields}
+
+
+def read_query(chunks):
+    return read_output(decode_output(chunks), AgentCall())
 
 
 def stream(*events):
@@ -43,13 +47,13 @@ def stream(*events):
     ],
 )
 def test_query_answers(output, answer):
-    assert read_output(stream({"output": output})) == answer
+    assert read_query(stream({"output": output})) == answer
 
 
 @pytest.mark.parametrize("output", [None, " ", {"output": ""}, {"output": None}, {"error": "no", "output": "x"}])
 def test_an_empty_or_failed_query_is_no_answer(output):
     with pytest.raises(AgentFailed):
-        read_output(stream({"output": output}))
+        read_query(stream({"output": output}))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +121,7 @@ EVENTS = VALUES | st.builds(lambda part, fields: {**said(part), **fields}, FIELD
 def test_odd_json_gives_an_answer_or_one_of_our_errors(events):
     chunks = stream(*events)
     assert isinstance(read_error(chunks[0]), str)
-    for read in (read_output, read_session):
+    for read in (read_query, read_session):
         with suppress(*OURS):
             assert read(chunks[:1]) not in (None, "")
     with suppress(*OURS):

@@ -1,12 +1,14 @@
 """What Agent Engine's replies mean. Nothing here does I/O of its own."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from airflow_managed_agents.exceptions import AgentFailed, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._replies.frameworks.adk import AdkReader
 from airflow_managed_agents.toolsets._replies.frameworks.adk_errors import error_for, error_in_event
 from airflow_managed_agents.toolsets._replies.frameworks.adk_events import fields_of
+from airflow_managed_agents.toolsets._replies.frameworks.langgraph import is_final_state
+from airflow_managed_agents.toolsets._replies.frameworks.states import answer_in_state, check_state
 from airflow_managed_agents.toolsets._replies.reader import require_answer
 from airflow_managed_agents.toolsets._replies.shapes import Json, as_object, at, load_json
 from airflow_managed_agents.toolsets._replies.signals import unusable
@@ -25,12 +27,23 @@ def decode_output(chunks: Iterable[bytes]) -> Any:
     return output
 
 
-def read_output(chunks: Iterable[bytes]) -> Any:
-    """Return the answer in a ``:query`` reply."""
-    output = decode_output(chunks)
+def read_output(output: Any, call: AgentCall, fields: Collection[str] = ()) -> Any:
+    """Return the answer in what the method returned. ``fields`` are the ``output_type``'s."""
     if isinstance(output, dict) and isinstance(output.get("output", 0), str | None):
-        output = output["output"]  # LangChain's envelope, which also repeats the input.
-    return require_answer(output, _NO_ANSWER)
+        check_state(output, call)
+        return require_answer(output["output"], _NO_ANSWER)  # LangChain's envelope, which also repeats the input.
+    return require_answer(answer_in_state(output, call, fields), _NO_ANSWER)
+
+
+def refuse_unseen_data(output: Any, call: AgentCall) -> None:
+    """Google's LangChain and LangGraph templates accept any argument and drop it. Only their reply shows them."""
+    state = as_object(output)
+    unseen = sorted((call.data or {}).keys() - {"config", "context"})
+    if unseen and (is_final_state(state) or ("output" in state and state.get("input") == call.prompt)):
+        raise unusable(
+            f"The reply is that of a LangChain or LangGraph agent, which ignores the argument {unseen[0]!r} from "
+            "data=. Set build_payload to put the data where the agent reads it."
+        )
 
 
 def read_session(chunks: Iterable[bytes]) -> str:

@@ -6,13 +6,20 @@ from urllib.parse import urlencode
 
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._replies.callables import check_callables, pick_answer
+from airflow_managed_agents.toolsets._replies.frameworks.states import check_state
 from airflow_managed_agents.toolsets._replies.shapes import Json
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 from airflow_managed_agents.toolsets.vertex._arguments import adk_arguments, query_arguments
 from airflow_managed_agents.toolsets.vertex._errors import classify_vertex
-from airflow_managed_agents.toolsets.vertex._replies import decode_events, decode_output, read_events, read_output
+from airflow_managed_agents.toolsets.vertex._replies import (
+    decode_events,
+    decode_output,
+    read_events,
+    read_output,
+    refuse_unseen_data,
+)
 from airflow_managed_agents.toolsets.vertex._sessions import open_session, require_session
 
 if TYPE_CHECKING:
@@ -120,9 +127,12 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
 
     def _query(self, client: "EngineClient", call: AgentCall) -> Any:
         with client.post("query", self.class_method or "query", self._payload(call), call) as reply:
-            if self.read_answer is None:
-                return read_output(reply)
             output = decode_output(reply)
+        if self.build_payload is None:
+            refuse_unseen_data(output, call)
+        if self.read_answer is None:
+            return read_output(output, call, self._output_fields)
+        check_state(output, call)
         return pick_answer(self.read_answer, output)
 
     def _stream_query(self, client: "EngineClient", call: AgentCall) -> Any:
