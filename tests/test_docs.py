@@ -18,9 +18,15 @@ SAMPLES = {
     for page in PAGES
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE), 1)
 }
-PUBLIC_MODULES = ["", ".exceptions", ".testing", ".toolsets.call", ".toolsets.failures", ".workflow.errors"] + [
-    f".toolsets.{vendor}" for vendor in ("a2a", "agentcore", "cortex", "foundry", "vertex")
-]
+PUBLIC_MODULES = [
+    "",
+    ".exceptions",
+    ".testing",
+    ".toolsets.call",
+    ".toolsets.failures",
+    ".toolsets.parts",
+    ".workflow.errors",
+] + [f".toolsets.{vendor}" for vendor in ("a2a", "agentcore", "cortex", "foundry", "vertex")]
 
 
 class Analyst(FakeAgent):

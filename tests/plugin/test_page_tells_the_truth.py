@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from airflow_managed_agents.exceptions import AgentRejected
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.toolsets.parts import Parts
 from airflow_managed_agents.workflow.errors import ReplayError, ScriptError
 from tests.engine.cast import FAN_OUT, NEVER, Chat, agent, desk, fails
 from tests.plugin.browsing import alone, button, rows
@@ -40,6 +41,18 @@ def test_a_reattached_call_is_counted_once_and_shown_as_such(opened):
     page = opened(task)
     expect(page.locator("#totals")).to_contain_text("Calls made3in 2 tries, 2 re-attached")
     expect(rows(page)).to_contain_text(["Replayed", "Re-attached", "Re-attached"])
+
+
+def test_a_replayed_answer_shows_its_citations_and_is_found_by_them(opened):
+    source = {"title": "<b>Policy</b>", "url": "https://docs.example/policy", "text": None}
+    task = Task("await ask('a')", [agent(parts=Parts(citations=[source]))])
+    task.run()
+    task.run()
+    page = opened(task)
+    page.get_by_role("searchbox").fill("docs.example")
+    rows(page).filter(has_text="Replayed").click()
+    expect(page.locator("#details h3")).to_have_text(["Prompt", "Answer", "Citations"])
+    expect(page.locator("#details pre").last).to_contain_text("<b>Policy</b>")
 
 
 def test_a_reworded_call_has_a_card_with_both_prompts_and_the_only_release(opened):

@@ -131,3 +131,33 @@ def test_a_rate_limit_holds_only_for_a_fake_with_a_quota(limited):
 
     assert run_task(both("1/h"), [FakeAgent("ask")]) == ["ask(a)", "ask(b)"]
     assert run_task(both("1/s"), [FakeAgent("ask", quota="1/s")]) == ["ask(a)", "ask(b)"]
+
+
+def payload_task(script, **options):
+    with DAG("payloads"):
+        return AgentWorkflowOperator(task_id="one", toolsets=[real("ask", **options)], script=script)
+
+
+def test_a_fake_runs_the_real_toolsets_build_payload():
+    one = payload_task(
+        "await ask('a', data={'n': 1}, files=['s3://b/k'])",
+        build_payload=lambda call: {"input": call.prompt, "docs": list(call.files), **call.data},
+    )
+    run_task(one, [ask := FakeAgent("ask")])
+    assert ask.calls[0].payload == {"input": "a", "docs": ["s3://b/k"], "n": 1}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "build_payload", "said"),
+    [
+        ("", lambda call: {"input": call.promt}, "build_payload failed .*promt"),
+        (", data={'n': 1}", lambda call: {"input": call.prompt}, "does not read call.data"),
+        (", files=['s3://b/k']", lambda call: {"input": call.prompt}, "does not read call.files"),
+        (", data={'prompt': 'b'}", None, "field named 'prompt'"),
+        (", files=['s3://b/k']", None, "no place for files"),
+    ],
+)
+def test_a_fake_meets_the_real_toolsets_refusals(arguments, build_payload, said):
+    with pytest.raises(AirflowFailException, match=said):
+        run_task(payload_task(f"await ask('a'{arguments})", build_payload=build_payload), [ask := FakeAgent("ask")])
+    assert not ask.calls

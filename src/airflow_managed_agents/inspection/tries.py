@@ -57,6 +57,8 @@ class CallRow:
     error: str | None = None
     arguments: dict[str, Any] | None = None
     answer: Any = None
+    #: The answer's citations, tables and files.
+    parts: dict[str, Any] | None = None
     settled: ev.Settled | None = None
     #: Oldest first. A throttle that kept the request from the agent is only counted, in ``throttles``.
     earlier_sends: tuple[FailedSend, ...] = ()
@@ -266,7 +268,7 @@ def _update(row: CallRow, event: ev.CallEvent) -> None:
             row.probe, row.ended_at = event.probe, None
         case ev.CallAnswered():
             row.state, row.outcome = "rejected" if event.misfit else "sent", event.outcome
-            row.answer, row.error = event.answer, event.misfit
+            row.answer, row.parts, row.error = event.answer, event.parts, event.misfit
         case ev.CallFailed():
             row.state, row.outcome = _STATE_AFTER.get(event.outcome, "failed"), event.outcome
             row.error, row.reached = event.error or None, event.reached

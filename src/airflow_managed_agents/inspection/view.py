@@ -159,9 +159,9 @@ def _link(one: Try, latest: dict[str, CallRow]) -> None:
         if (source := latest.get(row.call)) and row.arguments is None:
             row.arguments, row.key, row.conversation = source.arguments, source.key, source.conversation
             row.request_id, row.fallback, row.answer = source.request_id, source.fallback, source.answer
-            row.line, row.scope = row.line or source.line, source.scope
+            row.line, row.scope, row.parts = row.line or source.line, source.scope, source.parts
             if source.settled and source.settled.action == "answer":
-                row.answer = source.settled.answer
+                row.answer, row.parts = source.settled.answer, None
                 row.settled = source.settled if row.state == "replayed" else None
             elif row.state == "replayed" and row.outcome != "answered":
                 row.error = source.error

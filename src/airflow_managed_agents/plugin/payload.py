@@ -50,6 +50,7 @@ def details(view: View, row: CallRow, limit: int = _LONGEST_TEXT) -> dict[str, A
         "state": row.status,
         "prompt": _cut(_prompt(row.arguments), limit),
         "answer": _cut(_text(row.answer), limit),
+        "parts": {name: _cut(_text(part), limit) for name, part in (row.parts or {}).items()},
         "settled": row.settled and {"action": row.settled.action, "by": row.settled.by, "at": row.settled.at},
         "next": step and {"step": step[0], "why": step[1]},
         "earlier_sends": [asdict(send) for send in row.earlier_sends[-_MOST_SENDS:]],
@@ -65,7 +66,7 @@ def search(one: Try, text: str) -> list[int]:
     wanted = text.casefold()
 
     def texts(row: CallRow) -> list[str | None]:
-        said = [_text(part, None) for part in (*(row.arguments or {}).values(), row.answer)]
+        said = [_text(part, None) for part in (*(row.arguments or {}).values(), row.answer, row.parts)]
         earlier = [part for send in row.earlier_sends for part in (send.request_id, send.error)]
         return [f"#{row.number}", row.call, row.key, row.request_id, row.error, *said, *earlier]
 

@@ -119,7 +119,7 @@ class Caller:
         prompt, call.data = (prompt, data) if agent.takes_data else (with_data(prompt, data), None)
         call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
         if call.served_by:
-            call.parts, call.session = Parts(), None
+            call.parts, call.session, call.handle = Parts(), None, None
         served = True
         try:
             return await _attempt(agent, call)

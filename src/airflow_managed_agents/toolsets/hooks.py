@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
+from airflow.sdk.observability import stats
+
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError
 from airflow_managed_agents.toolsets._replies.shapes import at
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
@@ -10,6 +12,7 @@ from airflow_managed_agents.toolsets.common_ai import (
     ManagedAgentRef,
     ManagedAgentToolset,
     description_of,
+    ref_if_known,
     request_of,
     tool_name_of,
 )
@@ -53,6 +56,11 @@ class HookAgent(BaseManagedAgentToolset):
                     "Leave out conversation= and put the context in the prompt.",
                     reached=Reached.YES,
                 )
+        # common.ai's toolset counts each answer, and dashboards may rest on that.
+        ref = ref_if_known(self._toolset)
+        stats.incr(
+            "managed_agent.served", tags={"tool": self.tool_name, "platform": ref.platform if ref else "unknown"}
+        )
         return response.text
 
     def classify(self, error: BaseException) -> Failure:

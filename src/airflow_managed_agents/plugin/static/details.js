@@ -81,7 +81,14 @@ function describe(call, data, onclick) {
     "Next try": next && NEXT[next.step] + (next.step === "send" ? ` (${next.why})` : ""),
   };
   if (call.stands === "given_up" && next?.step === "replay") facts["Next try"] = "Raises AgentFailed, and sends nothing";
-  const texts = { [call.probe ? "Reply" : "Error"]: call.error, Prompt: call.prompt, Answer: call.answer };
+  const texts = {
+    [call.probe ? "Reply" : "Error"]: call.error,
+    Prompt: call.prompt,
+    Answer: call.answer,
+    Citations: call.parts.citations,
+    Tables: call.parts.tables,
+    Files: call.parts.files,
+  };
   const known = (entries) => Object.entries(entries).filter(([, value]) => value);
   const state = h(`span.state.${call.state}`, {}, stateOf(call, shown.outcome === "running"));
   return [
