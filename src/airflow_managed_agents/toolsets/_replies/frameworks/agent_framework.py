@@ -57,6 +57,7 @@ class AgentFrameworkReader(TranscriptReader):
         if (message := next(own, None)) is None or message.kind == "result":  # The model stopped without a word.
             message = self._messages[len(self._messages)] = Message(author=author or "")
         message.stop_reason = reason
+        self._open.pop(message.author, None)
 
     def _add_contents(self, message: Json, *, in_pieces: bool) -> None:
         author, role = first_text(message, "author_name") or "", _name(message.get("role"))
@@ -88,6 +89,8 @@ class AgentFrameworkReader(TranscriptReader):
         message, open_id = self._open.get(author, (None, None))
         if message is None or (message_id and open_id and message_id != open_id):
             message = self._messages[len(self._messages)] = Message("text", author, in_pieces=in_pieces)
+        elif (last := self._last()) and last is not message:
+            message.step = last.step = 0
         self._open[author] = (message, message_id or open_id)
         message.pieces.append(text)
 
