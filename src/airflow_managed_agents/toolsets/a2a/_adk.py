@@ -7,16 +7,17 @@ into events here, so that the reader which every host of ADK shares can say wher
 
 from collections.abc import Iterable, Sequence
 
-from a2a.types import Artifact, Part, TaskStatus
+from a2a.types import Artifact, Part, Task, TaskStatus
 
 from airflow_managed_agents.exceptions import AgentFailed, TransientAgentError
 from airflow_managed_agents.toolsets._replies.frameworks.adk import AdkReader
 from airflow_managed_agents.toolsets._replies.frameworks.adk_errors import error_in_event
-from airflow_managed_agents.toolsets._replies.shapes import Json
+from airflow_managed_agents.toolsets._replies.shapes import Json, at
 from airflow_managed_agents.toolsets.a2a._parts import plain, text_of, typed_text
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.serializing import as_text
 
+_NO_ANSWER = "other: the agent finished with no final answer."
 _EVENT_FIELDS = ("author", "branch", "actions", "usage_metadata", "grounding_metadata", "citation_metadata")
 _TRAFFIC = {
     *("function_call", "function_response", "tool_call", "tool_response"),
@@ -28,8 +29,16 @@ def are_events(artifacts: Sequence[Artifact]) -> bool:
     return any("adk_author" in artifact.metadata for artifact in artifacts)
 
 
-def without_traffic(parts: Iterable[Part]) -> list[Part]:
-    return [part for part in parts if not _traffic(part)]
+def answering_parts(groups: Sequence[Sequence[Part]], task: Task) -> Sequence[Sequence[Part]]:
+    """Leave out the work with tools, unless the run ended on a result that is not to be summarised."""
+    if "adk_actions" in task.metadata:  # The older executor gives the last event's actions to the task.
+        actions = at(plain(task.metadata), "adk_actions")
+        if at(actions, "skipSummarization") and not at(actions, "escalate"):
+            return groups
+    kept = [_without_traffic(parts) for parts in groups]
+    if any(groups) and not any(kept) and not are_events(task.artifacts):
+        raise AgentFailed(_NO_ANSWER)
+    return kept
 
 
 def error_in(status: TaskStatus, words: str) -> Exception | None:
@@ -52,7 +61,7 @@ class AdkRun:
             try:
                 self._reader.check_end()
             except TransientAgentError as error:  # No stream broke: the task says that this is all.
-                raise AgentFailed("other: the agent finished with no final answer.") from error
+                raise AgentFailed(_NO_ANSWER) from error
 
     def text(self) -> str:
         """All that the agents said, but for their work with tools."""
@@ -67,9 +76,13 @@ def _traffic(part: Part) -> str | None:
     return kind if part.HasField("data") and kind in _TRAFFIC else None
 
 
+def _without_traffic(parts: Iterable[Part]) -> list[Part]:
+    return [part for part in parts if not _traffic(part)]
+
+
 def _event(artifact: Artifact) -> Json | None:
     """``None`` for an artifact that holds only thoughts or binary files."""
-    said = typed_text([without_traffic(artifact.parts)], "")
+    said = typed_text([_without_traffic(artifact.parts)], "")
     parts: list[Json] = [{kind: plain(part.data)} for part in artifact.parts if (kind := _traffic(part))]
     if said.strip():
         # Code that ran is the end of an event only if no text follows it.

@@ -112,6 +112,7 @@ class Turn:
         if self._message is None and self.task.status.state != TaskState.TASK_STATE_COMPLETED:
             raise self._error()
         groups, separator = self._output()
+        groups = _adk.answering_parts(groups, self.task)
         is_adk = self._message is None and _adk.are_events(self.task.artifacts)
         run = _adk.AdkRun(self.task.artifacts, self._call) if is_adk else None
         self._call.parts.files += files_in(part for parts in groups for part in parts)
@@ -127,9 +128,9 @@ class Turn:
         """Return the parts of each message or artifact that answers, and what goes between their texts."""
         if self._message is None and self.task.artifacts:
             # An artifact's parts are the chunks in which it was streamed.
-            return [_adk.without_traffic(artifact.parts) for artifact in self.task.artifacts], ""
+            return [artifact.parts for artifact in self.task.artifacts], ""
         message = self.task.status.message if self._message is None else self._message
-        return [_adk.without_traffic(message.parts)], "\n"
+        return [message.parts], "\n"
 
     def _error(self) -> Exception:
         match self.task.status.state:

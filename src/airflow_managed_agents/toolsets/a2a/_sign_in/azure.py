@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import httpx
 from airflow.providers.microsoft.azure.hooks.base_azure import AzureBaseHook
@@ -42,6 +43,7 @@ def signer(
         password=connection.password,
         extra=json.dumps({**extra, "use_azure_identity_object": True}),
     )
-    bearer = get_bearer_token_provider(AzureBaseHook(conn_id=connection.conn_id).get_credential(conn=settings), scope)
+    credential: Any = AzureBaseHook(conn_id=connection.conn_id).get_credential(conn=settings)
+    bearer = get_bearer_token_provider(credential, scope)
     tokens = TokenCache(lambda: Token(secret := bearer(), {"Authorization": f"Bearer {secret}"}))
     return lambda request: tokens.get().headers

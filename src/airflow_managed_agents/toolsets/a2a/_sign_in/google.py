@@ -42,16 +42,18 @@ def signer(
 
 def id_credentials(credentials: Any, audience: str, send: Any) -> Any:
     """Return credentials that give ID tokens for the same service account."""
-    make: Callable[..., Any]
     if isinstance(credentials, service_account.Credentials):
-        make = service_account.IDTokenCredentials
-        return make(credentials.signer, credentials.service_account_email, credentials._token_uri, audience)
+        return service_account.IDTokenCredentials(  # type: ignore[no-untyped-call]
+            credentials.signer, credentials.service_account_email, credentials._token_uri, audience
+        )
     if isinstance(credentials, impersonated_credentials.Credentials):
-        make = impersonated_credentials.IDTokenCredentials
-        return make(credentials, audience, include_email=True)
+        return impersonated_credentials.IDTokenCredentials(  # type: ignore[no-untyped-call]
+            credentials, audience, include_email=True
+        )
     if isinstance(credentials, compute_engine.Credentials):
-        make = compute_engine.IDTokenCredentials
-        return make(send, audience, use_metadata_identity_endpoint=True)
+        return compute_engine.IDTokenCredentials(  # type: ignore[no-untyped-call]
+            send, audience, use_metadata_identity_endpoint=True
+        )
     raise TerminalAgentError(
         f"The agent takes an ID token for {audience}, which only a service account has. Give the Google connection "
         "a service account's key, or an impersonation_chain."

@@ -74,6 +74,6 @@ def _may_pass(error: Exception) -> bool:
         return failure.is_outage
     reply = getattr(error, "response", None)
     aws_status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
-    status = aws_status or getattr(error, "status_code", None) or getattr(error, "code", None)
+    status = aws_status or getattr(reply, "status_code", None) or getattr(error, "code", None)
     is_down = isinstance(status, int) and (status == 429 or status >= 500)
     return bool(is_down or getattr(error, "retryable", False) or _OUTAGE.search(str(error)))
