@@ -4,6 +4,7 @@ import json
 from itertools import repeat
 
 import pytest
+from google.adk.events import Event
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets._replies import events
@@ -191,3 +192,9 @@ def test_an_endless_stream_is_refused(monkeypatch, chunk):
     monkeypatch.setattr(events, "_WIRE_BYTES", 10_000 if chunk.endswith(b"\n") else float("inf"))
     with pytest.raises(TerminalAgentError, match="32 MB"):
         read_reply(EVENTS, repeat(chunk), AgentCall())
+
+
+def test_an_adk_event_that_awss_library_could_only_print_is_no_answer():
+    event = Event(author="a", invocation_id="i", long_running_tool_ids={"t1"})  # JSON has no sets.
+    with pytest.raises(TerminalAgentError, match="repr"):
+        stream(str(event))
