@@ -36,9 +36,10 @@ HOMES = {
 #: common.ai's ``_timeout`` is not listed, since classes of our own have one too.
 ATTRIBUTES = {
     "_secrets_masker": "masking.py",
+    "_token_uri": "toolsets/a2a/_sign_in/google.py",
     **dict.fromkeys(["_tool_name", "_description", "_vendor_options"], "toolsets/common_ai.py"),
     **dict.fromkeys(["_instructions", "_system_prompts"], "tools/agent.py"),
-    **dict.fromkeys(["_endpoint", "_pool_classes_by_scheme"], "toolsets/agentcore/_pools.py"),
+    **dict.fromkeys(["_endpoint", "_pool_classes_by_scheme", "_socket_options"], "toolsets/agentcore/_pools.py"),
 }
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from airflow_managed_agents import WorkflowTool
-from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.inspection.forecast import forecast
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.testing import Fail, FakeAgent
@@ -141,6 +141,38 @@ def test_a_wrapped_agent_stops_its_sessions_too():
 def test_a_run_to_collect_and_an_action_under_way_are_not_cut_off(fault, options, error):
     fails(Task("await ask('a')", [ask := Billed({"a": fault}, end_sessions=True, **options)]), error)
     assert ask.stops == []
+
+
+def test_the_session_of_a_run_that_is_lost_is_stopped():
+    class Forgetful(Billed):
+        async def reattach(self, run_id):
+            self.current_call.session = "ask-1"
+            raise RunLost("gone")
+
+    fails(task := Task("await ask('a')", [ask := Forgetful({"a": "named"})]), TransientAgentError)
+    assert task.run() == "a"
+    assert ask.live == {}
+
+
+def test_a_toolset_is_told_that_a_workflow_has_marked_it_replayable():
+    ask = FakeAgent("ask", lambda _: str(ask.current_call.ends_session))
+    assert [Task("await ask('a')", [tool]).run() for tool in (ask, WorkflowTool(ask, replayable=True))] == [
+        "False",
+        "True",
+    ]
+
+
+def test_a_lifetime_that_only_the_connection_tells_is_heeded():
+    class Late(Billed):
+        def prepare(self):
+            self.conversation_lifetime = 900
+
+    task = Task("[await ask(p, conversation='c') for p in 'ab']", [ask := Late({"b": Fail.UNREACHABLE})])
+    fails(task, TransientAgentError)
+    ask.conversation_lifetime = None
+    task.machine.epoch += 1000
+    task.run()
+    assert task.of("conversation_restarted")
 
 
 @pytest.mark.parametrize("durable", [True, False])

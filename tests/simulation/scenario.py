@@ -231,6 +231,9 @@ class Scenario:
             worker.account.apply(event)
         if not (worker.dead or worker.superseded) and isinstance(event, ev.ConversationRestarted):
             self._forget_turns()
+        if isinstance(event, ev.SessionsEnded):
+            self._may_start_over = True
+            self.tally["sessions ended"] += 1
         if isinstance(event, ev.RunStarted):
             worker.journal_id = event.journal_id
         if isinstance(event, ev.CallStarted):

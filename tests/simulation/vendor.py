@@ -70,7 +70,7 @@ class Vendor:
         job.acts = mishap in (None, "unreadable") or (self._rng.random() < 0.5 and not bad)
         seconds = self._rng.choice([0, 0.01, 0.2, 0.2, 1, 3]) * self._rng.choice([1, self._rng.random()])
         if call.in_conversation:
-            job.session = call.handle = call.handle or run_id
+            job.session = call.session = call.handle = call.handle or run_id
             self._take_turn(job, seconds)
         self._on_job(job)
         self.jobs[text] = job
@@ -90,8 +90,11 @@ class Vendor:
             raise ConnectionError("503")
         if not job.acts or self._rng.random() < 0.15:
             raise RunLost("gone")
-        call.handle = job.session
+        call.session = call.handle = job.session
         return await self._outcome(job)
+
+    def end_session(self, session):
+        self._sessions.pop(session, None)
 
     def has_an_old_session(self):
         return any(self._now() - used > 0.8 * self.lifetime for _, used in self._sessions.values())
@@ -132,6 +135,10 @@ class Agent(BaseManagedAgentToolset):
 
     async def reattach(self, run_id):
         return await self._booked(self._vendor.collect(run_id, self.current_call, current_try.get()), sent=False)
+
+    async def end_session(self, session):
+        if not current_try.get().dead:
+            self._vendor.end_session(session)
 
     async def _booked(self, work, *, sent=True):
         troubles = self._vendor.troubles

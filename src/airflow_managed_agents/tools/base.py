@@ -31,7 +31,6 @@ class Tool(ABC):
 
     signature: inspect.Signature
     holds_conversations = False
-    conversation_lifetime: float | None = None
     max_concurrency: int | None = None
     #: The JSON schema of what the script gets, if known.
     returns: dict[str, Any] | None = None
@@ -63,6 +62,10 @@ class Tool(ABC):
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
         return classify_by_type(error)
+
+    @property
+    def conversation_lifetime(self) -> float | None:
+        return None
 
     def prepare(self) -> None:  # noqa: B027
         """Raise what can be known to be wrong before any call. Blocking."""

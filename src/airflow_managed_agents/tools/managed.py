@@ -32,10 +32,13 @@ class ManagedTool(PromptTool):
             self.why_no_files = f"its fallback {unable[0]} has no place for files" if unable else None
         self.shared = toolset.shared if entry.shared is None else entry.shared
         self.holds_conversations = toolset.holds_conversations
-        self.conversation_lifetime = toolset.conversation_lifetime
         self.max_concurrency = toolset.max_concurrency
         self.output_schema = self._caller.output.schema if self._caller.output else None
         self.returns = self.TEXT if self.output_schema is None else self.output_schema
+
+    @property
+    def conversation_lifetime(self) -> float | None:
+        return self._toolset.conversation_lifetime  # It may be known only once the connection has been read.
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> str:
         call.data, call.files = copy.deepcopy(arguments.get("data")), tuple(arguments.get("files", ()))

@@ -15,6 +15,10 @@ class ToolWrapper(Tool):
         vars(self).update(vars(inner), signature=inner.signature, holds_conversations=inner.holds_conversations)
         self.inner = inner
 
+    @property
+    def conversation_lifetime(self) -> float | None:
+        return self.inner.conversation_lifetime
+
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
         return self.inner.bind(args, kwargs)
 

@@ -30,6 +30,7 @@ class AgentCall:
     :param in_conversation: Whether this call is a turn of a conversation.
     :param at_most_once: Whether the call may act and cannot be sent twice. It should go out on a new connection: when
         a kept one turns out to be dead, nothing tells whether the request had arrived.
+    :param ends_session: Whether the call's ``session`` will be stopped once it has served.
     :param abandoned: Becomes true when nobody waits for the answer any more. A blocking loop should end.
 
     The toolset may set, whether the call then succeeds or fails:
@@ -51,6 +52,7 @@ class AgentCall:
     durable: bool = False
     in_conversation: bool = False
     at_most_once: bool = False
+    ends_session: bool = False
     abandoned: bool = False
 
     handle: str | None = None

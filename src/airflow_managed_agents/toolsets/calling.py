@@ -59,8 +59,10 @@ class Caller:
         return self._members[call.served_by]
 
     def session(self, member: int, session_id: str) -> Session:
-        agent = self._members[member]
-        return Session(agent, session_id, self._replayable if agent.end_sessions is None else agent.end_sessions)
+        return Session(agent := self._members[member], session_id, self._ends_sessions(agent))
+
+    def _ends_sessions(self, agent: Agent) -> bool:
+        return self._replayable if agent.end_sessions is None else agent.end_sessions
 
     def read(self, answer: str, last_message: str | None = None) -> Any:
         return answer if self.output is None else self.output.read(answer if last_message is None else last_message)
@@ -118,6 +120,7 @@ class Caller:
         agent = self.member(call)
         prompt, call.data = (prompt, data) if agent.takes_data else (with_data(prompt, data), None)
         call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
+        call.ends_session = self._ends_sessions(agent)
         if call.served_by:
             call.parts, call.session, call.handle = Parts(), None, None
         served = True
@@ -162,6 +165,8 @@ async def _attempt(agent: Agent, call: AgentCall) -> str:
 
 def _has_served(agent: Agent, call: AgentCall, error: BaseException) -> bool:
     """Whether a failed call has a session, in which nothing goes on that a stop would spoil."""
+    if isinstance(error, RunLost):
+        return True
     failure = agent.classify(error) if isinstance(error, Exception) else Failure(Bucket.TRANSIENT)
     if failure.reached is Reached.NO and not call.run_id:
         return False

@@ -16,12 +16,11 @@ _PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0)
 #: A run that has ended waits for its stops until none has succeeded for this long.
 _PATIENCE = 30.0
 _WORTH_A_WARNING = 100
+_COST = "Each is billed, and counts against the quota of live sessions, until it idles out: typically for 15 minutes."
 
 
 class Keeper(Protocol):
     """What this module uses of the contract."""
-
-    conversation_lifetime: float | None
 
     @property
     def tool_name(self) -> str: ...
@@ -97,7 +96,7 @@ class SessionStopper:
         if agent.tool_name not in self._warned:
             self._warned.add(agent.tool_name)
             self._warn(
-                f"A session of {agent.tool_name} could not be stopped. {_cost(agent)} Allow the connection to stop "
+                f"A session of {agent.tool_name} could not be stopped. {_COST} Allow the connection to stop "
                 f"sessions, or set end_sessions=False. {type(error).__name__}: {one_line(masked(str(error)), 500)}"
             )
 
@@ -105,11 +104,6 @@ class SessionStopper:
         self._left[agent.tool_name] += 1
         if self._left[agent.tool_name] == _WORTH_A_WARNING + 1:
             self._warn(
-                f"{agent.tool_name} has left over {_WORTH_A_WARNING} sessions running. {_cost(agent)} If the agent "
+                f"{agent.tool_name} has left over {_WORTH_A_WARNING} sessions running. {_COST} If the agent "
                 "does no work after it has answered, set end_sessions=True."
             )
-
-
-def _cost(agent: Keeper) -> str:
-    idle = f"for {agent.conversation_lifetime:g} s" if agent.conversation_lifetime else "for long enough"
-    return f"Each is billed, and counts against the quota of live sessions, until it has been idle {idle}."

@@ -1,6 +1,7 @@
 """The access token that all the calls of one client share."""
 
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -17,6 +18,16 @@ class Token:
     secret: str
     #: What a request carries to present it.
     headers: Mapping[str, str]
+
+
+#: Some SDKs report what went wrong on the way to a token as text alone.
+TOKEN_OUTAGE = re.compile(
+    r"Failed to (establish a new connection|resolve)|timed out|Connection (aborted|reset|broken)"
+    r"|Unexpected response from|(HTTP Error|\"code\"): (429|5\d\d)|temporarily[ _]unavailable|server_error"
+    r"|transient error|too many (incoming )?requests|AADSTS(90033|90055)\b"
+    r"|Throttling|IDPCommunicationError|Error when retrieving credentials",
+    re.IGNORECASE,
+)
 
 
 class TokenCache:

@@ -74,10 +74,6 @@ def as_bytes(payload: Any) -> bytes:
     return payload.encode() if isinstance(payload, str) else bytes(payload)
 
 
-def write_payload(call: AgentCall, build_payload: Callable[[AgentCall], Any] | None, default_key: str) -> bytes:
-    return as_bytes(payload_of(call, build_payload, default_key))
-
-
 def pick_answer(read_answer: Callable[[Any], Any], reply: Any) -> Any:
     try:
         return require_answer(read_answer(reply))

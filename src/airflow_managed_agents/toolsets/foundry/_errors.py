@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from airflow_managed_agents.toolsets._http.tokens import TOKEN_OUTAGE
 from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
 from airflow_managed_agents.toolsets._replies.throttles import is_throttle, stated_wait
@@ -30,14 +31,6 @@ _FIXES = {
 }
 _REDIRECT_FIX = "Redirects are not followed. Give the project endpoint's final address."
 _OTHER_FIX = "Check protocol and api_version. If an Invocations agent wants another body, pass build_payload."
-
-# DefaultAzureCredential reports its members' errors as text and drops their types.
-_TOKEN_OUTAGE = re.compile(
-    r"Failed to (establish a new connection|resolve)|timed out|Connection (aborted|reset|broken)"
-    r"|Unexpected response from|HTTP Error: (429|5\d\d)|temporarily[ _]unavailable|transient error"
-    r"|too many (incoming )?requests|AADSTS(90033|90055)\b",
-    re.IGNORECASE,
-)
 
 
 def classify_sdk_error(error: BaseException) -> Failure | None:
@@ -101,7 +94,7 @@ def _classify_token_failure(error: BaseException, status: int | None) -> Failure
     transport = classify_transport(error)
     if transport and transport.bucket is Bucket.TERMINAL:
         return Failure(Bucket.TERMINAL, Reached.NO, message=transport.message)
-    if transport or status == 429 or (status or 0) >= 500 or _TOKEN_OUTAGE.search(str(error)):
+    if transport or status == 429 or (status or 0) >= 500 or TOKEN_OUTAGE.search(str(error)):
         return Failure(Bucket.TRANSIENT, Reached.NO)
     fix = "Check the connection's client id, secret, tenantId and cloud_environment, or the worker's own identity."
     return Failure(Bucket.TERMINAL, Reached.NO, message=f"No token was issued. {fix} {error}")

@@ -171,8 +171,7 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
         """
         if call.in_conversation and call.handle:
             return call.handle if self.protocol == "invocations" else session_in(call.handle)
-        ends = self.replayable if self.end_sessions is None else self.end_sessions
-        return uuid.uuid4().hex if ends and (self.protocol == "invocations" or client.is_hosted) else None
+        return uuid.uuid4().hex if call.ends_session and (self.protocol == "invocations" or client.is_hosted) else None
 
     def _invoke(self, client: "FoundryClient", call: AgentCall, silence: float | None) -> Any:
         session_id, payload = call.session, as_bytes(self._payload(call))

@@ -1,6 +1,5 @@
 """Choosing the cloud, and what a failure to sign in to it means."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -10,6 +9,7 @@ from airflow.sdk import Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.toolsets._http.tokens import TOKEN_OUTAGE
 from airflow_managed_agents.toolsets._http.transport import classify_transport
 from airflow_managed_agents.toolsets.a2a._errors import excerpt
 
@@ -18,14 +18,6 @@ Sign = Callable[[httpx.Request], Mapping[str, str]]
 
 #: By the start of a connection's type: the name of the module beside this one, and of the extra.
 _CLOUDS = {"aws": "amazon", "azure": "azure", "google_cloud_platform": "google"}
-# Some SDKs report what went wrong on the way to a token as text alone.
-_OUTAGE = re.compile(
-    r"Failed to (establish a new connection|resolve)|timed out|Connection (aborted|reset|broken)"
-    r"|Unexpected response from|(HTTP Error|\"code\"): (429|5\d\d)|temporarily[ _]unavailable|server_error"
-    r"|transient error|too many (incoming )?requests|AADSTS(90033|90055)\b"
-    r"|Throttling|IDPCommunicationError|Error when retrieving credentials",
-    re.IGNORECASE,
-)
 
 
 def signer(conn_id: str, url: httpx.URL, audience: str | None) -> Sign:
@@ -76,4 +68,4 @@ def _may_pass(error: Exception) -> bool:
     aws_status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(reply, dict) else None
     status = aws_status or getattr(reply, "status_code", None) or getattr(error, "code", None)
     is_down = isinstance(status, int) and (status == 429 or status >= 500)
-    return bool(is_down or getattr(error, "retryable", False) or _OUTAGE.search(str(error)))
+    return bool(is_down or getattr(error, "retryable", False) or TOKEN_OUTAGE.search(str(error)))
