@@ -1,0 +1,77 @@
+"""Puts the stand-ins of ``runtime/`` in place of the modules' members, built-ins and attributes that need one."""
+
+import ast
+from typing import Any
+
+from airflow_managed_agents.script.analysis import MODULES, NATIVE_MODULES, Analysis
+from airflow_managed_agents.script.link import exports, stand_in
+from airflow_managed_agents.script.methods import METHODS
+from airflow_managed_agents.script.rewrite.classes import MARKER_BASES, descriptor_names
+from airflow_managed_agents.script.rewrite.step import Step, expression, statements
+
+_NO_EXCEPTIONS = {f"builtins.{kind.__name__}" for kind in (bool, bytes, dict, float, int, list, set, str, tuple)}
+
+
+class Names(Step):
+    def __init__(self, script: Analysis) -> None:
+        super().__init__(script)
+        self._descriptors = descriptor_names(script)
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Any:
+        made = []
+        for alias in node.names:
+            origin, name = self.script.imported(alias), alias.asname or alias.name
+            if linked := self._linked(origin):
+                made += statements(node, f"{name} = {linked}")
+            elif isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("json."):
+                made += statements(node, f"from json import {alias.name} as {name}")
+            elif not (self.script.is_for_types(alias) or origin in MARKER_BASES or origin in {*MODULES} - NATIVE_MODULES):
+                made.append(ast.copy_location(type(node)(**dict(ast.iter_fields(node)) | {"names": [alias]}), node))
+        return made or statements(node, "pass")
+
+    visit_ImportFrom = visit_Import
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        origin = self.script.origins.get(node, "")
+        is_built_in = origin.startswith("builtins.") and not self.script.bindings(node)
+        linked = is_built_in and not self._will_do(node, origin) and (stand_in(origin) or self._synonym(node, origin))
+        return expression(node, linked) if linked else node
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        origin, of_module = self.script.origins.get(node, ""), self.script.origins.get(node.value) in MODULES
+        if of_module and (linked := self._linked(origin)):
+            return expression(node, linked)
+        if origin in MODULES:
+            return node.value
+        self.generic_visit(node)
+        if of_module or node not in self.script.parents or not isinstance(node.ctx, ast.Load):
+            return node
+        if node.attr in self._descriptors:
+            return expression(node, f"_wf_attributes_getattr_(OWNER, {node.attr!r})", OWNER=node.value)
+        if member := exports("members").get(node.attr):
+            return expression(node, f"_wf_attributes_added(OWNER, {node.attr!r}, {member})", OWNER=node.value)
+        if node.attr in METHODS and not self.script.is_called(node) or self._is_unbound(node):
+            return expression(node, f"_wf_attributes_getattr_(OWNER, {node.attr!r})", OWNER=node.value)
+        return node
+
+    def _is_unbound(self, node: ast.Attribute) -> bool:
+        """As in ``str.lower(text)``."""
+        owner = self.script.origins.get(node.value, "").rpartition(".")[2]
+        return METHODS.get(node.attr, {}).get(owner) is False
+
+    def _linked(self, origin: str) -> str | None:
+        if origin.startswith("builtins."):  # A module's other name for a built-in.
+            return origin.replace("builtins.", "_wf_python_")
+        return stand_in(origin) if self.script.needs_tasks or not origin.startswith("asyncio.") else None
+
+    def _synonym(self, node: ast.Name, origin: str) -> str | None:
+        return None if origin == f"builtins.{node.id}" else self._linked(origin)
+
+    def _will_do(self, node: ast.Name, origin: str) -> bool:
+        """Whether Monty's own built-in, which is faster, does the same here."""
+        if not (self.script.is_called(node) and isinstance(call := self.script.parents[node], ast.Call)):
+            return origin == "builtins.object"
+        if origin == "builtins.isinstance" and len(call.args) == 2:
+            kinds = getattr(call.args[1], "elts", [call.args[1]])
+            return _NO_EXCEPTIONS.issuperset(self.script.origins.get(kind) for kind in kinds)
+        return origin in ("builtins.enumerate", "builtins.zip") and self.script.is_consumed(call)

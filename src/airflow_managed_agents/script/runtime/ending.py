@@ -1,0 +1,62 @@
+"""What the host asks of a script that has ended."""
+
+import dataclasses
+import datetime
+import decimal
+import json
+from typing import Any
+
+from .calls import unstarted
+
+_results: list[Any] = [None]
+#: Each task that ``create_task`` made, with its line.
+_tasks: list[tuple[int, Any]] = []
+#: A cancelled task leaves coroutines unstarted, and rightly so.
+any_cancelled = [False]
+
+
+def result(value: Any) -> Any:
+    _results[0] = value
+    return value
+
+
+def task(line: int, made: Any) -> Any:
+    _tasks.append((line, made))
+    return made
+
+
+def unawaited_lines() -> list[int]:
+    return [] if any_cancelled[0] else [line for line in unstarted if unstarted[line]]
+
+
+def crashed_tasks() -> list[tuple[int, str]]:
+    """The line and the exception's type of each task whose exception nothing has read."""
+    return [(line, type(made._error).__name__) for line, made in _tasks if made._unread]
+
+
+def check_result() -> None:
+    """Monty turns what it cannot hand over into its repr, so the result is tested while it is still inside."""
+    json.dumps(_results)
+
+
+def converted_result() -> Any:
+    return result(_as_data(_results[0]))
+
+
+def _as_data(value: Any) -> Any:
+    if isinstance(value, dict):
+        data = {_as_text(key): _as_data(item) for key, item in value.items()}
+        if len(data) < len(value):
+            raise ValueError("two keys of a dict are the same as text")
+        return data
+    if isinstance(value, (list, tuple)):
+        return [_as_data(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {name: _as_data(getattr(value, name)) for name in value.__dataclass_fields__}
+    return _as_text(value)
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, (datetime.date, datetime.time)):
+        return value.isoformat()
+    return str(value) if isinstance(value, decimal.Decimal) or hasattr(value, "_wf_is_text") else value
