@@ -44,6 +44,10 @@ def test_agents_are_rendered_for_each_map_index_and_xcoms_never(scene):
         assert sorted(ledger.paid.elements()) == sorted([text, f"'{text}'{one}", "decorated"])
         assert [expanded.xcom(), *decorated.xcom()] == ledger.latest([text, f"'{text}'{one}", "decorated"])
 
+    for name, index, value in [("rows", 0, texts[1]), ("decorated_rows", 1, [texts[1], "operator_templates"])]:
+        run.task(name, index).wait("success")
+        assert run.task(name, index).xcom() == value
+
 
 @pytest.mark.slow
 def test_a_dag_has_the_same_hash_at_every_parse():

@@ -105,6 +105,18 @@ with DAG("operator_templates"):
 
     decorated.partial(suffix=one, own="{{ task.task_id }}").expand(text=mapped)
 
+    @task
+    def rows():
+        return [{"inputs": {"text": "{{ 6 * 7 }}"}}]
+
+    AgentWorkflowOperator.partial(task_id="rows", toolsets=[], script="text").expand_kwargs(rows())
+
+    @task.agent_workflow(toolsets=[])
+    async def decorated_rows(text: str, own: str):
+        return [text, own]
+
+    decorated_rows.partial(own="{{ dag.dag_id }}").expand_kwargs(all_inputs())
+
 STOPPED = {
     "toolsets": [agentcore(replayable=True), agentcore("ticket", at_most_once=True)],
     "durable": True,

@@ -8,10 +8,12 @@ import jinja2
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.bases import operator
 from airflow.sdk.configuration import conf
+from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.operators.retry_after import NoSoonerThan
+from airflow_managed_agents.operators.xcom_row import XComRow, has_jinja
 from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries, picked
 from airflow_managed_agents.replay.events import Event, Observer, OnClear, RunEnded
 from airflow_managed_agents.threads import BlockingRunner
@@ -60,6 +62,14 @@ class BaseWorkflowOperator(BaseOperator):
 
     shallow_copy_attrs: ClassVar[Sequence[str]] = _LIVE_ARGUMENTS  # type: ignore[misc]
     ui_color = "#dcebfa"
+    _mapped_arguments: _Live | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Only here are a map index's arguments as Airflow gave them, before a subclass or default_args has added any.
+        self = super().__new__(cls)
+        if kwargs.get("_airflow_from_mapped"):
+            vars(self)["_mapped_arguments"] = _Live({**kwargs, "op_kwargs": {**kwargs.get("op_kwargs", {})}})
+        return self
 
     def __init__(
         self,
@@ -181,13 +191,33 @@ class BaseWorkflowOperator(BaseOperator):
     ) -> None:
         # This hook, unlike render_template_fields, also runs for a mapped task. `toolsets` is no template field,
         # since its repr would change the Dag's hash at every parse.
+        row = self._xcom_row(context) if parent is self else None
+        if row:
+            seen_oids = row.spared(seen_oids)
+            for name in row.lookalikes():
+                self.log.warning(
+                    "%s came from an XCom, so what looks like a template in it is not rendered. If it is meant as "
+                    "one, move it to partial(), or render it in the upstream task.",
+                    name,
+                )
         super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
 
         def render(toolset: object) -> None:
-            self._do_render_template_fields(toolset, leaves.template_fields(toolset), context, jinja_env, seen_oids)
+            names = leaves.template_fields(toolset)
+            if row and has_jinja([getattr(toolset, n) for n in names]) and row.may_have_written("toolsets", context):
+                self.log.warning("toolsets was built from an XCom that holds template syntax, so it is not rendered.")
+            else:
+                self._do_render_template_fields(toolset, names, context, jinja_env, seen_oids)
 
         if parent is self:
             self.toolsets = [replace(e, tool=leaves.with_templates(e.tool, render)) for e in self._entries()]
+
+    def _xcom_row(self, context: Context) -> XComRow | None:
+        dag, map_index = self.get_dag(), getattr(context.get("ti"), "map_index", None)
+        mapped = dag.task_dict.get(self.task_id) if dag else None
+        if not (self._mapped_arguments and isinstance(mapped, MappedOperator)) or map_index is None or map_index < 0:
+            return None
+        return XComRow(mapped, self._mapped_arguments.value, map_index)
 
 
 def _cleared_on_success() -> bool:

@@ -14,6 +14,7 @@ from airflow_managed_agents.journal.memory import MemoryStore
 from airflow_managed_agents.journal.store import Store
 from airflow_managed_agents.operators.agent_workflow import AgentWorkflowOperator
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
+from airflow_managed_agents.operators.xcom_row import expanded_over
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.testing._swap import swapped
 from airflow_managed_agents.testing.fake_agent import FakeAgent
@@ -114,7 +115,7 @@ class _Accessor:
 
 def _unmapped(task: Any, inputs: dict[str, Any], expanded: dict[str, Any]) -> Any:
     decorated = hasattr(task, "python_callable")
-    over = (task.op_kwargs_expand_input if decorated else task.expand_input).value
+    over = expanded_over(task)
     if decorated:
         given = {name: value for name, value in inputs.items() if name not in task.partial_kwargs["op_kwargs"]}
     else:
