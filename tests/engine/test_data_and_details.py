@@ -167,6 +167,21 @@ def test_a_secret_in_a_citation_is_not_stored_and_never_reaches_a_script_as_star
     assert len(ask.calls) == len(reasons(task)) == sends
 
 
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        ("await ask('a', key='k')\nawait ask('a', key='k', details=True)", {}),
+        ("await ask('a')", {"last_message": '["k3y-of-ours"]', "output_type": list[str]}),
+    ],
+)
+def test_no_other_way_to_the_parts_replays_a_secret_as_stars(secret, script, options):
+    secret("k3y-of-ours")
+    *before, call = script.split("\n")
+    tools = [citing(**options), agent("last", {"c": Fail.OUTAGE})]
+    fails(task := Task("\n".join([*before, f"[{call}, await last('c')]"]), tools), Exception, match="503")
+    assert "k3y-of-ours" in json.dumps(task.run())
+
+
 def test_a_run_that_is_not_durable_stores_no_parts():
     task = Task("await ask('a')", [citing()])
     task.run(durable=False)

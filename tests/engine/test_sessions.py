@@ -6,11 +6,9 @@ import pytest
 
 from airflow_managed_agents import WorkflowTool
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
-from airflow_managed_agents.inspection.forecast import forecast
-from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.threads import Stopped
-from airflow_managed_agents.workflow.errors import JournalUnavailable, ScriptError, UnknownOutcome
+from airflow_managed_agents.workflow.errors import JournalUnavailable, UnknownOutcome
 from tests.engine.cast import CAUGHT, FAN_OUT, NEVER, agent, desk, fails
 from tests.support.models import ScriptedModel
 from tests.support.tries import VirtualTask as Task
@@ -198,22 +196,22 @@ def test_a_conversation_outlives_a_try_that_waits_for_a_settlement():
 
 
 def test_a_stopped_conversation_is_replayed_whole_or_starts_over():
-    task = Task(TURNS + "\n1 / 0", [ask := Billed()])
+    task = Task(TURNS, [ask := Billed()])
     for _ in range(2):
-        fails(task, ScriptError)
+        task.run(on_clear="resume")
         task.clear()
     assert (ask.prompts, ask.stops) == (["a", "b"], ["ask-1"])
     task.script = TURNS.replace("'ab'", "'abc'")
-    assert task.run() == ["a", "ab", "abc"]
+    assert task.run(on_clear="resume") == ["a", "ab", "abc"]
     assert "its session was stopped" in task.of("conversation_restarted")[0].why
     assert ask.live == {}
 
 
-def test_the_forecast_knows_that_a_stopped_conversation_starts_over():
-    task = Task(TURNS, [Billed({"b": Fail.TERMINAL})])
-    fails(task, TerminalAgentError)
-    steps = forecast(History(task.stored().for_replay()), cleared=True).calls.values()
-    assert [step for step, _ in steps] == ["send", "send"]
+def test_a_conversation_outlives_a_terminal_failure_so_that_a_clear_goes_on_with_it():
+    fails(task := Task(TURNS, [ask := Billed({"b": Fail.TERMINAL})]), TerminalAgentError)
+    task.clear()
+    assert task.run() == ["a", "ab"]
+    assert (ask.prompts, ask.live) == (["a", "b", "b"], {})
 
 
 def test_a_stop_that_cannot_be_journaled_is_not_sent():

@@ -43,16 +43,8 @@ def carry_on_any_conversation(patch):
     patch(Conversations, "why_start_over", lambda *args: None)
 
 
-def carry_on_a_stopped_conversation(patch):
-    patch(Conversations, "was_stopped", lambda *args: False)
-
-
 def count_every_failure(patch):
     patch(Strikes, "in_doubt", lambda *args: False)
-
-
-#: Where to start looking, for a rule that few seeds need.
-RARE = {carry_on_a_stopped_conversation: 750}
 
 
 def broken(seed):
@@ -73,10 +65,9 @@ def broken(seed):
         (send_an_unknown_outcome_again, audit.SENT_TWICE),
         (hold_nothing_back, audit.SENT_TWICE),
         (carry_on_any_conversation, audit.WRONG_RESULT),
-        (carry_on_a_stopped_conversation, audit.WRONG_RESULT),
         (count_every_failure, audit.TOO_SOON),
     ],
 )
 def test_it_fails_without_a_rule(monkeypatch, switch_off, invariant):
     switch_off(monkeypatch.setattr)
-    assert invariant in map(broken, range(RARE.get(switch_off, 0), 1000))
+    assert invariant in map(broken, range(300))

@@ -180,7 +180,7 @@ class Broker:
         holding = self._holding(call)
         answered = record is not None and isinstance(record.ending, ev.CallAnswered)
         action, call.why = rules.decide(
-            record,
+            record.as_seen_with_details() if record and call.details else record,
             tool.mode,
             misfit=answered and isinstance(result, Exception),
             paid_for=call.identity in self._paid or bool(answered and record and record.this_try and call.key),

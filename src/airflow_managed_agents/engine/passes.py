@@ -15,6 +15,7 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.script import preflight
 from airflow_managed_agents.script.analysis import Finding, analyse
+from airflow_managed_agents.script.inputs import check_inputs
 from airflow_managed_agents.script.sandbox import Raised
 from airflow_managed_agents.script.source import Script
 
@@ -37,7 +38,7 @@ async def play(
     bus, source = scope.bus, masked(script.source)
     started = partial(ev.ScriptStarted, scope=scope.name, filename=script.filename, first_line=script.first_line)
     bus.emit(started(source=source))
-    plain_inputs = preflight.check_inputs(inputs, scope.catalog.names)
+    plain_inputs = check_inputs(inputs, scope.catalog.names, scope.budget.options.limits, bus.tell)
     found = await findings(scope, script, plain_inputs) if check else []
     if certain := [finding for finding in found if finding.certain]:
         raise preflight.refusal(script, certain)

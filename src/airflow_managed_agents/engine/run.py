@@ -168,13 +168,9 @@ class Run:
                 await asyncio.wait_for(self._recorder.commit(), patience)
 
     async def _end_conversations(self, ending: ev.RunEnded) -> None:
-        """Stop their sessions, unless a later try may need them: a retry, or the one that follows a settlement."""
+        """Stop their sessions, unless a later try may need them. Any failed task can be cleared."""
         bus, tools = self.scope.bus, self.scope.catalog.tools
-        if (
-            self._host.durable
-            and ending.outcome != "succeeded"
-            and (ending.retryable or bus.history.holds_at_most_once)
-        ):
+        if self._host.durable and ending.outcome != "succeeded":
             return
         live = bus.history.conversations.live.items()
         sessions = [session for name, tool in live if tool in tools and (session := tools[tool].session(name))]

@@ -104,8 +104,10 @@ class Sender:
         call.result = tool.result_of(ev.CallAnswered(call="", number=0, tool="", **said))
         misfit = str(call.result) if isinstance(call.result, Exception) else None
         shown = hidden is not said and tool.shows_secrets
-        secret = shown and (call.details or hidden["answer"] is not answer)
-        self._end(call, agent_call, ev.CallAnswered, seconds, **hidden, misfit=misfit, masked=secret)
+        read = [answer, agent_call.parts.last_message]
+        secret = shown and (call.details or masked(read) is not read)
+        flags = {"masked": secret, "masked_parts": shown and not secret}
+        self._end(call, agent_call, ev.CallAnswered, seconds, **hidden, misfit=misfit, **flags)
         if shown:
             self._bus.emit(ev.Unmasked(call=call.identity, **said))
         if secret and agent_call.durable and tool.name not in self._warned_of_secrets:

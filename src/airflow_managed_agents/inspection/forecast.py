@@ -109,7 +109,7 @@ def _start_conversations_over(history: History, calls: dict[str, tuple[Step, str
     restarts: dict[Conversation, list[str]] = {name: [] for name in broken}
     for call, record, name in turns:
         spoilt = record.finished or (name in broken and not record.never_arrived)
-        if calls[call][0] == "send" and (spoilt or history.conversations.was_stopped(name)):
+        if calls[call][0] == "send" and spoilt:
             restarts.setdefault(name, []).append(call)
     for call, record, name in turns:
         # The turns of an unmarked agent are sent again anyway, and keep that reason.

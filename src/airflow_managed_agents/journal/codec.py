@@ -72,7 +72,7 @@ _CAUSE: dict[str, Any] = {"failed_call": None, "max_failures": None, "never_made
 _TURN: dict[str, Any] = {"conversation": None, "parent": None}
 _SEND: dict[str, Any] = {"at_most_once": False, "seen": 0, "reattached": False, "why": None}
 _WHICH_SEND: dict[str, Any] = {"sent": None, "resend": False, "probe": False}
-_ANSWER: dict[str, Any] = {"masked": False, "parts": None, "session": None}
+_ANSWER: dict[str, Any] = {"masked": False, "masked_parts": False, "parts": None, "session": None}
 _FATE: dict[str, Any] = {"run_kept": False, "throttle": False, "session": None}
 
 #: By stored kind.

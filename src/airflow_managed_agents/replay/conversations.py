@@ -34,7 +34,7 @@ class Conversations:
         for session in sessions:
             self.live.pop(session, None)
 
-    def was_stopped(self, conversation: Conversation) -> bool:
+    def _was_stopped(self, conversation: Conversation) -> bool:
         if not self._stopped:
             return False
         endings = (self._records[turn].ending for turn in reversed(self._turns.get(conversation, ())))
@@ -54,7 +54,7 @@ class Conversations:
         last = self._last_turn(conversation)
         if last is None or last.ending is None or last.start.call != parent:
             return "the agent's history holds a turn that the script has not seen"
-        if self.was_stopped(conversation):
+        if self._was_stopped(conversation):
             return "its session was stopped when an earlier try ended"
         if now > self.expiry(conversation, lifetime):
             return f"it was idle for about {lifetime:g} s or more, so the agent may have forgotten it"

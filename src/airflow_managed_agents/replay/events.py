@@ -151,6 +151,8 @@ class CallAnswered(CallEnded):
     misfit: str | None = None
     #: The script was given a secret that this event lacks, so it cannot be replayed from this.
     masked: bool = False
+    #: Only ``parts`` lacks a secret, and the script did not ask for them.
+    masked_parts: bool = False
 
     @property
     def outcome(self) -> Literal["answered", "rejected"]:

@@ -70,6 +70,12 @@ class CallRecord:
         usable = isinstance(self.ending, ev.CallAnswered) and self.ending.misfit is None and not self.masked
         return self.flagged or (self.start.at_most_once and not usable and not self.never_arrived)
 
+    def as_seen_with_details(self) -> "CallRecord":
+        """A secret in the parts alone spoils the record only for a call that asks for them."""
+        if isinstance(self.ending, ev.CallAnswered) and self.ending.masked_parts:
+            return replace(self, ending=replace(self.ending, masked=True))
+        return self
+
     def replay(self, event: ev.CallReplayed) -> None:
         self.replayed = True
         if event.outcome == "answered":  # So the answer fits ``output_type`` as it now is.
@@ -80,7 +86,7 @@ class CallRecord:
     def unmask(self, event: ev.Unmasked) -> None:
         """The try that got an answer can use it again, secrets and all."""
         if isinstance(self.ending, ev.CallAnswered):
-            self.ending = replace(self.ending, answer=event.answer, parts=event.parts, masked=False)
+            self.ending = replace(self.ending, answer=event.answer, parts=event.parts, masked=False, masked_parts=False)
 
     def give_up(self, error: str) -> None:
         if isinstance(self.ending, ev.CallFailed):
