@@ -1,6 +1,6 @@
 """Gets each call of a script its result: from the journal, from an agent, or in a later try."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -29,6 +29,14 @@ def consumed(items: list[T]) -> Iterator[T]:
         yield items.pop()
 
 
+def _can_be_stopped(call: Call) -> bool:
+    if call.conversation or call.followers or call.met_outage:
+        return False
+    if call.at_most_once:
+        return call.state is State.WITHHELD or (call.state is State.QUEUED and not call.remote)
+    return call.state in (State.WITHHELD, State.QUEUED, State.STARTING, State.SENT)
+
+
 class Broker:
     """
     Serves one pass over a script. :func:`rules.decide` says what to do with a call, and this class does it.
@@ -45,6 +53,7 @@ class Broker:
         self._stuck: dict[str, Call] = {}
         #: The calls that are held, by a group of recorded calls that holds them.
         self.held: dict[Group, list[Call]] = {}
+        self.withheld: dict[str, Call] = {}
         #: The names of the calls that are under way.
         self.coming: set[str] = set()
         guarded = self._history.must_match(scope.name, scope.catalog.at_most_once)
@@ -69,15 +78,41 @@ class Broker:
         for group in [group for call in calls for group in self.unmatched.match(call.identity, call.arguments)]:
             for call in self.held.pop(group, ()):
                 self._reconsider(call)
+        cancelled = self._history.cancellations.calls(self._scope.name)
         for call in consumed(calls):
             before = self._last_turns.pop(call.parent, None)
             if call.conversation:
                 self._last_turns[call.identity] = call
-            if before is None or before.state in (State.ANSWERED, State.REPLAYED):
+            if call.name in cancelled:
+                self._move(call, State.WITHHELD)
+                self.withheld[call.name] = call
+            elif before is None or before.state in (State.ANSWERED, State.REPLAYED):
                 self._consider(call)
             else:
                 before.next_turn = call
                 self._move(call, State.BEHIND if before.state in UNDER_WAY else State.PARKED)
+
+    def cancel(self, calls: Collection[Call]) -> list[Call]:
+        """
+        Return those for which the script is to wait no longer: all but the at-most-once calls that may act.
+
+        Some of them go on all the same. The next turn of a conversation must know what its history holds, another call
+        may want the answer to a key, and a resend decides whether an outage has passed.
+        """
+        for call in calls:
+            call.cancelled = call.cancelled or _can_be_stopped(call)
+        ended = [call for call in calls if call.cancelled or not call.at_most_once]
+        for call in ended:
+            if call.state is State.WITHHELD:
+                self._move(self.withheld.pop(call.name), State.DROPPED)
+        self._dispatcher.cancel([call for call in ended if call.cancelled])
+        return ended
+
+    def release_withheld(self) -> None:
+        """The script has left its recorded path, so it may not cancel them this time."""
+        withheld, self.withheld = self.withheld, {}
+        for call in withheld.values():
+            self._reconsider(call)
 
     def halt(self, outcome: Outcome, *, recall: bool = True) -> None:
         """Start nothing new. ``recall`` also keeps back the calls that only wait for their start to be stored."""
@@ -162,7 +197,7 @@ class Broker:
         self._consider(call)
 
     def _consider(self, call: Call) -> None:
-        if self.halted:
+        if self.halted or call.cancelled:
             self._move(call, State.DROPPED)
         elif call.identity in self._stuck:
             self._park(call)

@@ -5,6 +5,7 @@ The broker moves a call out of ``ASKED`` and into its last state. From ``QUEUED`
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ class State(IntEnum):
     BEHIND = auto()  # It waits for the turn before it in its conversation.
     FOLLOWING = auto()  # It waits for another call that has its key.
     HELD = auto()  # It waits for the script to ask for the recorded at-most-once calls that it could be.
+    WITHHELD = auto()  # The script cancelled it in an earlier pass, and is expected to do so again.
     QUEUED = auto()  # It waits for its tool's pace and for room, and after a failure for its backoff.
     STARTING = auto()  # Its start is emitted, and may have to be stored first. The agent certainly lacks it.
     SENT = auto()  # The agent may have it.
@@ -29,13 +31,24 @@ class State(IntEnum):
     REPLAYED = auto()  # The script gets the same, from the journal.
     PARKED = auto()  # It is left for the next try.
     UNKNOWN = auto()  # It may have acted, and needs settling.
-    DROPPED = auto()  # Its pass has ended without it.
+    DROPPED = auto()  # The script has cancelled it, or its pass has ended without it.
 
 
 _S = State
 #: The states that each state can be left for. One that is not a key is a call's last.
 MOVES: dict[State, set[State]] = {
-    _S.ASKED: {_S.BEHIND, _S.FOLLOWING, _S.HELD, _S.QUEUED, _S.REPLAYED, _S.PARKED, _S.UNKNOWN, _S.DROPPED},
+    _S.ASKED: {
+        _S.BEHIND,
+        _S.FOLLOWING,
+        _S.HELD,
+        _S.WITHHELD,
+        _S.QUEUED,
+        _S.REPLAYED,
+        _S.PARKED,
+        _S.UNKNOWN,
+        _S.DROPPED,
+    },
+    _S.WITHHELD: {_S.ASKED, _S.DROPPED},
     _S.BEHIND: {_S.ASKED, _S.PARKED},
     _S.FOLLOWING: {_S.ASKED, _S.PARKED},
     _S.HELD: {_S.ASKED},
@@ -90,6 +103,9 @@ class Call:
     probe: bool = False
 
     state: State = State.ASKED
+    on_move: "Callable[[Call], None] | None" = None
+    #: The script has cancelled it, and it is not to be sent any more.
+    cancelled: bool = False
     #: The reason that the replay rules gave for the state.
     why: str | None = None
     next_turn: "Call | None" = None
@@ -125,6 +141,8 @@ class Call:
         if state not in MOVES.get(self.state, ()):
             raise RuntimeError(f"Call {self.number} cannot go from {self.state.name} to {state.name}.")
         self.state = state
+        if self.on_move:
+            self.on_move(self)
 
     @property
     def at_most_once(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.script.sandbox import Moment
+from airflow_managed_agents.script.steps import Moment
 
 
 class ScriptClock:

@@ -90,7 +90,18 @@ class Dispatcher:
 
     def withdraw(self, owner: Owner) -> None:
         """Hand back this owner's calls that are not in flight. One whose last send met an outage keeps that error."""
-        for call in [call for lane in self._lanes.values() for call in lane.remove(lambda c: c.owner is owner)]:
+        self._take_out(lambda call: call.owner is owner)
+
+    def cancel(self, calls: list[Call]) -> None:
+        """End calls that are marked ``cancelled``, and their remote runs."""
+        for call in calls:
+            if call in self._flights:
+                self.abandon(call, for_good=True)
+        if any(call.state is State.QUEUED for call in calls):
+            self._take_out(lambda call: call.cancelled)
+
+    def _take_out(self, unwanted: Callable[[Call], bool]) -> None:
+        for call in [call for lane in self._lanes.values() for call in lane.remove(unwanted)]:
             self._hand_back(call)
         self._look_ahead(self._loop.time())
 

@@ -15,14 +15,16 @@ from airflow_managed_agents.engine.clock import ScriptClock
 from airflow_managed_agents.engine.inbox import Inbox
 from airflow_managed_agents.engine.outcome import Done, Failed, Outcome, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
+from airflow_managed_agents.engine.timeouts import Timeouts
 from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import Identities, SleepId, digest, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
-from airflow_managed_agents.script.rewrite import rewrite
-from airflow_managed_agents.script.sandbox import Raised, RawCall, Sandbox, Step
-from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.script.rewrite import Program
+from airflow_managed_agents.script.sandbox import Sandbox
+from airflow_managed_agents.script.steps import Raised, RawCall, Step
+from airflow_managed_agents.script.waits import Cancelled
 from airflow_managed_agents.text import counted, one_line
 from airflow_managed_agents.tools.base import CallArguments, Tool
 
@@ -42,8 +44,11 @@ class Driver:
     :param paid: The identities that this script has had a result for in this try, over all its passes.
     """
 
-    def __init__(self, scope: Scope, script: Script, inputs: dict[str, Any], sandbox: Sandbox, paid: set[str]) -> None:
-        self._scope, self._script, self._inputs, self._sandbox, self._paid = scope, script, inputs, sandbox, paid
+    def __init__(
+        self, scope: Scope, program: Program, inputs: dict[str, Any], sandbox: Sandbox, paid: set[str]
+    ) -> None:
+        self._scope, self._program, self._inputs, self._sandbox, self._paid = scope, program, inputs, sandbox, paid
+        self._script = script = program.script
         self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
         self._identities, self._names = Identities(scope.name), scope.catalog.names
         self._failures = FailureCount(scope.budget.options)
@@ -56,7 +61,11 @@ class Driver:
         self._clock = ScriptClock(first.at, order, None if self._history.last_try is first else self._bus.now())
         #: The clock's gap when the script first read the wall clock.
         self._gap_when_read: float | None = None
-        self._inbox = Inbox(DeliveryOrder(order, self._will_be_replayed), self._bus, self._clock, self._dispatcher)
+        self._timeouts = Timeouts(asyncio.get_running_loop().time)
+        #: The first call that a timeout has ended.
+        self._timed_out: Call | None = None
+        deliveries = DeliveryOrder(order, self._will_be_replayed)
+        self._inbox = Inbox(deliveries, self._bus, self._clock, self._dispatcher, self._timeouts.left)
         self._broker = Broker(scope, self._inbox, paid)
 
     async def drive(self) -> Outcome:
@@ -78,14 +87,13 @@ class Driver:
 
     async def _step_through(self) -> Outcome:
         scope, clock = self._scope, self._clock
-        program = rewrite(self._script, tuple(sorted(scope.catalog.names)))
         seed = self._bus.first_try.journal_id + scope.name
-        step = await self._sandbox.start(program, self._inputs, seed, clock.moment, scope.budget.calls_left)
+        step = await self._sandbox.start(self._program, self._inputs, seed, clock.moment, scope.budget.calls_left)
         while True:
-            if step.printed:
-                self._bus.emit(printed := ev.Printed(text=masked(step.printed)))
+            for text, level in step.output:
+                self._bus.emit(printed := ev.Printed(text=masked(text), level=level))
                 if scope.on_print:
-                    scope.on_print(printed.text)
+                    scope.on_print(printed.text if level is None else f"{printed.text}\n")
             if step.read_wall_clock:
                 self._watch_wall_clock()
             if step.raised or step.done:
@@ -95,10 +103,12 @@ class Driver:
             if step.raised:
                 return self._raised(step.raised)
             self._take(step)
-            if step.done:
+            results = self._cancel(step.cancelled) if step.cancelled else {}
+            if step.done and isinstance(results, dict):
                 return await self._conclude(step.result)
-            self._dispatcher.pump()
-            results = await (self._next_delivery() if step.blocked_for is None else self._block(step.blocked_for))
+            if not results:
+                self._dispatcher.pump()
+                results = await (self._next_delivery() if step.blocked_for is None else self._block(step.blocked_for))
             if not isinstance(results, dict):
                 return results
             step = await self._sandbox.deliver(results, clock.moment, scope.budget.calls_left)
@@ -118,6 +128,8 @@ class Driver:
         # When a call's failure passes an `except` clause that does not match, Monty's traceback ends at that clause.
         # The line of the call is the one to show.
         number, origin = self._broker.failed_on.get(raised.message, (None, None))
+        if (raised.kind, raised.message) == ("TimeoutError", "") and (call := self._timed_out):  # Airflow retries this.
+            raised.kind, raised.message, number = "AgentFailed", str(explain.timed_out(call)), call.number
         if origin:
             raised.lines = [*raised.lines, origin]
         line = raised.lines[-1] if raised.lines else None
@@ -133,8 +145,36 @@ class Driver:
         calls = [self._new_call(*each) for each in consumed(bound)]
         limited = [digest([call.name for call in calls])] if any(sleep.is_timeout for sleep in step.sleeps) else []
         for sleep in step.sleeps:
-            self._inbox.sleep(self._name_sleep(sleep.seconds, limited if sleep.is_timeout else []), sleep)
+            self._inbox.sleep(which := self._name_sleep(sleep.seconds, limited if sleep.is_timeout else []), sleep)
+            if self._program.has_tasks:
+                self._timeouts.start(sleep, which.name)
+        for slot, timeout in step.limits:
+            self._timeouts.limit(slot, timeout)
         self._broker.accept(calls)
+
+    def _cancel(self, slots: list[int]) -> _Results | Outcome:
+        """Return what to give the script at once. That is no delivery: a replay comes to the same cancellations."""
+        waits = self._timeouts
+        sleeps = [slot for slot in slots if slot in waits.sleeps]
+        asked = {waits.calls[slot]: slot for slot in slots if slot in waits.calls}
+        ended = {asked[call]: call for call in self._broker.cancel(asked)}
+        timed_out = {call: names for slot, call in ended.items() if (names := waits.expired_over(slot))}
+        self._inbox.drop([*(waits.sleeps[slot] for slot in sleeps), *(call.name for call in ended.values())])
+        waits.end([*sleeps, *ended])
+        if ended:
+            self._bus.emit(
+                ev.CallsCancelled(
+                    scope=self._scope.name,
+                    calls=[call.name for call in ended.values() if call.cancelled],
+                    timeouts=sorted({name for names in timed_out.values() for name in names}),
+                    count=len(ended),
+                    timed_out=len(timed_out),
+                )
+            )
+        self._timed_out = self._timed_out or next(iter(timed_out), None)
+        if too_many := self._failures.add(len(timed_out), list(map(explain.timed_out, timed_out))):
+            return self._too_many(too_many)
+        return dict.fromkeys(ended, Cancelled())
 
     def _bind(self, raw: RawCall) -> tuple[Tool, CallArguments]:
         if error := explain.stray_coroutine(self._script, (raw.args, raw.kwargs), raw.line):
@@ -159,6 +199,8 @@ class Driver:
         place = self._scope.name, line, self._inbox.deliveries
         call = Call(self._broker, identity, name, number, tool, values, key, conversation, parent, *place, details)
         self._inbox.expect(name, slot)
+        if self._program.has_tasks:
+            self._timeouts.watch(slot, call)
         self._scope.budget.charge(call)
         self.spent[tool.name] += 1
         self._bus.emit(ev.CallQueued(call=identity, number=number, tool=tool.name))
@@ -183,10 +225,13 @@ class Driver:
 
     async def _next_delivery(self) -> _Results | Outcome:
         inbox, broker = self._inbox, self._broker
-        inbox.drop_sleeps_except(self._sandbox.pending)
         while True:
             if broker.halted:
                 return broker.halted
+            if broker.withheld and not inbox.follows_the_record(broker.coming):
+                broker.release_withheld()
+                self._dispatcher.pump()
+                continue
             if delivery := inbox.take(broker.coming):
                 break
             if broker.restart:
@@ -201,6 +246,8 @@ class Driver:
                 return broker.waiting() or Failed(self._script.error(deadlock, None))
             await inbox.wait()
         self._identities.delivered(delivery.names)
+        if self._program.has_tasks:
+            self._timeouts.end(delivery.results, delivered=True)
         failures = [result for result in delivery.results.values() if isinstance(result, Exception)]
         if too_many := self._failures.add(sum(not is_sleep(name) for name in delivery.names), failures):
             return self._too_many(too_many)

@@ -1,6 +1,7 @@
 """The errors that end a script, in words that say what happened, where, and what to do."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,19 +17,16 @@ from airflow_managed_agents.exceptions import (
     UnknownOutcome,
 )
 from airflow_managed_agents.masking import masked
+from airflow_managed_agents.options import EXCEPTION_NAMES
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Opening
-from airflow_managed_agents.script.analysis import never_awaited
-from airflow_managed_agents.script.rewrite import (
-    CHECK_RESULT,
-    CRASHED_TASKS,
-    STAND_INS,
-    STRAY_COROUTINE,
-    UNAWAITED_LINES,
-)
-from airflow_managed_agents.script.sandbox import Raised, Sandbox
+from airflow_managed_agents.script.findings import never_awaited
+from airflow_managed_agents.script.mistakes import field_as_attribute
+from airflow_managed_agents.script.rewrite.calls import STRAY_COROUTINE
+from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.script.steps import Raised
 from airflow_managed_agents.text import counted, one_line
 from airflow_managed_agents.values import NotPlain, to_plain
 
@@ -44,8 +42,14 @@ def raised(script: Script, error: Raised) -> Exception:
         kind = AgentRejected if error.kind == "AgentRejected" else AgentFailed
         return kind(f"{message}\nThe script did not catch this {error.kind}.{trace}")
     hint = " Is an `await` missing?" if "coroutine" in message and "await" not in message else ""
-    text = f"{error.kind}: {message}{hint}" if message else error.kind
+    text = ": ".join(filter(None, (error.kind, message + hint)))
+    if of_dict := re.fullmatch(r"AttributeError: 'dict' object has no attribute '(\w+)'", text):
+        text = field_as_attribute(of_dict[1])
     return ScriptError(text + trace, lines[0] if lines else None)
+
+
+def timed_out(call: Call) -> AgentFailed:
+    return AgentFailed(f"timeout: a timeout in the script ended call {call.number}, of {call.tool.name}.")
 
 
 def stray_coroutine(script: Script, value: Any, used_on: int | None) -> ScriptError | None:
@@ -58,10 +62,13 @@ async def checked_result(script: Script, sandbox: Sandbox, value: Any) -> Any:
     """Return the finished script's value as JSON data, unless it left a call out or the value is not JSON."""
     last_line = script.tree.body[-1].lineno
     try:
-        if lines := await sandbox.evaluate(UNAWAITED_LINES):
+        if lines := await sandbox.evaluate("_wf_ending_unawaited_lines()"):
             raise script.error(never_awaited("A call"), min(filter(None, lines), default=None))
-        result = to_plain(value, "The result", strict=True)
-        await sandbox.evaluate(CHECK_RESULT)
+        try:
+            result = to_plain(value, "The result", strict=True)
+        except NotPlain:
+            result = to_plain(await sandbox.evaluate("_wf_ending_converted_result()"), "The result", strict=True)
+        await sandbox.evaluate("_wf_ending_check_result()")
     except NotPlain as error:
         raise script.error(f"TypeError: {one_line(str(error))}.", last_line) from None
     except Raised as error:
@@ -71,16 +78,17 @@ async def checked_result(script: Script, sandbox: Sandbox, value: Any) -> Any:
 
 
 async def crashed_tasks(script: Script, sandbox: Sandbox) -> list[str]:
-    """Warn of each task that ended with an exception, read or not. An agent's failures are in the log already."""
-    ours = {stand_in.__name__ for stand_in in STAND_INS.values()}
+    """Warn of each task that ended with an exception that nothing read. An agent's failures are in the log already."""
     try:
-        crashes = sorted({(int(line), str(kind)) for line, kind in await sandbox.evaluate(CRASHED_TASKS)})
+        crashes = sorted(
+            {(int(line), str(kind)) for line, kind in await sandbox.evaluate("_wf_ending_crashed_tasks()")}
+        )
     except (Raised, TypeError, ValueError):  # The script has overwritten the list.
         return []
     return [
-        f"{script.where(line)}: a task ended with {kind}. Unless the script read its result, that work is missing."
+        f"{script.where(line)}: a task ended with {kind}. Nothing read its result, so that work is missing."
         for line, kind in crashes[:_MOST_CALLS]
-        if kind not in ours
+        if kind not in EXCEPTION_NAMES
     ]
 
 

@@ -1,7 +1,7 @@
 """What a script waits for, and which of it the script gets next."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from airflow_managed_agents.engine.bus import Bus
@@ -9,7 +9,7 @@ from airflow_managed_agents.engine.clock import ScriptClock
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import SleepId, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
-from airflow_managed_agents.script.sandbox import Moment, Sleep
+from airflow_managed_agents.script.steps import Moment, Sleep
 
 #: How often a sleep that is held for an agent looks again.
 _LOOK_AGAIN = 0.25
@@ -35,8 +35,11 @@ class Delivery(NamedTuple):
 class Inbox:
     """Holds the results of calls and sleeps, by name, until they are delivered."""
 
-    def __init__(self, order: DeliveryOrder, bus: Bus, clock: ScriptClock, outages: Outages) -> None:
-        self._order, self._bus, self._clock, self._outages = order, bus, clock, outages
+    def __init__(
+        self, order: DeliveryOrder, bus: Bus, clock: ScriptClock, outages: Outages, left_of: Callable[[str], float]
+    ) -> None:
+        """:param left_of: The seconds that a timeout has yet to run, though its length has passed."""
+        self._order, self._bus, self._clock, self._outages, self._left_of = order, bus, clock, outages, left_of
         self._sleeps = bus.history.sleeps
         self.deliveries = 0
         #: Where in the sandbox each result goes, for all that the script still waits for.
@@ -65,7 +68,8 @@ class Inbox:
             self._left_over.add(name)
 
     def put(self, name: str, result: Any, *, stored: bool) -> None:
-        self._results[name] = result
+        if name in self._slots:
+            self._results[name] = result
         if not stored:
             self._any_was_sent = True
             self._unstored.add(name)
@@ -128,16 +132,17 @@ class Inbox:
             self._bus.emit(ev.SleepBegan(sleep=which.name, until=self._bus.now() + seconds, place=which.place))
         return seconds
 
-    def drop_sleeps_except(self, pending: Callable[[], Collection[int]]) -> None:
-        """Forget the timeout of an ``asyncio.wait`` that has ended early. The sandbox would refuse its result."""
-        slots = set(pending()) if self._due else ()
-        for name in [name for name in self._due if self._slots[name] not in slots]:
-            del self._due[name], self._slots[name]
-            self._results.pop(name, None)
+    def drop(self, names: Iterable[str]) -> None:
+        """Forget calls and sleeps that the script has cancelled."""
+        for name in names:
+            for held in (self._slots, self._results, self._due, self._allowed_for):
+                held.pop(name, None)
             self._left_over.discard(name)
             if timer := self._timers.pop(name, None):
                 timer.cancel()
-                del self._allowed_for[name]
+
+    def follows_the_record(self, coming: Collection[str]) -> bool:
+        return self._order.follows_the_record(coming)
 
     def hold_sleeps_for(self, name: str) -> None:
         """No sleep ends before this call has its result."""
@@ -177,8 +182,11 @@ class Inbox:
         self._timers.pop(name).cancel()
         owed, self._allowed_for[name] = downtime - self._allowed_for[name], downtime
         held_for = None if owed else frozenset(self._delayed if held_for is None else self._delayed & held_for)
+        later = asyncio.get_running_loop().call_later
+        if left := self._left_of(name):
+            self._timers[name] = later(max(left, owed), self._end_sleep, which)
+            return
         if owed or held_for or self._outages.in_suspense:
-            later = asyncio.get_running_loop().call_later
             self._timers[name] = later(max(owed, _LOOK_AGAIN), self._end_sleep, which, held_for or None)
             return
         del self._allowed_for[name]

@@ -14,10 +14,12 @@ from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.script import preflight
-from airflow_managed_agents.script.analysis import Finding, analyse
+from airflow_managed_agents.script.analysis import analyse
+from airflow_managed_agents.script.findings import Finding
 from airflow_managed_agents.script.inputs import check_inputs
-from airflow_managed_agents.script.sandbox import Raised
+from airflow_managed_agents.script.rewrite import rewrite
 from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.script.steps import Raised
 
 
 async def findings(scope: Scope, script: Script, inputs: Mapping[str, Any], stubs: str | None = None) -> list[Finding]:
@@ -44,9 +46,12 @@ async def play(
         raise preflight.refusal(script, certain)
     for finding in found:
         bus.tell(f"{script.where(finding.line)}: {finding.message}", warning=True)
+    lacks = tuple(finding for finding in found if finding.lack)
+    program = rewrite(script, frozenset(scope.catalog.names), frozenset(plain_inputs), lacks)
+    used = analyse(script.tree).free_names
     with closing(scope.machine.thread()) as thread:
         for name, tool in list(scope.catalog.tools.items()):
-            if name in analyse(script.tree).free_names:
+            if name in used:
                 await thread.run(tool.prepare)
     async with scope.machine.sandbox(scope.budget.options.limits, scope.policy.max_sleep) as sandbox:
         for _, tool_name, name in bus.history.conversations.broken(scope.name):
@@ -55,7 +60,7 @@ async def play(
         paid: set[str] = set()
         restarts: Counter[Conversation] = Counter()
         while True:
-            driver = Driver(scope, script, plain_inputs, sandbox, paid)
+            driver = Driver(scope, program, plain_inputs, sandbox, paid)
             if not isinstance(outcome := await driver.drive(), Restart):
                 return outcome
             restarts.update(set(outcome.conversations))

@@ -1,5 +1,6 @@
 """Writes a run's events to the log, as a report. Prompts and answers are left out."""
 
+import logging
 from collections import Counter
 from typing import Any, Protocol
 
@@ -44,8 +45,14 @@ class RunLog:
                 self._call_replayed(event)
             case ev.Delivered():
                 self._failures += event.failures
-            case ev.Printed():
+            case ev.Printed(level=None):
                 self._print(event.text)
+            case ev.Printed(level=int(level)):
+                word = logging.getLevelName(level).lower()
+                for line in event.text.splitlines():
+                    self._say(f"{word}: {one_line(line, len(line))}", warning=level >= logging.WARNING)
+            case ev.CallsCancelled():
+                self._cancelled(event)
             case ev.Notice():
                 self._say(one_line(event.text, 2000), warning=event.warning)
             case ev.ConversationRestarted():
@@ -110,6 +117,13 @@ class RunLog:
         *lines, self._unfinished_line = (self._unfinished_line + text).split("\n")
         for line in lines:
             self._say(f"print: {one_line(line, len(line))}")
+
+    def _cancelled(self, event: ev.CallsCancelled) -> None:
+        self._failures += event.timed_out
+        if event.timed_out:
+            self._call_line(f"A timeout in the script ended {counted(event.timed_out, 'call')}.", warning=True)
+        if others := event.count - event.timed_out:
+            self._call_line(f"The script cancelled {counted(others, 'call')}.")
 
     def _script_ended(self, event: ev.ScriptEnded) -> None:
         if self._unfinished_line:

@@ -343,6 +343,21 @@ class Progress(Event):
 class Printed(Event):
     kind = "printed"
     text: str
+    #: Set if it came through ``logging``.
+    level: int | None = None
+
+
+@_event
+class CallsCancelled(Event):
+    """The script stopped waiting for ``count`` calls, ``timed_out`` of them because one of its ``timeouts`` was up."""
+
+    kind = "calls_cancelled"
+    scope: str = ""
+    #: The names of those that were stopped. A replay does not send them.
+    calls: list[str]
+    timeouts: list[str]
+    count: int
+    timed_out: int
 
 
 @_event

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.cancellations import Cancellations
 from airflow_managed_agents.replay.conversations import Conversations
 from airflow_managed_agents.replay.identity import keyed_identity
 from airflow_managed_agents.replay.order import RecordedOrder
@@ -34,6 +35,7 @@ class History:
         self.conversations = Conversations(self.records)
         self.renames = Renames()
         self.sleeps = Sleeps()
+        self.cancellations = Cancellations(self.sleeps)
         self.strikes = Strikes()
         self.remembered: dict[str, Any] = {}
         #: By scope: the calls at which its latest pass was held, and the recorded ones that held them.
@@ -74,6 +76,8 @@ class History:
                 self.records[event.call].unmask(event)
             case ev.SleepBegan() | ev.Slept():
                 self.sleeps.apply(event)
+            case ev.CallsCancelled():
+                self.cancellations.add(event)
             case ev.Remembered():
                 self.remembered[event.name] = event.value
             case ev.ConversationRestarted():
@@ -90,6 +94,7 @@ class History:
                 self._orders[event.scope].name_edition(event.edition)
             case ev.ScriptEnded(outcome="raised"):
                 self._reopen_failures(r for r in self.records.values() if r.start.scope == event.scope)
+                self.cancellations.reopen(event.scope)
             case ev.RunStarted():
                 self._begin_try(event)
             case ev.RunEnded():
@@ -110,6 +115,7 @@ class History:
             record.this_try = record.replayed = False
         if event.cleared:
             self._reopen_failures(self.records.values())
+            self.cancellations.reopen()
         for name, info in event.tools.items():
             self._agents.setdefault(name, set()).add(info["agent"])
 
@@ -125,6 +131,8 @@ class History:
             if event.reattached:
                 record.remote, record.sent_at, record.runs_kept = before.remote, before.sent_at, before.runs_kept
         self._by_number[event.number] = event
+        if event.at_most_once:
+            self.cancellations.pin(event.scope)
         if event.at_most_once and event.seen > (order := self._orders[event.scope]).pinned:
             for delivery in order.given[order.pinned : event.seen]:
                 for seen in self._records_in(delivery):

@@ -65,6 +65,10 @@ class DeliveryOrder:
         else:
             self._unordered.append(call)
 
+    def follows_the_record(self, coming: Collection[str]) -> bool:
+        """Whether the next recorded delivery can still be made."""
+        return bool(self._recorded) and any(call in self._ready or call in coming for call in self._recorded[0].calls)
+
     def take(self, coming: Collection[str]) -> tuple[list[str], ev.Delivered | None] | None:
         """
         Return the next delivery, and the recorded one that it repeats, if any. ``None`` means that there is none yet.

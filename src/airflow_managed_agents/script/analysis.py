@@ -140,7 +140,9 @@ class Analysis(Scopes):
         return False
 
     def will_run(self, node: ast.AST) -> bool:
-        """False for what stands in a branch or a handler, or in a function that only those use. A loop is taken to run."""
+        """
+        False for what stands in a branch or a handler, or in a function that only those use. A loop is taken to run.
+        """
         return self._will_run(node, set())
 
     def _will_run(self, node: ast.AST, tried: set[ast.AST]) -> bool:

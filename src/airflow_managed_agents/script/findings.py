@@ -15,6 +15,12 @@ class Finding(NamedTuple):
     certain: bool = True
     #: What CPython would run and the sandbox cannot. If the script gets there, it ends with the message.
     lack: Place | None = None
+    #: It would certainly go wrong if it ran.
+    is_fault: bool = True
+
+
+def doubt(line: int, message: str) -> Finding:
+    return Finding(line, message, certain=False, is_fault=False)
 
 
 def place_of(node: ast.expr | ast.stmt) -> Place:

@@ -1,4 +1,6 @@
-"""Finds what CPython would run and the sandbox cannot, or would run differently. Each finding says what to write instead."""
+"""
+Finds what CPython would run and the sandbox cannot, or would run differently. Each finding says what to write instead.
+"""
 
 import ast
 import builtins
@@ -35,7 +37,8 @@ ATTRIBUTES = {
 KEYWORDS = {
     "dataclasses.dataclass": {"order": _COMPARISON, "kw_only": "Leave it out", "unsafe_hash": "Use frozen=True"},
     "dataclasses.field": dict.fromkeys(
-        ["compare", "hash", "init", "kw_only", "metadata", "repr"], "Leave it out, or write the class's methods yourself"
+        ["compare", "hash", "init", "kw_only", "metadata", "repr"],
+        "Leave it out, or write the class's methods yourself",
     ),
     "json.dumps": {"cls": "Use default="},
     "json.loads": {"cls": "Use object_hook=", "strict": "Replace the control characters first"},

@@ -74,7 +74,9 @@ def linked_names(tree: ast.AST) -> list[str]:
 def _read(stem: str) -> _File:
     tree = ast.parse(_FILES[stem].read_text("utf-8"))
     renamer, file = _Renamer(stem, scopes := Scopes(tree)), _File()
-    names = {name: renamer.linked(node) for node in scopes.nodes if (name := bound_name(node)) and scopes.is_global(node)}
+    names = {
+        name: renamer.linked(node) for node in scopes.nodes if (name := bound_name(node)) and scopes.is_global(node)
+    }
     for statement in tree.body:
         match statement:
             case ast.Assign([ast.Name("__all__")], listed):

@@ -9,7 +9,7 @@ from itertools import islice
 
 from airflow_managed_agents.options import EXCEPTION_NAMES
 from airflow_managed_agents.script.analysis import MODULES, Analysis
-from airflow_managed_agents.script.findings import Finding, never_awaited, place_of
+from airflow_managed_agents.script.findings import Finding, doubt, never_awaited, place_of
 from airflow_managed_agents.script.methods import ATTRIBUTES
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.tools.prompt import Details, PromptTool
@@ -27,7 +27,7 @@ def mistakes(script: Analysis, tools: Mapping[str, Tool], known: Collection[str]
     yield from _fields_as_attributes(script, tools)
     if _looks_like_a_result(script, last := script.tree.body[-1]) and not isinstance(last, ast.Expr):
         message = "The script's result is None, since its last statement is no expression. End with the value."
-        yield Finding(last.lineno, message, certain=False)
+        yield doubt(last.lineno, message)
 
 
 def field_as_attribute(name: str) -> str:
@@ -58,7 +58,9 @@ def _in_call(script: Analysis, call: ast.Call, tools: Mapping[str, Tool]) -> Ite
     tool = tools.get(function.id) if isinstance(function, ast.Name) and not script.bindings(function) else None
     if tool and (problem := _wrong_arguments(call, tool)):
         yield f"TypeError: {tool.name}{tool.signature}: {problem}."
-    is_async = script.only(function, ast.AsyncFunctionDef) and not any(map(script.is_generator, script.bindings(function)))
+    is_async = script.only(function, ast.AsyncFunctionDef) and not any(
+        map(script.is_generator, script.bindings(function))
+    )
     if (tool or is_async or script.origins.get(function) in _WAITS) and _is_dropped(script, call):
         yield never_awaited(f"{ast.unparse(function)}(...)")
 
@@ -95,7 +97,7 @@ def _fields_as_attributes(script: Analysis, tools: Mapping[str, Tool]) -> Iterat
             yield Finding(node.lineno, field_as_attribute(node.attr), script.will_run(node), place_of(node))
         elif not script.is_called(node):
             message = f'If .{node.attr} is meant for a typed answer, which is a dict, write ["{node.attr}"].'
-            yield Finding(node.lineno, message, certain=False)
+            yield doubt(node.lineno, message)
 
 
 def _property_names(schema: object) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Everything that is checked before the first call, so that nothing is spent on a script that cannot work."""
 
+import ast
 import builtins
 import re
 from collections.abc import Collection, Mapping
@@ -7,7 +8,10 @@ from typing import Any
 
 from airflow_managed_agents.exceptions import ScriptError, WorkflowError
 from airflow_managed_agents.options import EXCEPTION_NAMES, check_name
-from airflow_managed_agents.script.analysis import Finding, analyse
+from airflow_managed_agents.script.analysis import Analysis, analyse
+from airflow_managed_agents.script.findings import Finding, doubt
+from airflow_managed_agents.script.lacks import lacks, probes
+from airflow_managed_agents.script.mistakes import field_as_attribute, mistakes
 from airflow_managed_agents.script.sandbox import Sandbox, TypeFinding
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.text import one_line
@@ -17,12 +21,13 @@ from airflow_managed_agents.values import to_plain
 _MOST_SHOWN = 10
 # The checker's complaints about things that the sandbox does run.
 _KNOWN_GAPS = re.compile(
-    r"outside of (a|an asynchronous) function|__future__|Module `asyncio` has no member|_wf_stop"
+    r"outside of (a|an asynchronous) function|_wf_stop|Module `.*` has no member|Cannot resolve imported module"
     rf"|Name `({'|'.join(dir(builtins))})` used when not defined"
 )
 # The checker's rules that find no fault, though it reports them as errors.
 _STYLE = ("redundant-", "unused-", "deprecated")
-# A type that is certainly no string. Unions are left out: the checker cannot tell which member it will be.
+# Unions are left out of these two: the checker cannot tell which member it will be.
+_DICTS_ATTRIBUTE = re.compile(r"Object of type `dict\[[^|`]*\]` has no attribute `(\w+)`")
 _WRONG_PROMPT = re.compile(
     r"function `(\w+)` is incorrect: Expected `str`, "
     r"found `(int|float|bool|None|Literal\[-?\d+\]|(list|dict|set|tuple|CoroutineType)\[[^|`]*\])`"
@@ -51,30 +56,36 @@ async def find_problems(
 
     :param stubs: The tools' declarations, if the caller has more exact ones than each tool's own.
     """
-    analysis = analyse(script.tree)
-    known = {*catalog.names, *inputs}
-    findings = analysis.findings(catalog.tools, known)
-    probes = list(analysis.probes(known))
-    failing = await sandbox.failing(list(dict.fromkeys(probe.snippet for probe in probes)))
-    findings += [probe.finding for probe in probes if probe.snippet in failing]
+    known = frozenset({*catalog.names, *inputs})
+    analysis = analyse(script.tree, known)
+    findings = [*mistakes(analysis, catalog.tools, known), *lacks(analysis)]
+    tests = list(probes(analysis))
+    failing = await sandbox.failing(list(dict.fromkeys(probe.snippet for probe in tests)))
+    findings += [probe.finding for probe in tests if probe.snippet in failing]
     declarations = [
         "from typing import Any, overload",
-        *(f"class {name}(Exception): ..." for name in EXCEPTION_NAMES),
+        *(f"class {name}(Exception):\n    reason: str" for name in EXCEPTION_NAMES),
         *(f"{name}: Any" for name in sorted(known - catalog.tools.keys())),
         stubs or "\n".join(tool.stub for tool in catalog.tools.values()),
     ]
-    flagged = {finding.line for finding in findings}
+    flagged = {finding.line for finding in findings if finding.is_fault}
     for found in await sandbox.type_check(script.source, "\n".join(declarations)):
         if found.line not in flagged and not _KNOWN_GAPS.search(found.message) and not found.rule.startswith(_STYLE):
-            findings.append(_from_checker(found, analysis.free_names.keys() & catalog.tools.keys()))
-    return sorted(set(findings))
+            findings.append(_from_checker(found, analysis, analysis.free_names.keys() & catalog.tools.keys()))
+    return sorted(dict.fromkeys(findings), key=lambda finding: finding[:2])
 
 
-def _from_checker(found: TypeFinding, tools: Collection[str]) -> Finding:
+def _from_checker(found: TypeFinding, script: Analysis, tools: Collection[str]) -> Finding:
+    on_its_line = [node for node in script.nodes if isinstance(node, ast.expr) and node.lineno == found.line]
     if (wrong := _WRONG_PROMPT.search(found.message)) and wrong[1] in tools:
         fix = "Await it first" if wrong[3] == "CoroutineType" else "Use json.dumps or str"
-        return Finding(found.line, f"TypeError: {wrong[1]}: the prompt must be a string, not {wrong[2]}. {fix}.")
-    return Finding(found.line, f"The type checker says: {one_line(found.message)}", certain=False)
+        message = f"TypeError: {wrong[1]}: the prompt must be a string, not {wrong[2]}. {fix}."
+        return Finding(found.line, message, all(map(script.will_run, on_its_line[-1:])))
+    if wrong := _DICTS_ATTRIBUTE.fullmatch(found.message):
+        for node in on_its_line:
+            if getattr(node, "attr", None) == wrong[1] and not script.is_guarded(node):
+                return Finding(found.line, field_as_attribute(wrong[1]), script.will_run(node))
+    return doubt(found.line, f"The type checker says: {one_line(found.message)}")
 
 
 def refusal(script: Script, findings: list[Finding]) -> ScriptError:

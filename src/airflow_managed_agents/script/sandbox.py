@@ -11,75 +11,34 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self, TypeVar
 
 import pydantic_monty as monty
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
-from airflow_managed_agents.script.batches import BATCH_SIZE, FEWEST_BATCHES, Batches, slot
-from airflow_managed_agents.script.rewrite import ASK, ASK_BATCH, STAND_INS, Program
+from airflow_managed_agents.script.batches import BATCH_SIZE, FEWEST_BATCHES
+from airflow_managed_agents.script.requests import Printer, Requests
+from airflow_managed_agents.script.rewrite import Program
+from airflow_managed_agents.script.steps import Moment, Raised, Step
+from airflow_managed_agents.script.waits import Cancelled
 from airflow_managed_agents.threads import SerialThread
 
 T = TypeVar("T")
 
-MAX_PRINTED_BYTES = 2**20
 _SHORTEST_ROUND_TRIP = 100e-6
+#: The round trips that a call is allowed, with the locks and timeouts around it.
+_TRIPS_AMONG_TASKS = 20
 _SCRIPT_FEED = "<python-input-1>"
-# A shorter sleep counts as this long. Otherwise a loop of `sleep(0)` would never reach ``max_sleep``.
-_SHORTEST_SLEEP = 0.02
-# The timeout of `asyncio.wait` comes as a sleep too. Only the source at its position tells them apart.
-_SLEEP_CALL = re.compile(rb"[\w.]*sleep\s*\(")
-
-
-class RawCall(NamedTuple):
-    """A call as the script made it, before any check. Its result is given by ``slot``."""
-
-    slot: int
-    tool: str
-    line: int | None
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-class Sleep(NamedTuple):
-    slot: int
-    seconds: float
-    #: It is the limit on a wait, not a sleep that the script wrote.
-    is_timeout: bool = False
-
-
-class Moment(NamedTuple):
-    """What the script's clocks show."""
-
-    wall: float
-    monotonic: float
-
-
-class Raised(Exception):
-    """An exception left the script. ``lines`` is its traceback, outermost first."""
-
-    def __init__(self, kind: str, message: str, lines: Sequence[int] = ()) -> None:
-        super().__init__(f"{kind}: {message}" if message else kind)
-        self.kind, self.message, self.lines = kind, message, lines
-
-
-@dataclass
-class Step:
-    """What the script did between two deliveries."""
-
-    calls: list[RawCall] = field(default_factory=list)
-    sleeps: list[Sleep] = field(default_factory=list)
-    #: The script stands in ``time.sleep`` for this long, and can be given nothing else meanwhile.
-    blocked_for: float | None = None
-    printed: str = ""
-    read_wall_clock: bool = False
-    raised: Raised | None = None
-    done: bool = False
-    result: Any = None
+#: The built-in exception that each of ours travels as. See ``runtime/errors.py``.
+_CARRIERS = {AgentRejected: "IsADirectoryError", AgentFailed: "NotADirectoryError", Cancelled: "KeyboardInterrupt"}
+_NAMES = {
+    "IsADirectoryError": "AgentRejected",
+    "NotADirectoryError": "AgentFailed",
+    "KeyboardInterrupt": "CancelledError",
+}
+_CARRIED = re.compile(r"(?s)(.*)\0\d+\0(\w+)")
 
 
 class TypeFinding(NamedTuple):
@@ -111,10 +70,7 @@ class Sandbox:
         self._busy = False
         self._sessions = ExitStack()
         self._state: Any = None
-        self._batches = Batches()
-        self._seconds = self._slept = 0.0
-        self._printed: list[str] = []
-        self._room = MAX_PRINTED_BYTES
+        self._printer = Printer()
 
     async def __aenter__(self) -> Self:
         self._pool = self._borrowed or monty.Monty(min_processes=0, max_processes=1).__enter__()
@@ -144,29 +100,28 @@ class Sandbox:
             session = self._checkout(
                 os_policy={"datetime": "call_host", "sleep": "call_host", "random_start": {"seed": seed}}
             )
-            bounds = {"_wf_fewest": self.fewest_batches, "_wf_most": BATCH_SIZE}
-            session.feed_run(program.prelude, inputs=program.given | bounds)
-            return session.feed_start(program.source, inputs=inputs, print_callback=self._print)
+            given = {"seed": seed, "fewest_batches": self.fewest_batches, "batch_size": BATCH_SIZE}
+            session.feed_run(program.prelude, inputs=program.given | {f"_wf_host_{n}": v for n, v in given.items()})
+            return session.feed_start(
+                program.source, inputs=inputs, print_callback=lambda _, text: self._printer.write(text)
+            )
 
-        self._batches, self._seconds, self._slept, self._source = Batches(), 0.0, 0.0, program.source.encode()
+        self._program, self._requests, self._seconds, self._free_trips = program, Requests(self._printer), 0.0, 0
+        self._trips_for_a_call = _TRIPS_AMONG_TASKS if program.has_tasks else 1
         return await self._on_thread(self._advance, feed, now, room)
 
     async def deliver(self, results: Mapping[int, Any], now: Moment, room: int) -> Step:
         """Give the script values and exceptions, by slot. After ``time.sleep`` there are none to give."""
-        ended = self._batches.settle(results)
+        ended = self._requests.settle(results, lambda: self._state.pending_call_ids)
         if results and not ended:
             return Step()
 
         def resume() -> Any:
             if isinstance(self._state, monty.FunctionSnapshot):
                 return self._state.resume({"return_value": None})
-            return self._state.resume({future: _settled(result) for future, result in ended.items()})
+            return self._resume(self._state, ended)
 
         return await self._on_thread(self._advance, resume, now, room)
-
-    def pending(self) -> list[int]:
-        """The slots that the script still waits on. A batch is listed by its first."""
-        return list(map(slot, self._state.pending_call_ids))
 
     async def evaluate(self, code: str) -> Any:
         """Run a snippet among the finished script's variables."""
@@ -236,84 +191,61 @@ class Sandbox:
         return []
 
     def _advance(self, resume: Callable[[], Any], now: Moment, room: int) -> Step:
-        step = Step()
+        step, requests = Step(), self._requests
         limit = self._limits.get("max_duration_secs", float("inf"))
         try:
             state = resume()
-            while isinstance(state, monty.FunctionSnapshot | monty.NameLookupSnapshot):
-                if step.blocked_for is not None or len(step.calls) > room or self._seconds > limit:
-                    break
+            while step.blocked_for is None and not step.raised and len(step.calls) <= room and self._seconds <= limit:
                 asked, began = len(step.calls), time.monotonic()
-                state = self._answer(state, step, now)
+                if (following := self._answer(state, step, now)) is None:
+                    break
+                state = following
                 # Monty's own clock leaves out round trips to the host, and a loop that reads the time or sleeps is
-                # mostly those. Calls are not counted: max_calls bounds them, and a busy worker makes them slow.
-                if len(step.calls) == asked:
+                # mostly those. Those of calls are not counted: max_calls bounds them, and a busy worker makes them
+                # slow.
+                self._free_trips += (len(step.calls) - asked) * self._trips_for_a_call - 1
+                if self._free_trips < 0:
+                    self._free_trips = 0
                     self._seconds += max(time.monotonic() - began, _SHORTEST_ROUND_TRIP)
-                if self._slept > self._max_sleep:
-                    step.raised = Raised("TimeoutError", f"the script's sleeps add up to over {self._max_sleep:g} s.")
+                if requests.slept > self._max_sleep:
                     break
             self._state = state
+            requests.end(step)
+            if self._max_sleep < float("inf") and isinstance(state, monty.FutureSnapshot):
+                requests.slept += requests.waits.idle_for
             if isinstance(state, monty.MontyComplete):
                 step.done, step.result = True, state.output
             elif self._seconds > limit:
                 step.raised = self._out_of_time()
+            elif requests.slept > self._max_sleep:
+                step.raised = Raised("TimeoutError", f"the script's sleeps add up to over {self._max_sleep:g} s.")
         except monty.MontyError as error:
             step.raised = self._explain(error)
-        step.printed = "".join(self._printed)
-        self._printed.clear()
+        step.output = self._printer.take()
         return step
 
-    def _answer(self, state: monty.FunctionSnapshot | monty.NameLookupSnapshot, step: Step, now: Moment) -> Any:
+    def _answer(self, state: Any, step: Step, now: Moment) -> Any:
+        """Return the script's next state, or ``None`` if it cannot go on without the engine."""
+        if isinstance(state, monty.FunctionSnapshot):
+            if state.is_os_function:
+                answer = self._requests.of_system(state.function_name, state.args, state.call_id, step, now)
+            else:
+                answer = self._requests.of_host(state.function_name, state.args, state.call_id, step)
+            if step.blocked_for is not None or step.raised:
+                return None
+            return state.resume(answer) if answer else state.resume_not_handled()
         if isinstance(state, monty.NameLookupSnapshot):
             return state.resume()
-        name, args = state.function_name, state.args
-        if not state.is_os_function:
-            # A script can call these functions itself, with anything.
-            if name == ASK and tuple(map(type, args)) == (str, int, tuple, dict):
-                step.calls.append(RawCall(slot(state.call_id), args[0], _line(args[1]), args[2], args[3]))
-            elif name == ASK_BATCH and tuple(map(type, args)) == (str, int, tuple, list) and _fit(args[2], args[3]):
-                step.calls += self._batch(state.call_id, *args)
-            else:
-                return state.resume({"exc_type": "NameError", "message": f"name {name!r} is not defined"})
-            return state.resume({"future": ...})
-        if name in ("asyncio.sleep", "time.sleep"):
-            self._slept += max(_SHORTEST_SLEEP, args[0])
-        match name:
-            case "asyncio.sleep":
-                written = _SLEEP_CALL.match(self._source, state.position.start)
-                step.sleeps.append(Sleep(slot(state.call_id), args[0], is_timeout=not written))
-                return state.resume({"future": ...})
-            case "time.sleep":
-                step.blocked_for = args[0]
-                return state
-            case "time.time" if args and args[0].startswith(("time.monotonic", "time.perf_counter")):
-                return state.resume({"return_value": now.monotonic})
-        step.read_wall_clock |= name in ("time.time", "date.today", "datetime.now")
-        match name:
-            case "time.time":
-                return state.resume({"return_value": now.wall})
-            case "date.today":
-                return state.resume({"return_value": datetime.fromtimestamp(now.wall, UTC).date()})
-            case "datetime.now":
-                moment, zone = datetime.fromtimestamp(now.wall, UTC), args[0] if args else None
-                return state.resume({"return_value": moment.astimezone(zone) if zone else moment.replace(tzinfo=None)})
-        return state.resume_not_handled()
+        if isinstance(state, monty.FutureSnapshot) and (ready := self._requests.waits.ready):
+            self._requests.waits.ready = {}
+            return self._resume(state, ready)
+        return None
 
-    def _batch(
-        self, future: int, tool: str, line: int, keywords: tuple[str, ...], rows: list[Any]
-    ) -> Iterator[RawCall]:
-        for number, row in zip(self._batches.open(future, len(rows)), rows, strict=True):
-            split = len(row) - len(keywords)
-            yield RawCall(number, tool, _line(line), row[:split], dict(zip(keywords, row[split:], strict=True)))
-
-    def _print(self, stream: str, text: str) -> None:
-        if self._room < 0:
-            return
-        data = text.encode()
-        self._printed.append(data[: self._room].decode(errors="ignore"))
-        self._room -= len(data)
-        if self._room < 0:
-            self._printed.append("\n[The script printed more than the limit of 1 MB. The rest is left out.]\n")
+    def _resume(self, state: monty.FutureSnapshot, results: dict[int, Any]) -> Any:
+        for future in results if self._program.has_tasks else ():
+            self._requests.waits.close(future)
+            self._requests.waits.ready.pop(future, None)
+        return state.resume({future: _settled(result) for future, result in results.items()})
 
     def _out_of_time(self, lines: Sequence[int] = ()) -> Raised:
         return Raised(
@@ -330,33 +262,22 @@ class Sandbox:
             return Raised("RuntimeError", "the sandbox crashed. Look for very deep nesting or a very large value.")
         if not isinstance(error, monty.MontyRuntimeError | monty.MontySyntaxError):
             return Raised(type(error).__name__, str(error))
-        lines = [frame.line for frame in error.traceback() if frame.filename == _SCRIPT_FEED]
+        frames = [frame for frame in error.traceback() if frame.filename == _SCRIPT_FEED]
+        lines = (
+            self._program.authors_lines([(f.line, f.column - 1, f.end_column - 1) for f in frames]) if frames else []
+        )
         kind, _, message = error.display("type-msg").partition(": ")
         if kind == "TimeoutError" and "time limit exceeded" in message:
             return self._out_of_time(lines)
         if kind == "MemoryError":
             message += ". Keep less in variables, or raise resource_limits['max_memory']."
-        for name, stand_in in STAND_INS.items():
-            kind, message = (text.replace(stand_in.__name__, name) for text in (kind, message))
-        return Raised(kind, message, lines)
-
-
-def _line(number: int) -> int | None:
-    """The prelude gives 0 for a call whose line it does not know."""
-    return number if number > 0 else None
-
-
-def _fit(keywords: tuple[Any, ...], rows: list[Any]) -> bool:
-    """Whether these make a batch. A row has one call's positional arguments, then a value for each keyword."""
-    return (
-        0 < len(rows) <= BATCH_SIZE
-        and all(isinstance(keyword, str) for keyword in keywords)
-        and all(isinstance(row, tuple) and len(row) >= len(keywords) for row in rows)
-    )
+        if carried := _CARRIED.fullmatch(message):
+            message, kind = carried.groups()
+        return Raised(_NAMES.get(kind, kind), message, lines)
 
 
 def _settled(result: Any) -> Any:
-    if isinstance(result, AgentRejected | AgentFailed):
-        name = "AgentRejected" if isinstance(result, AgentRejected) else "AgentFailed"
-        return {"exc_type": STAND_INS[name].__name__, "message": str(result)}
-    return {"return_value": result}
+    if not isinstance(result, Exception):
+        return {"return_value": result}
+    carrier = next(name for kind, name in _CARRIERS.items() if isinstance(result, kind))
+    return {"exc_type": carrier, "message": str(result)}

@@ -79,7 +79,7 @@ class Script:
     def tree(self) -> ast.Module:
         """The syntax tree, which is shared: do not change it."""
         try:
-            return _parse(self.source)
+            return _shared_tree(self.source)
         except SyntaxError as error:
             hint = " A script is never rendered with Jinja; pass data in inputs." if "{{" in self.source else ""
             raise self.error(f"{type(error).__name__}: {error.msg}.{hint}", error.lineno) from None
@@ -140,8 +140,10 @@ def _encoding_of(data: bytes) -> str:
     return tokenize.detect_encoding(io.BytesIO(data).readline)[0]
 
 
-@lru_cache(maxsize=16)
-def _parse(source: str) -> ast.Module:
+def parse(source: str) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Such as for "\d" in a string, which would be blamed on the Dag file.
         return ast.parse(source)
+
+
+_shared_tree = lru_cache(maxsize=16)(parse)

@@ -93,7 +93,7 @@ class PromptTool(Tool):
 
     @property
     def stub(self) -> str:
-        returns = "str" if self.returns == self.TEXT else "Any"
+        returns = {"string": "str", "object": "dict[str, Any]"}.get(str((self.returns or {}).get("type")), "Any")
         start = f"async def {self.name}(prompt: str, *, {', '.join(f'{name}: Any = None' for name in _OPTIONS)}"
         return f"@overload\n{start}) -> {returns}: ...\n@overload\n{start}, details: bool) -> Any: ..."
 

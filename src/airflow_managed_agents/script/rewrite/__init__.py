@@ -1,12 +1,11 @@
 """
 Turns a script into one that Monty runs as CPython would run the original.
 
-Each step changes the syntax tree, and calls on ``runtime/`` by linked names (see ``link.py``). A new node takes the line of
-the one that it replaces, so errors point at the author's lines.
+Each step changes the syntax tree, and calls on ``runtime/`` by linked names (see ``link.py``). A new node takes the
+line of the one that it replaces, so errors point at the author's lines.
 """
 
 import ast
-import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -25,7 +24,7 @@ from airflow_managed_agents.script.rewrite.names import Names
 from airflow_managed_agents.script.rewrite.statements import Statements
 from airflow_managed_agents.script.rewrite.step import Refusals
 from airflow_managed_agents.script.rewrite.strings import Strings
-from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.script.source import Script, parse
 
 #: What the host calls once the script has ended.
 _ENDING = [f"_wf_ending_{name}" for name in ("unawaited_lines", "crashed_tasks", "check_result", "converted_result")]
@@ -35,6 +34,7 @@ _ENDING = [f"_wf_ending_{name}" for name in ("unawaited_lines", "crashed_tasks",
 class Program:
     """``prelude`` is fed first, with the variables ``given``."""
 
+    script: Script
     prelude: str
     given: dict[str, Any]
     source: str
@@ -42,16 +42,16 @@ class Program:
     has_tasks: bool
     _tree: ast.Module
 
-    def authors_line(self, line: int, column: int, end_column: int) -> int:
-        """The line of the script that a span of ``source`` comes from. Columns count characters from 0."""
-        text = self.source.split("\n")[line - 1]
-        start, end = len(text[:column].encode()), len(text[:end_column].encode())
-        found = 0
-        for made, written in _pairs(self._tree, ast.parse(self.source), line):
-            spans = written.end_lineno != line or written.col_offset <= start <= end <= (written.end_col_offset or 0)
-            if spans or isinstance(written, ast.stmt):
-                found = getattr(made, "lineno", found)
-        return found
+    def authors_lines(self, spans: list[tuple[int, int, int]]) -> list[int]:
+        """The script's line for each span of ``source``, which is a line and two columns, in characters from 0."""
+        lines, written, found = self.source.split("\n"), ast.parse(self.source), dict.fromkeys(spans, 0)
+        for span in found:
+            line, text = span[0], lines[span[0] - 1]
+            start, end = (len(text[:column].encode()) for column in span[1:])
+            for made, node in _pairs(self._tree, written, line):
+                if isinstance(node, ast.stmt) or node.col_offset <= start <= end <= node.end_col_offset:
+                    found[span] = getattr(made, "lineno", found[span])
+        return [found[span] for span in spans]
 
 
 def _pairs(made: ast.AST, written: ast.AST, line: int) -> list[tuple[ast.AST, Any]]:
@@ -67,7 +67,14 @@ def _pairs(made: ast.AST, written: ast.AST, line: int) -> list[tuple[ast.AST, An
 @lru_cache(maxsize=4)
 def rewrite(script: Script, tools: frozenset[str], inputs: frozenset[str], lacks: tuple[Finding, ...] = ()) -> Program:
     """:param lacks: The findings at which the script is to end, if it gets there."""
-    analysis = Analysis(tree := copy.deepcopy(script.tree), tools | inputs)
+    try:
+        return _rewrite(script, tools, inputs, lacks)
+    except RecursionError:
+        raise script.error("SyntaxError: it is nested too deeply.", None) from None
+
+
+def _rewrite(script: Script, tools: frozenset[str], inputs: frozenset[str], lacks: tuple[Finding, ...]) -> Program:
+    analysis = Analysis(tree := parse(script.source), tools | inputs)
     calls = Calls(analysis, tools)
     steps = (Classes, Errors, Comprehensions, Statements, Generators, Names, Strings)
     for step in (Refusals(analysis, lacks), calls, *(step(analysis) for step in steps)):
@@ -76,4 +83,4 @@ def rewrite(script: Script, tools: frozenset[str], inputs: frozenset[str], lacks
     definitions = ours + calls.definitions()
     runtime, needed = link([*_ENDING, *linked_names(ast.parse(definitions)), *linked_names(tree)])
     given = {"_wf_host_methods": METHODS} if "_wf_host_methods" in needed else {}
-    return Program(f"{runtime}\n{definitions}", given, ast.unparse(tree), analysis.needs_tasks, tree)
+    return Program(script, f"{runtime}\n{definitions}", given, ast.unparse(tree), analysis.needs_tasks, tree)

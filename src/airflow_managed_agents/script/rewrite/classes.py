@@ -1,4 +1,6 @@
-"""What Monty's classes lack: decorated methods, ``super()``, inherited fields, and bases that are no classes of a script."""
+"""
+What Monty's classes lack: decorated methods, ``super()``, inherited fields, and bases that are no classes of a script.
+"""
 
 import ast
 from typing import Any
@@ -21,11 +23,17 @@ def descriptor_names(script: Analysis) -> set[str]:
 class Classes(Step):
     def visit_ClassDef(self, node: ast.ClassDef) -> Any:
         self.generic_visit(node)
-        origins = [self.script.origins.get(getattr(base, "value", base) if isinstance(base, ast.Subscript) else base) for base in node.bases]
+        origins = [
+            self.script.origins.get(getattr(base, "value", base) if isinstance(base, ast.Subscript) else base)
+            for base in node.bases
+        ]
         if "typing.TypedDict" in origins or any("typing.TypedDict" in self._markers(base) for base in node.bases):
             return statements(node, f"{node.name} = _wf_python_dict")
         if "typing.NamedTuple" in origins:
-            names, defaults = [ast.unparse(f.target) for f in _fields(node)], [f.value for f in _fields(node) if f.value]
+            names, defaults = (
+                [ast.unparse(f.target) for f in _fields(node)],
+                [f.value for f in _fields(node) if f.value],
+            )
             make = f"_wf_members_namedtuple({node.name!r}, {names!r}, defaults=[DEFAULTS])"
             return statements(node, f"{node.name} = {make}", DEFAULTS=defaults)
         if self._is_dataclass(node):

@@ -45,7 +45,9 @@ class Comprehensions(Step):
         for clause in reversed(node.generators):
             step = expression(node, "[ELEMENT for TARGET in [_wf_item]]", ELEMENT=made, TARGET=clause.target)
             step.generators[0].ifs = clause.ifs
-            made = expression(node, f"_wf_iterators_lazily(ITEMS, lambda _wf_item: {wrap})", ITEMS=clause.iter, STEP=step)
+            made = expression(
+                node, f"_wf_iterators_lazily(ITEMS, lambda _wf_item: {wrap})", ITEMS=clause.iter, STEP=step
+            )
             wrap = "_wf_iterators_lazily(STEP, _wf_python_iter)"
         return made
 

@@ -64,7 +64,10 @@ class Errors(Step):
 
     def visit_MatchClass(self, node: ast.MatchClass) -> Any:
         self.generic_visit(node)
-        if node.kwd_patterns or self.script.origins.get(node.cls) not in ("builtins.Exception", "builtins.BaseException"):
+        if node.kwd_patterns or self.script.origins.get(node.cls) not in (
+            "builtins.Exception",
+            "builtins.BaseException",
+        ):
             return node
         return ast.MatchOr([node, ast.MatchClass(expression(node, "_wf_errors_Error"), [], [], [])])
 
@@ -78,4 +81,6 @@ class Errors(Step):
 
     def _makes_native(self, call: ast.Call) -> bool:
         text = all(isinstance(a, ast.JoinedStr) or isinstance(getattr(a, "value", None), str) for a in call.args)
-        return self.script.is_builtin_exception(call.func) and self._is_native(call.func) and text and len(call.args) < 2
+        return (
+            self.script.is_builtin_exception(call.func) and self._is_native(call.func) and text and len(call.args) < 2
+        )

@@ -55,7 +55,9 @@ class Generators(Step):
             keyword="async def" if is_async else "def",
             kind="AsyncGenerator" if is_async else "Generator",
         )
-        blocks = [statements(node, f"if _wf_block == {n}: BLOCK", BLOCK=block)[0] for n, block in enumerate(machine.blocks)]
+        blocks = [
+            statements(node, f"if _wf_block == {n}: BLOCK", BLOCK=block)[0] for n, block in enumerate(machine.blocks)
+        ]
         [plain] = statements(node, f"def {node.name}(): pass")
         plain.args, plain.decorator_list = node.args, node.decorator_list
         plain.body = statements(node, template, DECLARATIONS=declarations, BLOCKS=blocks)

@@ -1,6 +1,7 @@
 """Puts the stand-ins of ``runtime/`` in place of the modules' members, built-ins and attributes that need one."""
 
 import ast
+import copy
 from typing import Any
 
 from airflow_managed_agents.script.analysis import MODULES, NATIVE_MODULES, Analysis
@@ -25,8 +26,11 @@ class Names(Step):
                 made += statements(node, f"{name} = {linked}")
             elif isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("json."):
                 made += statements(node, f"from json import {alias.name} as {name}")
-            elif not (self.script.is_for_types(alias) or origin in MARKER_BASES or origin in {*MODULES} - NATIVE_MODULES):
-                made.append(ast.copy_location(type(node)(**dict(ast.iter_fields(node)) | {"names": [alias]}), node))
+            elif not (
+                self.script.is_for_types(alias) or origin in MARKER_BASES or origin in {*MODULES} - NATIVE_MODULES
+            ):
+                made.append(alone := copy.copy(node))
+                alone.names = [alias]
         return made or statements(node, "pass")
 
     visit_ImportFrom = visit_Import
@@ -50,7 +54,7 @@ class Names(Step):
             return expression(node, f"_wf_attributes_getattr_(OWNER, {node.attr!r})", OWNER=node.value)
         if member := exports("members").get(node.attr):
             return expression(node, f"_wf_attributes_added(OWNER, {node.attr!r}, {member})", OWNER=node.value)
-        if node.attr in METHODS and not self.script.is_called(node) or self._is_unbound(node):
+        if (node.attr in METHODS and not self.script.is_called(node)) or self._is_unbound(node):
             return expression(node, f"_wf_attributes_getattr_(OWNER, {node.attr!r})", OWNER=node.value)
         return node
 

@@ -65,4 +65,4 @@ class Refusals(Step):
         if not isinstance(node, ast.expr | ast.stmt) or (message := self._messages.get(place_of(node))) is None:
             return self.generic_visit(node)
         make = expression if isinstance(node, ast.expr) else statements
-        return make(node, "_wf_host_refuse(MESSAGE)", MESSAGE=message)
+        return make(node, f"_wf_host_refuse(MESSAGE, {node.lineno})", MESSAGE=message)

@@ -5,7 +5,11 @@ from typing import Any
 
 from airflow_managed_agents.script.rewrite.step import Step, expression
 
-_CONVERSIONS = {ord("s"): "_wf_python_str(VALUE)", ord("r"): "_wf_python_repr(VALUE)", ord("a"): "_wf_builtins_ascii(VALUE)"}
+_CONVERSIONS = {
+    ord("s"): "_wf_python_str(VALUE)",
+    ord("r"): "_wf_python_repr(VALUE)",
+    ord("a"): "_wf_builtins_ascii(VALUE)",
+}
 
 
 class Strings(Step):

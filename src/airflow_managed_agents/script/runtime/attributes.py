@@ -7,7 +7,7 @@ from typing import Any
 
 from . import host
 
-_MISSING = ["missing"]
+_MISSING: Any = ["missing"]
 _callers: dict[str, Any] = {}
 
 

@@ -1,8 +1,8 @@
 """
 Calls that know their line, and of which none can go unawaited.
 
-Monty hands a host function's call over at once, awaited or not. So a tool is a coroutine here and, as in Python, nothing
-is sent until it is awaited. Each coroutine that might never be is counted until it starts.
+Monty hands a host function's call over at once, awaited or not. So a tool is a coroutine here and, as in Python,
+nothing is sent until it is awaited. Each coroutine that might never be is counted until it starts.
 """
 
 import asyncio

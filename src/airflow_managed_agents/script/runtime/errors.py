@@ -2,8 +2,8 @@
 Exceptions that Monty cannot make: those of a new class, and built-in ones with arguments other than one string.
 
 A script holds such an exception as an ordinary object, an :class:`Error`. What is raised in its place is a *carrier*: a
-built-in exception, so that the right ``except`` clauses match. Monty copies an exception as it travels, so a carrier names
-its object in its text. The host reads that text too, if nothing catches it.
+built-in exception, so that the right ``except`` clauses match. Monty copies an exception as it travels, so a carrier
+names its object in its text. The host reads that text too, if nothing catches it.
 """
 
 import builtins

@@ -38,5 +38,5 @@ def log(level: int, text: str) -> None:
     """Write to the task's log."""
 
 
-def refuse(message: str) -> Any:
+def refuse(message: str, line: int) -> Any:
     """End the script, which cannot catch that."""

@@ -61,7 +61,7 @@ def _release(waiter: Future) -> None:
 def shield(arg: Any) -> Future:
     inner = ensure_future(arg)
     outer = _waiter([inner])
-    inner.add_done_callback(lambda _: outer.done() or outer._end(inner._value, inner._error, inner))
+    inner.add_done_callback(lambda _: None if outer.done() else outer._end(inner._value, inner._error, inner))
     return outer
 
 

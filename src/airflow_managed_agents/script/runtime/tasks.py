@@ -1,9 +1,9 @@
 """
 Futures, and tasks that can be cancelled.
 
-Monty suspends a coroutine only on a future of the host. So every wait here is one, known by a *ticket*, and one task wakes
-or cancels another by a note to the host, which goes along with the next wait. All of it follows from the order in which
-the script is given its results, so it replays.
+Monty suspends a coroutine only on a future of the host. So every wait here is one, known by a *ticket*, and one task
+wakes or cancels another by a note to the host, which goes along with the next wait. All of it follows from the order in
+which the script is given its results, so it replays.
 """
 
 import asyncio
@@ -58,7 +58,8 @@ class Future:
     _error: Any = None
     #: It failed, and nothing has asked how.
     _unread = False
-    #: Whose ``result()`` raises its exception with the line that caused it. Monty drops that line at a second ``raise``.
+    #: Whose ``result()`` raises its exception with the line that caused it. Monty drops that line at a second
+    #: ``raise``.
     _source: Any = None
     #: What it waits for.
     _parts: Any = ()
@@ -176,7 +177,7 @@ class Task(Future):
         try:
             self._end(value, error, None if error is None else running)
         except Exception as raised:  # Nothing would ever read it.
-            host.refuse(f"{type(caught(raised)).__name__} in a task's done callback: {caught(raised)}")
+            host.refuse(f"{type(caught(raised)).__name__} in a task's done callback: {caught(raised)}", 0)
         flushed(None)
 
     def _raise_if_owed(self) -> None:

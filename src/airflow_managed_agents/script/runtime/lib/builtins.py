@@ -68,7 +68,7 @@ def enumerate(iterable: Iterable[Any], start: int = 0) -> Iterator[tuple[Any, ..
     return map(_row, itertools.count(start), iterable)
 
 
-def reversed(sequence: Any) -> Iterator[Any]:
+def reversed(sequence: Any) -> Any:
     return iter(sequence.__reversed__() if builtins.hasattr(sequence, "__reversed__") else builtins.reversed(sequence))
 
 
