@@ -8,7 +8,6 @@ import subprocess
 import sys
 import textwrap
 import time
-from decimal import Decimal
 
 import pytest
 
@@ -258,7 +257,7 @@ def test_a_result_that_is_not_json_is_an_error_and_never_a_repr(source, message)
         ({"ask": 1}, "both an input and a tool"),
         ({"my-claims": 1}, "not a Python identifier"),
         ({"AgentFailed": 1}, "reserved"),
-        ({"rows": [{"sum": Decimal(1)}]}, r"rows\[0\]\['sum'\] is of type Decimal"),
+        ({"rows": [{"sum": 1j}]}, r"rows\[0\]\['sum'\] is of type complex"),
         (["a"], "must be a dict"),
     ],
 )

@@ -16,7 +16,8 @@ from airflow_managed_agents.cli.dag_file import Task, load_tasks
 from airflow_managed_agents.exceptions import ScriptError, WorkflowError
 from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries
 from airflow_managed_agents.script.analysis import MODULES, analyse
-from airflow_managed_agents.script.preflight import check_inputs, find_problems
+from airflow_managed_agents.script.inputs import check_inputs
+from airflow_managed_agents.script.preflight import find_problems
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.testing.fake_agent import FakeAgent

@@ -2,17 +2,15 @@
 
 import builtins
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
-from airflow_managed_agents.exceptions import ScriptError, WorkflowError
-from airflow_managed_agents.options import EXCEPTION_NAMES, check_name
+from airflow_managed_agents.exceptions import ScriptError
+from airflow_managed_agents.options import EXCEPTION_NAMES
 from airflow_managed_agents.script.analysis import Finding, analyse
 from airflow_managed_agents.script.sandbox import Sandbox, TypeFinding
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.tools.catalog import Catalog
-from airflow_managed_agents.values import to_plain
 
 _MOST_SHOWN = 10
 # The checker's complaints about things that the sandbox does run.
@@ -27,20 +25,6 @@ _WRONG_PROMPT = re.compile(
     r"function `(\w+)` is incorrect: Expected `str`, "
     r"found `(int|float|bool|None|Literal\[-?\d+\]|(list|dict|set|tuple|CoroutineType)\[[^|`]*\])`"
 )
-
-
-def check_inputs(inputs: object, tool_names: Collection[str]) -> dict[str, Any]:
-    """Return the inputs as plain data."""
-    if not isinstance(inputs, Mapping):
-        raise WorkflowError(f"inputs must be a dict of variable names and values, not {type(inputs).__name__}.")
-    try:
-        for name in inputs:
-            check_name(name, "input", "Rename it.")
-            if name in tool_names:
-                raise ValueError(f"{name!r} is the name of both an input and a tool. Rename one.")
-        return {name: to_plain(value, f"The input {name}") for name, value in inputs.items()}
-    except ValueError as error:
-        raise WorkflowError(f"{str(error).removesuffix('.')}.") from None
 
 
 async def find_problems(
