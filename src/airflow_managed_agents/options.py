@@ -89,6 +89,16 @@ class WorkflowTool:
         if self.known_name is not None:
             check_name(self.known_name, "tool", "Give it another with WorkflowTool(..., name=).")
 
+    def __repr__(self) -> str:
+        # Airflow stores this in default_args and expand(), where an address would make a new Dag version at each parse.
+        options = {field.name: getattr(self, field.name) for field in fields(self)} | {"tool": None, "when": None}
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if value is not None)
+        return f"WorkflowTool({type(self.tool).__name__}{given})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        # A task group deep-copies its default_args, which an Agent or a live client does not survive.
+        return self
+
     @property
     def known_name(self) -> str | None:
         """The tool's name, where that is known without asking the toolset."""
@@ -123,7 +133,7 @@ def as_entries(toolsets: Toolsets, *, durable: bool = False) -> list[WorkflowToo
     entries = [entry if isinstance(entry, WorkflowTool) else WorkflowTool(entry) for entry in toolsets]
     # Two entries may share a name if `when` picks between them.
     certain = [entry for entry in entries if entry.when is None]
-    check_unique([entry.known_name for entry in certain if entry.known_name])
+    _check_unique([entry.known_name for entry in certain if entry.known_name])
     check_modes({entry.known_name or type(entry.tool).__name__: entry.mode for entry in certain}, durable=durable)
     return entries
 
@@ -145,7 +155,7 @@ def check_modes(modes: dict[str, Mode], *, durable: bool) -> None:
         )
 
 
-def check_unique(names: Sequence[str]) -> None:
+def _check_unique(names: Sequence[str]) -> None:
     for position, name in enumerate(names):
         if name in names[:position]:
             raise ValueError(f"Two tools are named {name!r}. Rename one with WorkflowTool(..., name=).")

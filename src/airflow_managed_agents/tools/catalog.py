@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic_ai import RunContext
 from pydantic_ai.agent import AbstractAgent
@@ -12,7 +12,7 @@ from pydantic_ai.models.test import TestModel
 from pydantic_ai.usage import RunUsage
 
 from airflow_managed_agents.exceptions import WorkflowError
-from airflow_managed_agents.options import WorkflowTool, check_modes, check_name, check_unique
+from airflow_managed_agents.options import WorkflowTool, check_modes, check_name
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.tools.agent import AgentOptions, AgentTool
 from airflow_managed_agents.tools.base import Tool
@@ -24,6 +24,13 @@ from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
 from airflow_managed_agents.toolsets.hooks import adopted
 from airflow_managed_agents.toolsets.leaves import leaves
+
+
+class _Source(NamedTuple):
+    """The entry of ``toolsets`` that a tool came from."""
+
+    label: str
+    tools: int
 
 
 class Catalog:
@@ -47,6 +54,7 @@ class Catalog:
         self.tools: dict[str, Tool] = {}
         #: Tools that ``when`` kept from this run. A script may name them, as long as it does not call them.
         self.withheld: set[str] = set()
+        self._sources: dict[str, _Source] = {}
         self._resources = resources
         self._durable = durable
         self._context = context
@@ -65,12 +73,15 @@ class Catalog:
                 if entry.when is not None and not entry.when(self._context):
                     self.withheld.update([entry.known_name] if entry.known_name else getattr(entry.tool, "tools", ()))
                     continue
-                for tool in await self._tools_of(entry):
+                tools = await self._tools_of(entry)
+                source = _Source(getattr(entry.tool, "label", type(entry.tool).__name__), len(tools))
+                for tool in tools:
                     check_name(tool.name, "tool", "Give it another with toolset.renamed({...}).")
-                    check_unique([*self.tools, tool.name])
+                    if tool.name in self.tools:
+                        raise ValueError(_clash(tool.name, self._sources.get(tool.name, source), source))
                     if tool.shared and (problem := tool.why_no_conversation()):
                         raise ValueError(f"{tool.name!r} cannot be shared: {problem}.")
-                    self.tools[tool.name] = tool
+                    self.tools[tool.name], self._sources[tool.name] = tool, source
             check_modes({name: tool.mode for name, tool in self.tools.items()}, durable=self._durable)
         except ValueError as error:
             raise WorkflowError(str(error)) from error
@@ -128,3 +139,11 @@ class Catalog:
                 "Use toolset.renamed({...}) or toolset.prefixed(...)."
             )
         return [FunctionTool(entry, toolset, called, tool, self._ctx) for tool in found.values()]
+
+
+def _clash(name: str, first: _Source, second: _Source) -> str:
+    problem = f"Two tools are named {name!r}: one of {first.label} and one of {second.label}."
+    for source in (second, first):
+        if source.tools == 1:
+            return f"{problem} Rename that of {source.label} with WorkflowTool(..., name=)."
+    return f'{problem} Add .prefixed("other") to the second, and call its tools by names such as other_{name}.'
