@@ -84,11 +84,8 @@ def test_an_error_names_this_file_and_line():
     assert str(error.value) == f"ZeroDivisionError: division by zero\n  at {__file__}, line {line}: return 1 / n"
 
 
-def test_other_globals_are_refused_at_parse():
-    local = "x"
-
-    async def uses_constant():
-        return LIMIT
+def test_globals_that_cannot_be_taken_in_are_refused_at_parse():
+    local = object()
 
     async def uses_closure():
         return local
@@ -99,13 +96,12 @@ def test_other_globals_are_refused_at_parse():
     async def forgets_agent():
         return await ask("a")  # noqa: F821
 
-    for function, name in {
-        uses_constant: "LIMIT",
-        uses_closure: "local",
-        uses_module: "pytest",
-        forgets_agent: "ask",
+    for function, message in {
+        uses_closure: "uses 'local'.*Pass it in",
+        uses_module: "uses 'pytest'.*no module pytest",
+        forgets_agent: "uses 'ask'.*Pass it in.*An agent is a keyword-only parameter",
     }.items():
-        with pytest.raises(ScriptError, match=f"uses '{name}'.*Pass it in"):
+        with pytest.raises(ScriptError, match=message):
             workflow(function)
 
 

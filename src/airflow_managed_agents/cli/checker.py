@@ -65,7 +65,8 @@ def _from_error(error: Exception, path: Path, line: int = 1) -> Problem:
     if isinstance(error, ScriptError) and error.script:
         script = error.script if error.script.filename != "script" else error.script.located_in(str(path))
         if script.filename != "script":
-            return Problem(script.filename, (error.line or 1) + script.first_line - 1, error.problem)
+            file, number = script.place(error.line)
+            return Problem(file, number, error.problem)
     if isinstance(error, SyntaxError) and error.filename:
         return Problem(error.filename, error.lineno or 1, f"{type(error).__name__}: {error.msg}")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path.resolve())]
@@ -98,13 +99,13 @@ async def _check_script(script: Script, catalog: Catalog, inputs: Collection[str
     async with Sandbox(Options().limits, SerialThread()) as sandbox:
         findings = await find_problems(script, catalog, inputs, sandbox)
     for finding in findings:
-        yield Problem(script.filename, finding.line + script.first_line - 1, finding.message, finding.certain)
+        yield Problem(*script.place(finding.line), finding.message, finding.certain)
     for node in ast.walk(script.tree):
         match node:
             case ast.Call(func=ast.Name(id=name), keywords=keywords) if name in catalog.at_most_once:
                 if not any(keyword.arg in ("key", None) for keyword in keywords):
                     message = f"{name} is at_most_once and has no key=, so a changed prompt will stop a retry."
-                    yield Problem(script.filename, node.lineno + script.first_line - 1, message, is_error=False)
+                    yield Problem(*script.place(node.lineno), message, is_error=False)
 
 
 async def _check_tasks(path: Path, tasks: list[Task], connections: bool) -> AsyncIterator[Problem]:
@@ -159,7 +160,8 @@ def _script_of(path: Path, task: Task, catalog: Catalog) -> tuple[Script, Collec
     if function := getattr(options.get("python_callable"), "function_script", None):
         given = None if task.expanded is None else {*(options.get("op_kwargs") or ()), *task.expanded}
         names = function.input_names(catalog.names, given)
-        return function.script(names), names
+        script, constants = function.program(names, catalog.names)
+        return script, [*names, *constants]
     text, file = options.get("script"), options.get("script_file")
     if text is None and file is None:
         return None

@@ -16,6 +16,7 @@ from airflow_managed_agents.inspection.settle import PLACEHOLDER, Refused, unans
 from airflow_managed_agents.inspection.tries import CallRow, Totals, Try
 from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, NOTHING_STORED, View, read
 from airflow_managed_agents.journal.store import TaskInstanceKey
+from airflow_managed_agents.script.source import place_of
 from airflow_managed_agents.text import counted, one_line
 
 _MOST_CALLS = 50
@@ -95,7 +96,8 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
     for script in one.scripts:
         lines = script.source.split("\n")
         if (line := script.failing_line) and 0 < line <= len(lines):
-            yield f"  at {script.filename}, line {line + script.first_line - 1}: {one_line(lines[line - 1].strip())}"
+            file, number = place_of(line, script.source, script.filename, script.first_line)
+            yield f"  at {file}, line {number}: {one_line(lines[line - 1].strip())}"
         if script.cause:
             yield f"  {script.cause}"
     yield from (f"  {line}" for line in one.account.table())

@@ -44,15 +44,17 @@ class _AgentWorkflowDecoratedOperator(DecoratedOperator, BaseWorkflowOperator):
                 # As with @task, a parameter such as `ds` is filled from the context.
                 default = function.signature.parameters[name].default
                 inputs[name] = context.get(name, None if default is inspect.Parameter.empty else default)
-            return await run.script(function.script(inputs), inputs)
+            script, constants = function.program(inputs, run.scope.catalog.names)
+            return await run.script(script, inputs | constants)
 
 
 def agent_workflow_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
     """
     Make a task of an ``async def`` whose source runs in the sandbox.
 
-    Keyword-only parameters that are named after tools are the agents; the other parameters are inputs. The keyword
-    arguments are ``AgentWorkflowOperator``'s, less ``script``, ``script_file`` and ``inputs``.
+    Keyword-only parameters that are named after tools are the agents; the other parameters are inputs. The constants,
+    plain functions and plain classes that it uses go into the sandbox with it. The keyword arguments are
+    ``AgentWorkflowOperator``'s, less ``script``, ``script_file`` and ``inputs``.
     """
     if python_callable is None:
         return partial(agent_workflow_task, **kwargs)

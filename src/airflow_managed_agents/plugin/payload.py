@@ -11,6 +11,7 @@ from airflow_managed_agents.inspection.settle import choices, what_reset_forgets
 from airflow_managed_agents.inspection.tries import CallRow, Try
 from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, Hold, View
 from airflow_managed_agents.plugin.previews import PREVIEW, previews
+from airflow_managed_agents.script.source import excerpted_lines
 
 _LONGEST_TEXT = 100_000
 _MOST_CARDS = 20
@@ -117,7 +118,7 @@ def _listing(view: View, one: Try, since: int) -> dict[str, Any]:
             {"tool": tool, **one.tools.get(tool, {}), "is_model": tool == MODEL, "totals": own.as_data()}
             for tool, own in counts.items()
         ],
-        "scripts": [asdict(script) for script in one.scripts],
+        "scripts": [asdict(script) | {"excerpted": excerpted_lines(script.source)} for script in one.scripts],
         "warnings": one.warnings[:_MOST_WARNINGS],
         "warning_count": len(one.warnings),
         "since": since,

@@ -3,18 +3,26 @@
 import ast
 import codecs
 import io
+import json
 import os
+import re
 import textwrap
 import tokenize
 import warnings
+import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 from airflow_managed_agents.exceptions import ScriptError
+from airflow_managed_agents.masking import masked
 from airflow_managed_agents.text import one_line
 
 MAX_SCRIPT_BYTES = 2**20
+#: Starts the script that is made of a decorated function.
+MAIN = "async def _wf_main("
+_EXCERPT = re.compile(r'(?:if True:  )?# Taken from ("(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-f]{4})*"), line (\d{1,9})')
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Script:
     :param filename: What errors call the script.
     :param first_line: The line of that file on which the script begins.
     :param inline: The script is a string inside that file.
-    :param generated: How many lines at the end are not the author's.
+    :param generated: How many lines at the end were added. Only those of an :func:`excerpt` are the author's.
     """
 
     source: str
@@ -56,8 +64,7 @@ class Script:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Script":
         try:
-            with open(path, "rb") as file:
-                data = file.read(MAX_SCRIPT_BYTES + 1)
+            data = _read(path, MAX_SCRIPT_BYTES + 1)
         except OSError as error:
             raise ScriptError(
                 f"Cannot read the script file {os.fspath(path)}: {error.strerror}. In a task, a relative "
@@ -90,7 +97,7 @@ class Script:
     def located_in(self, path: str) -> "Script":
         """Point errors at the place in a Dag file where this script is written, if it has exactly one."""
         try:
-            lines = [line.strip() for line in Path(path).read_text("utf-8", "replace").split("\n")]
+            lines = [line.strip() for line in _unix_lines(_read(path).decode("utf-8", "replace")).split("\n")]
         except OSError:
             return self
         own = [line.strip() for line in self.source.split("\n")]
@@ -104,24 +111,81 @@ class Script:
         return replace(self, filename=path, first_line=starts[0] + 1, inline=True) if len(starts) == 1 else self
 
     def is_authors(self, line: int) -> bool:
-        return 0 < line <= self.source.count("\n") + 1 - self.generated
+        return 0 < line <= self.source.count("\n") + 1 - self.generated or line in excerpted_lines(self.source)
+
+    def place(self, line: int | None) -> tuple[str, int]:
+        """The file that a line is from, and its number there. A line that is not the author's counts as the first."""
+        own = line if line and self.is_authors(line) else 1
+        return place_of(own, self.source, self.filename, self.first_line)
 
     def where(self, line: int | None) -> str:
         if not line or not self.is_authors(line):
             return self.filename
-        place = f"{self.filename}, line {line + self.first_line - 1}"
+        place = "{}, line {}".format(*self.place(line))
         return f"{place} (line {line} of the script)" if self.inline else place
 
     def quote(self, line: int | None) -> str:
         """The place and the text of a line, for the end of a message."""
         lines = self.source.split("\n")
-        text = f": {one_line(lines[line - 1].strip(), 160)}" if line and self.is_authors(line) else ""
+        text = f": {one_line(masked(lines[line - 1]).strip(), 160)}" if line and self.is_authors(line) else ""
         return f"\n  at {self.where(line)}{text}"
 
     def error(self, message: str, line: int | None) -> ScriptError:
         error = ScriptError(message + self.quote(line), line)
         error.script, error.problem = self, message
         return error
+
+
+def excerpt(text: str, filename: str, line: int, *, indented: bool = False) -> str:
+    """
+    Head a statement with the place that it is from, to go between a decorated function and its call.
+
+    The place is in the script's text so that every reader of a journal has it.
+    """
+    # The indentation is kept, since dedenting would change multi-line strings.
+    return f"{'if True:  ' * indented}# Taken from {json.dumps(filename)}, line {line}\n{text}"
+
+
+@lru_cache(maxsize=16)
+def excerpted_lines(source: str) -> Mapping[int, tuple[str, int]]:
+    """The file and the line that each line of an excerpt is from."""
+    places, origin = {}, None
+    for number, text in enumerate(source.split("\n")[:-1] if source.startswith(MAIN) else (), 1):
+        if heading := _EXCERPT.fullmatch(text):
+            origin = json.loads(heading[1], strict=False), int(heading[2]) - number - 1
+        elif origin:
+            places[number] = origin[0], origin[1] + number
+    return places
+
+
+def place_of(line: int, source: str, filename: str, first_line: int) -> tuple[str, int]:
+    return excerpted_lines(source).get(line, (filename, line + first_line - 1))
+
+
+def python_text(path: str) -> str:
+    """Return the source of a module."""
+    data = _read(path)
+    return _unix_lines(data.decode(_encoding_of(data)))
+
+
+def _read(path: str | os.PathLike[str], most: int = -1) -> bytes:
+    """Read a file, which may be inside a zipped Dag's archive."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(most)
+    except NotADirectoryError:
+        whole = Path(os.path.normpath(path))
+        archive = next((parent for parent in whole.parents if parent.is_file()), None)
+    if archive is None:  # The path leaves the archive again, by "..".
+        with open(whole, "rb") as file:
+            return file.read(most)
+    try:
+        with zipfile.ZipFile(archive) as files, files.open(whole.relative_to(archive).as_posix()) as member:
+            return member.read(most)
+    except KeyError:
+        raise OSError(0, f"{archive.name} holds no such file") from None
+    except (zipfile.BadZipFile, RuntimeError):
+        raise OSError(0, f"{archive.name} is neither a folder nor a zip archive that can be read") from None
 
 
 def _check_size(size: int, filename: str) -> None:

@@ -3,7 +3,7 @@
 import { settleButtons } from "./actions.js";
 import { callDetails } from "./api.js";
 import { byId, fill, h } from "./dom.js";
-import { markCalledLine } from "./scripts.js";
+import { markCalledLine, placeOf } from "./scripts.js";
 import { counted, duration, moment, number, stateOf } from "./words.js";
 
 const NEXT = {
@@ -75,7 +75,7 @@ function describe(call, data, onclick) {
     [call.reattached ? "Re-attached" : "Sent again"]: call.why !== "new" && call.why,
     Key: call.key,
     Conversation: call.conversation,
-    Line: call.line && script && `${call.line + script.first_line - 1} of ${script.filename.split("/").at(-1)}`,
+    Line: call.line && script && placeOf(script, call.line).inWords,
     "Call id": h("code", {}, call.call),
     Settled: settled && `${SETTLED[settled.action]}${settled.by ? ` by ${settled.by}` : ""}, ${moment(settled.at)}`,
     "Next try": next && NEXT[next.step] + (next.step === "send" ? ` (${next.why})` : ""),

@@ -7,18 +7,27 @@ const OUTCOMES = { returned: "returned", raised: "raised an exception", halted: 
 let drawn = null;
 let sources = [];
 
+// A decorated function's script ends with the helpers and constants that it uses, each from a place of its own.
+export function placeOf(script, line) {
+  const [file, number] = script.excerpted[line] ?? [script.filename, line + script.first_line - 1];
+  return { file, number, inWords: `${number} of ${file.split("/").at(-1)}` };
+}
+
 export function showScripts(scripts) {
   // Redrawing would lose the reader's place.
   if (drawn === (drawn = JSON.stringify(scripts))) return;
   sources = [];
   const cards = scripts.map((script, position) => {
     const source = h("div.source", { tabindex: 0, role: "group", "aria-label": "Source" });
+    const firstExcerpt = Number(Object.keys(script.excerpted)[0] ?? Infinity);
     script.source.trimEnd().split("\n").forEach((text, offset) => {
       const kind = offset + 1 === script.failing_line ? "code.failing" : "code";
-      source.append(h(kind, { "data-line": script.first_line + offset }, text));
+      const added = offset + 2 >= firstExcerpt && !script.excerpted[offset + 1];
+      source.append(h(kind, { "data-line": added ? "" : placeOf(script, offset + 1).number }, text));
     });
     sources.push(source);
-    const line = script.failing_line && ` at line ${script.failing_line + script.first_line - 1}`;
+    const place = script.failing_line && placeOf(script, script.failing_line);
+    const line = place && ` at line ${place.file === script.filename ? place.number : place.inWords}`;
     const title = h("b", {}, scripts.length > 1 ? `Script ${position + 1} of ${scripts.length}` : "Script");
     const file = !/^script( \d+)?$/.test(script.filename) && script.filename;
     const outcome = script.max_failures === null ? OUTCOMES[script.outcome] : "went past max_failures";
