@@ -96,7 +96,7 @@ def task_for(source, sandbox=Sandbox, **options):
     """Its first toolset is ``ask``."""
     agents = [
         FakeAgent("ask", answer, replayable=True),
-        FakeAgent("classify", label, output_type=Label, replayable=True),
+        FakeAgent("classify", label, output_type=Label, send_schema=False, replayable=True),
     ]
     task = VirtualTask(source, agents, **{"max_failures": None, "max_concurrency": 1000} | options)
     task.machine = _Instant(sandbox)

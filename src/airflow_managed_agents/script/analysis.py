@@ -4,6 +4,7 @@ import ast
 import builtins
 from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache
+from typing import Any
 
 from airflow_managed_agents.script.link import LIBRARY
 from airflow_managed_agents.script.scopes import Function, Scopes, within
@@ -26,14 +27,20 @@ _CANCELLERS = {f"asyncio.{name}" for name in ("TaskGroup", "timeout", "timeout_a
 
 
 class Analysis(Scopes):
+    def __init__(self, tree: ast.Module, given: Collection[str] = ()) -> None:
+        super().__init__(tree, given)
+        #: As they were written, since a rewrite changes them.
+        self._bases = {node: list(node.bases) for node in self.nodes if isinstance(node, ast.ClassDef)}
+
     def calls_of(self, origin: str) -> list[ast.Call]:
         """The calls that are certainly of this function, however it was imported."""
         return [node for node in self.nodes if isinstance(node, ast.Call) and self.origins.get(node.func) == origin]
 
-    def only(self, node: ast.AST, kind: type[ast.AST]) -> bool:
-        """Whether this is a name that the script binds, and only as ``kind``, with no decorator."""
+    def only(self, node: ast.AST, kind: Any, *, decorated: bool = False) -> bool:
+        """Whether this is a name that the script binds, and only as ``kind``. Unless ``decorated``, none may be."""
         nodes = self.bindings(node) if isinstance(node, ast.Name) else ()
-        return bool(nodes) and all(isinstance(n, kind) and not getattr(n, "decorator_list", ()) for n in nodes)
+        plain = decorated or not any(getattr(each, "decorator_list", ()) for each in nodes)
+        return bool(nodes) and plain and all(isinstance(each, kind) for each in nodes)
 
     def is_generator(self, node: ast.AST) -> bool:
         """Whether this is a function with a ``yield`` of its own."""
@@ -47,6 +54,17 @@ class Analysis(Scopes):
         module, _, name = self.origins.get(node, "").partition(".")
         kind = getattr(builtins, name, None) if module == "builtins" else None
         return isinstance(kind, type) and issubclass(kind, BaseException)
+
+    def class_behind(self, node: ast.AST) -> ast.ClassDef | None:
+        """The class of the script that this name certainly stands for."""
+        bindings = self.bindings(node) if isinstance(node, ast.Name) and node in self.parents else []
+        return bindings[0] if len(bindings) == 1 and isinstance(bindings[0], ast.ClassDef) else None
+
+    def base_origins(self, node: ast.ClassDef) -> set[str]:
+        """The origins of what a class inherits from, through the script's own classes too."""
+        bases = self._bases.get(node, [])
+        own = [each for each in map(self.class_behind, bases) if each and each.lineno < node.lineno]
+        return {self.origins[base] for base in bases if base in self.origins}.union(*map(self.base_origins, own))
 
     def is_for_types(self, alias: ast.alias) -> bool:
         """Whether an import serves annotations alone."""

@@ -4,6 +4,7 @@ Finds what CPython would run and the sandbox cannot, or would run differently. E
 
 import ast
 import builtins
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,13 +13,13 @@ from airflow_managed_agents.script.analysis import MODULES, NATIVE_MODULES, Anal
 from airflow_managed_agents.script.findings import Finding, place_of
 from airflow_managed_agents.script.link import stand_in
 from airflow_managed_agents.script.rewrite.classes import MARKER_BASES
+from airflow_managed_agents.script.rewrite.dataclasses import fields_of, option
+from airflow_managed_agents.script.rewrite.enums import is_enum
 from airflow_managed_agents.script.scopes import Function, within
 
-_COMPARISON = "Sort and compare by a key, such as a tuple of the fields"
 #: Monty ignores these, or fails where it should call them.
 DUNDERS = {
     **dict.fromkeys(["__bool__", "__len__"], "Test an attribute, or call a method"),
-    **dict.fromkeys(["__lt__", "__le__", "__gt__", "__ge__"], _COMPARISON),
     **dict.fromkeys(["__getattr__", "__getattribute__", "__setattr__", "__get__", "__set__"], "Use a dict"),
     **dict.fromkeys(["__iadd__", "__isub__", "__imul__", "__ior__", "__await__", "__missing__"], "Call a method"),
     "__format__": "Define __str__",
@@ -26,8 +27,11 @@ DUNDERS = {
 }
 #: Attributes of built-in types that have no stand-in.
 ATTRIBUTES = {
-    **dict.fromkeys(["__dict__", "__doc__", "__qualname__"], "Name the fields, or use dataclasses.asdict"),
-    **dict.fromkeys(["__traceback__", "with_traceback"], "Keep the exception itself"),
+    **dict.fromkeys(["__dict__", "__annotations__"], "Name the fields, or use dataclasses.asdict"),
+    **dict.fromkeys(["__notes__", "__traceback__", "with_traceback"], "Raise a new exception from this one"),
+    **dict.fromkeys(["call_at", "call_later", "call_soon", "run_in_executor"], "Use a task that sleeps"),
+    **dict.fromkeys(["bit_count", "from_bytes", "to_bytes"], "Go through a hex or binary string"),
+    "__qualname__": "Use __name__",
     **dict.fromkeys(["ctime", "timetuple", "utctimetuple"], "Use strftime"),
     **dict.fromkeys(["numerator", "denominator"], "Use as_integer_ratio()"),
     **dict.fromkeys(["relative_to", "is_relative_to", "parents"], "Use the path's parts"),
@@ -35,11 +39,8 @@ ATTRIBUTES = {
 }
 #: For each function, the keywords that it lacks.
 KEYWORDS = {
-    "dataclasses.dataclass": {"order": _COMPARISON, "kw_only": "Leave it out", "unsafe_hash": "Use frozen=True"},
-    "dataclasses.field": dict.fromkeys(
-        ["compare", "hash", "init", "kw_only", "metadata", "repr"],
-        "Leave it out, or write the class's methods yourself",
-    ),
+    "dataclasses.dataclass": dict.fromkeys(["kw_only", "unsafe_hash"], "Leave it out"),
+    "dataclasses.field": dict.fromkeys(["hash", "kw_only", "metadata"], "Leave it out"),
     "json.dumps": {"cls": "Use default="},
     "json.loads": {"cls": "Use object_hook=", "strict": "Replace the control characters first"},
     **{
@@ -56,14 +57,13 @@ _INSTEAD = {
     "collections.OrderedDict": "A dict keeps its order",
     "contextlib.asynccontextmanager": "Write a class with __aenter__ and __aexit__",
     "contextlib.contextmanager": "Write a class with __enter__ and __exit__",
-    "functools.cmp_to_key": _COMPARISON,
     "os.environ": "Pass the value in inputs",
     "os.getenv": "Pass the value in inputs",
     "sys.exit": "Use return at the top level, or raise",
-    "enum": "Use strings",
     "pydantic": "Give the toolset an output_type, or use dataclasses",
     "traceback": "Use repr(error)",
 }
+_CODECS = re.compile(r"(?i)(us-)?ascii|utf[-_]?(8|(16|32)([-_]?[bl]e)?)")
 #: These exist, and are denied when they are called.
 _DENIED = ("builtins.open", "os.environ", "os.getenv")
 _ELSEWHERE = "Do that work in a tool, or in another task"
@@ -151,6 +151,17 @@ def _lacks_in(script: Analysis, node: ast.expr | ast.stmt) -> Iterator[tuple[str
         case ast.Name() if script.origins.get(node) == "builtins.super":
             if not (script.is_called(node) and isinstance(script.parents[script.parents[node]], ast.Attribute)):
                 yield "super() as a value", "Call super().method(...)"
+        case ast.Assign([ast.Attribute(owner)]) | ast.AugAssign(ast.Attribute(owner)) if script.only(
+            owner, Function, decorated=True
+        ):
+            yield "attributes on a function", "Keep the value in a dict"
+        case ast.Call(ast.Attribute(attr="encode" | "decode"), [ast.Constant(str(name)), *_]) if not _CODECS.fullmatch(
+            name
+        ):
+            yield f"{name} codec", "Use UTF-8"
+        case ast.Call(function, keywords=keywords) if script.origins.get(function) == "builtins.print":
+            if any(k.arg == "file" and not script.origins.get(k.value, "").startswith("sys.") for k in keywords):
+                yield "print to a file", "Use its write method"
         case ast.Call(function, keywords=keywords) if lacking := KEYWORDS.get(script.origins.get(function, "")):
             for name in (keyword.arg for keyword in keywords if keyword.arg in lacking):
                 yield f"{name}= in {ast.unparse(function)}", lacking[name]
@@ -163,11 +174,20 @@ def _lacks_in(script: Analysis, node: ast.expr | ast.stmt) -> Iterator[tuple[str
 def _lacks_in_class(script: Analysis, node: ast.ClassDef) -> Iterator[tuple[str, str]]:
     for base in node.bases:
         origin = script.origins.get(base, "")
-        if origin.startswith(("builtins.", "collections.")) and origin != "builtins.object":
+        if (
+            origin.startswith(("builtins.", "collections."))
+            and origin != "builtins.object"
+            and not is_enum(script, node)
+        ):
             if origin.removeprefix("builtins.") not in EXCEPTION_NAMES and not script.is_builtin_exception(base):
                 yield f"subclass of {ast.unparse(base)}", "Keep one in an attribute"
         elif origin == "typing.NamedTuple" and any(isinstance(each, Function) for each in node.body):
             yield "NamedTuple with methods", "Use a dataclass"
+    takes = [option(field.value, "init") is not False for field in fields_of(node)]
+    if takes != sorted(takes, reverse=True):
+        yield "init=False before another field", "Move that field to the end"
+    if is_enum(script, node) and "__init__" in script.locals_of(node):
+        yield "enum with __init__", "Read the parts of its value in a property"
     if any(keyword.arg == "metaclass" for keyword in node.keywords):
         yield "metaclass", "Leave it out"
     for name in script.locals_of(node):

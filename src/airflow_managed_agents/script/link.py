@@ -82,7 +82,7 @@ def _read(stem: str) -> _File:
             case ast.Assign([ast.Name("__all__")], listed):
                 file.exports = {name: names[name] for name in ast.literal_eval(listed)}
             case ast.Import([alias]) | ast.ImportFrom(level=0, names=[alias]):
-                alias.asname = names[alias.name]
+                alias.asname = names[alias.asname or alias.name]
                 file.definitions[alias.asname] = ast.unparse(statement), []
             case ast.ImportFrom(module=module, level=0):
                 for name in (alias.name for alias in statement.names):
@@ -127,9 +127,8 @@ class _Renamer(ast.NodeTransformer):
         stem = {".host": "host", "builtins": "python"}.get(self._scopes.origins.get(node.value, ""))
         return ast.Name(f"{PREFIX}{stem}_{node.attr}", node.ctx) if stem else self.generic_visit(node)
 
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        assert node.value
-        return self.generic_visit(ast.Assign([node.target], node.value, lineno=node.lineno))
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | None:
+        return node.value and self.generic_visit(ast.Assign([node.target], node.value, lineno=node.lineno))
 
     def visit_arg(self, node: ast.arg) -> ast.AST:
         return ast.arg(node.arg)

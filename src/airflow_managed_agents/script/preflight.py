@@ -20,6 +20,7 @@ _MOST_SHOWN = 10
 # The checker's complaints about things that the sandbox does run.
 _KNOWN_GAPS = re.compile(
     r"outside of (a|an asynchronous) function|_wf_stop|Module `.*` has no member|Cannot resolve imported module"
+    r"|__future__|No overload of function `(max|min|sorted)`|BaseException.* has no attribute `reason`"
     rf"|Name `({'|'.join(dir(builtins))})` used when not defined"
 )
 # The checker's rules that find no fault, though it reports them as errors.

@@ -98,7 +98,8 @@ class Sandbox:
 
         def feed() -> Any:
             session = self._checkout(
-                os_policy={"datetime": "call_host", "sleep": "call_host", "random_start": {"seed": seed}}
+                os_policy={"datetime": "call_host", "sleep": "call_host", "random_start": {"seed": seed}},
+                assert_message_annotations=False,
             )
             given = {"seed": seed, "fewest_batches": self.fewest_batches, "batch_size": BATCH_SIZE}
             session.feed_run(program.prelude, inputs=program.given | {f"_wf_host_{n}": v for n, v in given.items()})

@@ -18,9 +18,12 @@ from airflow_managed_agents.script.methods import METHODS
 from airflow_managed_agents.script.rewrite.calls import Calls
 from airflow_managed_agents.script.rewrite.classes import Classes
 from airflow_managed_agents.script.rewrite.comprehensions import Comprehensions
+from airflow_managed_agents.script.rewrite.dataclasses import Dataclasses
+from airflow_managed_agents.script.rewrite.enums import Enums
 from airflow_managed_agents.script.rewrite.errors import Errors
 from airflow_managed_agents.script.rewrite.generators import Generators
 from airflow_managed_agents.script.rewrite.names import Names
+from airflow_managed_agents.script.rewrite.ordering import Ordering
 from airflow_managed_agents.script.rewrite.statements import Statements
 from airflow_managed_agents.script.rewrite.step import Refusals
 from airflow_managed_agents.script.rewrite.strings import Strings
@@ -76,7 +79,7 @@ def rewrite(script: Script, tools: frozenset[str], inputs: frozenset[str], lacks
 def _rewrite(script: Script, tools: frozenset[str], inputs: frozenset[str], lacks: tuple[Finding, ...]) -> Program:
     analysis = Analysis(tree := parse(script.source), tools | inputs)
     calls = Calls(analysis, tools)
-    steps = (Classes, Errors, Comprehensions, Statements, Generators, Names, Strings)
+    steps = (Ordering, Dataclasses, Enums, Classes, Errors, Comprehensions, Statements, Generators, Names, Strings)
     for step in (Refusals(analysis, lacks), calls, *(step(analysis) for step in steps)):
         step.visit(tree)
     ours = "".join(f"{name} = _wf_errors_{name}\n" for name in EXCEPTION_NAMES if name in analysis.uses)

@@ -61,7 +61,9 @@ def added(owner: Any, name: str, member: Any) -> Any:
     """The owner's attribute of this name or, if it has none, the stand-in from ``members.py``."""
     if hasattr(owner, name):
         return getattr(owner, name)
-    return member._bind(owner, name) if isinstance(member, Descriptor) else partial(member, owner)
+    if isinstance(member, Descriptor):
+        return member._bind(owner, name)
+    return member if isinstance(owner, type) else partial(member, owner)
 
 
 def inherited(below: Any, owner: Any, name: str) -> Any:

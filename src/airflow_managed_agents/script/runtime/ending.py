@@ -59,4 +59,6 @@ def _as_data(value: Any) -> Any:
 def _as_text(value: Any) -> Any:
     if isinstance(value, (datetime.date, datetime.time)):
         return value.isoformat()
-    return str(value) if isinstance(value, decimal.Decimal) or hasattr(value, "_wf_is_text") else value
+    if hasattr(value, "_wf_data"):  # A UUID, or a member of an enum.
+        return value._wf_data()
+    return str(value) if isinstance(value, decimal.Decimal) else value

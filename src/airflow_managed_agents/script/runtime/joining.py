@@ -68,13 +68,12 @@ def shield(arg: Any) -> Future:
 async def wait(
     fs: Iterable[Any], *, timeout: float | None = None, return_when: str = asyncio.ALL_COMPLETED
 ) -> tuple[set[Any], set[Any]]:
-    futures = list(dict.fromkeys(fs))
+    if Coroutine in map(type, futures := list(fs)):
+        raise TypeError("Passing coroutines is forbidden, use tasks explicitly.")
     if not futures:
         raise ValueError("Set of Tasks/Futures is empty.")
     if return_when not in (asyncio.ALL_COMPLETED, asyncio.FIRST_COMPLETED, asyncio.FIRST_EXCEPTION):
         raise ValueError(f"Invalid return_when value: {return_when}")
-    if Coroutine in map(type, futures):
-        raise TypeError("Passing coroutines is forbidden, use tasks explicitly.")
     waiter, left = _waiter(futures), len(futures)
 
     def ended(future: Any) -> None:
@@ -98,7 +97,7 @@ async def wait(
 
 class Completions:
     def __init__(self, fs: Iterable[Any], timeout: float | None = None) -> None:
-        futures = [ensure_future(each) for each in dict.fromkeys(fs)]
+        futures = list(dict.fromkeys(map(ensure_future, fs)))
         self._left, self._pending, self._line = len(futures), set(futures), Line()
         self._ended: deque[Any] = deque()
         self._timer = Timer(timeout if futures else None, _waiter(futures), self._line.wake_all)

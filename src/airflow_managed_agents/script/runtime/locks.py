@@ -1,11 +1,11 @@
 """Semaphores, locks, events and queues."""
 
-import bisect
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from .errors import Error, carrier
+from .ordering import place_for
 from .tasks import Future, until_done
 
 
@@ -200,4 +200,4 @@ class LifoQueue(Queue):
 
 class PriorityQueue(Queue):
     def _insert(self, item: Any) -> None:
-        self._items.insert(bisect.bisect(self._items, item), item)
+        self._items.insert(place_for(item, self._items), item)

@@ -5,19 +5,25 @@ import json
 import re
 from collections import namedtuple
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
-from .attributes import Property
-from .lib.functools import wrapped
+from .attributes import ClassMethod, Descriptor, Property
+from .lib.functools import docs, wrapped
 
 __all__ = [
     "__class__",
+    "__contains__",
+    "__doc__",
+    "__getitem__",
     "__name__",
     "add_note",
     "colno",
+    "difference",
     "difference_update",
     "format_map",
     "fromisocalendar",
+    "intersection",
     "intersection_update",
     "isocalendar",
     "lastgroup",
@@ -28,6 +34,7 @@ __all__ = [
     "pos",
     "symmetric_difference_update",
     "translate",
+    "union",
     "utcfromtimestamp",
     "utcnow",
 ]
@@ -43,8 +50,17 @@ __class__ = Property(type)
 __name__ = Property(_name_of)  # type: ignore[assignment]
 
 
+__doc__ = Property(lambda function: docs.get(wrapped.get(function, function)))  # type: ignore[assignment]
 lastindex = Property(lambda match: match._last_index())
 lastgroup = Property(lambda match: match._last_group())
+
+
+def __getitem__(container: Any, key: Any) -> Any:
+    return container[key]
+
+
+def __contains__(container: Any, item: Any) -> bool:
+    return item in container
 
 
 def format_map(template: str, mapping: Any) -> str:
@@ -52,7 +68,8 @@ def format_map(template: str, mapping: Any) -> str:
     return template.format(**{name: mapping[name] for name in names})
 
 
-def maketrans(owner: object, source: Any, target: str | None = None, dropped: str = "") -> dict[int, Any]:
+@Descriptor
+def maketrans(source: Any, target: str | None = None, dropped: str = "") -> dict[int, Any]:
     if target is None:
         return {ord(key) if isinstance(key, str) else key: value for key, value in source.items()}
     table: dict[int, Any] = dict(zip(map(ord, source), map(ord, target), strict=True))
@@ -62,6 +79,19 @@ def maketrans(owner: object, source: Any, target: str | None = None, dropped: st
 def translate(text: str, table: dict[int, Any]) -> str:
     mapped = [table.get(ord(character), character) for character in text]
     return "".join([chr(each) if isinstance(each, int) else each or "" for each in mapped])
+
+
+def union(members: Any, *others: Iterable[Any]) -> Any:
+    """Monty's own three take one argument."""
+    return reduce(lambda found, other: found.union(other), others, members.copy())
+
+
+def intersection(members: Any, *others: Iterable[Any]) -> Any:
+    return reduce(lambda found, other: found.intersection(other), others, members.copy())
+
+
+def difference(members: Any, *others: Iterable[Any]) -> Any:
+    return reduce(lambda found, other: found.difference(other), others, members.copy())
 
 
 def difference_update(members: set[Any], *others: Iterable[Any]) -> None:
@@ -87,15 +117,18 @@ def isocalendar(day: datetime.date) -> Any:
     return _IsoDate(thursday.year, days_before // 7 + 1, day.isoweekday())
 
 
+@ClassMethod
 def fromisocalendar(kind: Any, year: int, week: int, day: int) -> Any:
     in_first_week = kind(year, 1, 4)
     return in_first_week + datetime.timedelta(weeks=week - 1, days=day - in_first_week.isoweekday())
 
 
+@ClassMethod
 def utcnow(kind: Any) -> Any:
     return kind.now(datetime.timezone.utc).replace(tzinfo=None)  # noqa: UP017 - Monty has no datetime.UTC.
 
 
+@ClassMethod
 def utcfromtimestamp(kind: Any, seconds: float) -> Any:
     return kind(1970, 1, 1) + datetime.timedelta(seconds=seconds)
 

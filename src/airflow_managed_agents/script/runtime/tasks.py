@@ -53,7 +53,8 @@ class Ticket:
 
 
 class Future:
-    _done = _cancelled = False
+    _done = False
+    _cancelled = False
     _value: Any = None
     _error: Any = None
     #: It failed, and nothing has asked how.

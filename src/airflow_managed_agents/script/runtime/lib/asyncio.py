@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..calls import Coroutine
 from ..errors import CancelledError
 from ..joining import Completions as as_completed
 from ..joining import TaskGroup, gather, shield, wait
@@ -24,6 +23,7 @@ from ..locks import (
 from ..tasks import Future, Task, awaitable, current_task, ensure_future, sleep
 from ..timeouts import Timeout as timeout_at
 from ..timeouts import timeout, wait_for
+from .inspect import iscoroutine
 
 __all__ = [
     "BoundedSemaphore",
@@ -56,10 +56,6 @@ __all__ = [
     "wait",
     "wait_for",
 ]
-
-
-def iscoroutine(obj: object) -> bool:
-    return type(obj) is Coroutine
 
 
 def create_task(coro: Any, *, name: str | None = None) -> Task:

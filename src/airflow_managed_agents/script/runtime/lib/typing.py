@@ -1,6 +1,7 @@
 from typing import Any
+from typing import Iterable as Awaitable  # noqa: UP035 - Any type that takes parameters will do.
 
-__all__ = ["NewType", "TypeVar"]
+__all__ = ["Awaitable", "NewType", "TypeVar"]
 
 
 def TypeVar(name: str, *constraints: Any, **options: Any) -> Any:

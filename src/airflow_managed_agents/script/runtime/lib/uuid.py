@@ -11,13 +11,12 @@ _chance = random.Random(f"uuid {host.seed}")
 
 
 class UUID:
-    _wf_is_text = True
-
     def __init__(self, hex: str | None = None, *, int: Any = None, version: Any = None) -> None:
         number = int if hex is None else _read(hex)
         if version is not None:
             number = number & ~(0xF << 76 | 0x3 << 62) | version << 76 | 0x2 << 62
-        self.int, self.hex, self.bytes = number, f"{number:032x}", number.to_bytes(16, "big")
+        self.int, self.hex = number, f"{number:032x}"
+        self.bytes = bytes.fromhex(self.hex)
         self.version = number >> 76 & 0xF if number >> 62 & 0x3 == 0x2 else None
 
     def __str__(self) -> str:
@@ -31,6 +30,9 @@ class UUID:
 
     def __hash__(self) -> Any:
         return hash(self.hex)
+
+    def _wf_data(self) -> str:
+        return str(self)
 
 
 def _read(text: str) -> int:
