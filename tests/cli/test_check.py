@@ -115,3 +115,61 @@ def test_a_lone_script(run):
     status, (finding,) = run(script, "--tool=ask", "--input=claim", dag=False)
     assert (status, finding) == (1, "f.py:2: NameError: name 'aks' is not defined. Did you mean 'ask'?")
     assert run("1 +", dag=False) == (1, ["f.py:1: SyntaxError: invalid syntax."])
+
+
+def test_a_file_that_exits_is_a_finding(run):
+    assert run("raise SystemExit(0)") == (1, ["f.py:10: SystemExit: 0"])
+
+
+TOOLS = "from pydantic_ai import FunctionToolset\ndef paid(claim: str): ...\nbare = FunctionToolset([paid])\n"
+PLACES = {
+    "default_args": "with DAG('e', default_args={'toolsets': [ENTRY]}):\n"
+    "    Op(task_id='u', script='1')\n"
+    "    Op.partial(task_id='t', script='await paid(c)').expand(inputs=[{'c': 'a'}])",
+    "expand": "Op.partial(task_id='t', script='await paid(\"a\")').expand(toolsets=[[ENTRY], [ENTRY, ask]])",
+    "expand_kwargs": "Op.partial(task_id='t', script='await paid(c)')"
+    ".expand_kwargs([{'toolsets': [ENTRY], 'inputs': {'c': 'a'}}])",
+    "override": "@task.agent_workflow(toolsets=[])\nasync def t(c, *, paid): return await paid(c)\n"
+    "t.override(toolsets=[ENTRY]).expand(c=['a'])",
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_toolset_that_would_change_the_dags_version_needs_the_wrapper(run, place):
+    status, (line,) = run(TOOLS + PLACES[place].replace("ENTRY", "bare"))
+    assert status == 0
+    assert all(part in line for part in ("warning: ", "FunctionToolset", "new version", "WorkflowTool("))
+    assert run(TOOLS + PLACES[place].replace("ENTRY", "WorkflowTool(bare)"), "--strict") == (0, [])
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        "Op(task_id='t', toolsets=[bare], script='1')",
+        "Op.partial(task_id='t', toolsets=[bare], script='1').expand(inputs=[{}])",
+        "@task\ndef up(): ...\nOp.partial(task_id='t', script='await ask(c)').expand_kwargs(up().map(dict))",
+        "@task\ndef up(): ...\nOp.partial(task_id='t', script='await ask(\"a\")').expand(toolsets=up().map(list))",
+        "@task\ndef up(): ...\nOp.partial(task_id='t', toolsets=[ask], script='await ask(c)').expand_kwargs([up()])",
+        "Op(task_id='t', toolsets=[WorkflowTool(bare, when=w) for w in (id, bool)], script='await paid(\"a\")')",
+    ],
+)
+def test_toolsets_that_need_no_finding(run, task):
+    assert run(TOOLS + task, "--strict") == (0, [])
+
+
+def test_a_tool_that_when_may_add_clashes_with_one_that_is_always_there(run):
+    status, (line,) = run(TOOLS + "Op(task_id='t', toolsets=[bare, WorkflowTool(bare, when=id)], script='1')")
+    assert (status, "Two tools are named 'paid'" in line) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "mapping",
+    [
+        "expand(toolsets=[[ask], []], script=['await ask(\"a\")'])",
+        "expand_kwargs([{'toolsets': [ask], 'script': s} for s in ('1', 'await ask(\"a\"), aks')])",
+        "expand_kwargs([{'toolsets': [ask], 'script': 'aks', 'inputs': {'c': 1}}])",
+    ],
+)
+def test_each_written_out_variant_of_a_mapped_task_is_checked(run, mapping):
+    status, (line,) = run(f"Op.partial(task_id='t').{mapping}")
+    assert (status, "NameError" in line) == (1, True)

@@ -5,14 +5,15 @@ import builtins
 import os
 import re
 import traceback
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from contextlib import AsyncExitStack, chdir
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from airflow_managed_agents.cli.dag_file import Task, load_tasks
+from airflow_managed_agents.cli.dag_file import DagFile
+from airflow_managed_agents.cli.dag_tasks import Task, tasks_of
 from airflow_managed_agents.exceptions import ScriptError, WorkflowError
 from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries
 from airflow_managed_agents.script.analysis import MODULES, analyse
@@ -45,23 +46,34 @@ class Problem:
 
 
 def check_file(path: Path, *, tools: Collection[str], inputs: Collection[str], connections: bool) -> list[Problem]:
-    # Outside a task, this is what lets Airflow look for connections in its database too.
-    os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
-
-    async def collect(problems: AsyncIterator[Problem]) -> list[Problem]:
-        return list(dict.fromkeys([problem async for problem in problems]))
-
     try:
         if path.is_file() and _IMPORTS_AIRFLOW.search(path.read_bytes().removeprefix(b"\xef\xbb\xbf")):
-            problems = _check_tasks(path, load_tasks(path), connections)
-        else:
-            problems = _check_lone_script(Script.from_file(path), tools, inputs)
-        return BlockingRunner[list[Problem]]().run(collect(problems))
+            return check_dag_file(DagFile(path, path.resolve().parent), connections)
+        return _collected(_check_lone_script(Script.from_file(path), tools, inputs))
     except Exception as error:
-        return [_from_error(error, path)]
+        return [from_error(error, path)]
 
 
-def _from_error(error: Exception, path: Path, line: int = 1) -> Problem:
+def check_dag_file(file: DagFile, connections: bool, on_imported: Callable[[], object] = lambda: None) -> list[Problem]:
+    # Outside a task, this is what lets Airflow look for connections in its database too.
+    os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
+    try:
+        with chdir(Path.cwd()):  # The file may change it, and the paths are relative.
+            dags = file.load()
+        on_imported()
+        return _collected(_check_tasks(file.path, tasks_of(dags, file.lines()), connections))
+    except (Exception, SystemExit) as error:
+        return [from_error(error, file.path)]
+
+
+def _collected(problems: AsyncIterator[Problem]) -> list[Problem]:
+    async def collect() -> list[Problem]:
+        return list(dict.fromkeys([problem async for problem in problems]))
+
+    return BlockingRunner[list[Problem]]().run(collect())
+
+
+def from_error(error: BaseException, path: Path, line: int = 1) -> Problem:
     if isinstance(error, ScriptError) and error.script:
         script = error.script if error.script.filename != "script" else error.script.located_in(str(path))
         if script.filename != "script":
@@ -114,7 +126,7 @@ async def _check_tasks(path: Path, tasks: list[Task], connections: bool) -> Asyn
             async for problem in _check_task(path, task, connections):
                 yield problem
         except Exception as error:
-            yield _from_error(error, path, task.line)
+            yield from_error(error, path, task.line)
 
 
 async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterator[Problem]:
@@ -129,6 +141,13 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
             yield about_task(problem)
     if not task.is_workflow:
         return
+    for line, stored in task.stored:
+        for kind in _with_addresses(stored):
+            message = (
+                f"Airflow stores the repr of this {kind}, whose memory address makes a new version of the Dag at "
+                f"every parse. Wrap it: WorkflowTool({kind}(...))."
+            )
+            yield Problem(str(path), line, message, is_error=False)
     durable = task.options.get("durable", False)
     entries = as_entries(toolsets, durable=durable)
     options = Options(**{name: task.options[name] for name in Options.__dataclass_fields__ if name in task.options})
@@ -140,11 +159,10 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         yield about_task(message, is_error=False)
     if not durable and task.options.get("on_clear", "auto") != "auto":
         yield about_task("on_clear does nothing without durable=True.", is_error=False)
-    # Of the entries that `when` chooses between, one stands for its name.
-    chosen = {entry.known_name or id(entry): replace(entry, when=None) for entry in entries}
+    if "toolsets" not in task.options and (task.expanded is None or "toolsets" in task.expanded):
+        return  # They are known only when the task runs.
     async with AsyncExitStack() as resources:
-        catalog = Catalog(resources, durable=durable, context=None)
-        await catalog.add(chosen.values())
+        catalog = await _catalog_of(entries, resources, durable)
         if found := _script_of(path, task, catalog):
             script, inputs = found
             async for in_script in _check_script(script, catalog, inputs):
@@ -152,6 +170,25 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
                     message = f"line {in_script.line} of its script: {in_script.message}"
                     in_script = about_task(message, is_error=in_script.is_error)
                 yield in_script
+
+
+def _with_addresses(toolsets: Any) -> list[str]:
+    entries = toolsets if isinstance(toolsets, list | tuple) else ()
+    return [type(entry).__name__ for entry in entries if " at 0x" in str(entry)]
+
+
+async def _catalog_of(entries: list[WorkflowTool], resources: AsyncExitStack, durable: bool) -> Catalog:
+    catalog = Catalog(resources, durable=durable, context=None)
+    await catalog.add(entry for entry in entries if entry.when is None)
+    certain = list(catalog.tools.values())
+    # Of the tools that `when` chooses between, one stands for its name.
+    for entry in entries:
+        if entry.when is not None:
+            chosen = catalog.with_tools(certain)
+            await chosen.add([replace(entry, when=None)])
+            catalog.tools.update(chosen.tools)
+    await catalog.add([])  # Checks their modes together.
+    return catalog
 
 
 def _script_of(path: Path, task: Task, catalog: Catalog) -> tuple[Script, Collection[str]] | None:
