@@ -106,10 +106,10 @@ with DAG("operator_templates"):
     decorated.partial(suffix=one, own="{{ task.task_id }}").expand(text=mapped)
 
     @task
-    def rows():
+    def all_rows():
         return [{"inputs": {"text": "{{ 6 * 7 }}"}}]
 
-    AgentWorkflowOperator.partial(task_id="rows", toolsets=[], script="text").expand_kwargs(rows())
+    AgentWorkflowOperator.partial(task_id="rows", toolsets=[], script="text").expand_kwargs(all_rows())
 
     @task.agent_workflow(toolsets=[])
     async def decorated_rows(text: str, own: str):
