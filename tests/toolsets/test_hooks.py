@@ -1,15 +1,21 @@
 """common.ai's ``ManagedAgentToolset`` in a workflow, over Amazon's own hook and over one that is written here."""
 
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
 import httpx
 import pytest
 from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
 from airflow.providers.common.ai.exceptions import ManagedAgentInvocationError, ManagedAgentRejected
 from airflow.providers.common.ai.managed_agents import base
+from airflow.providers.common.ai.managed_agents.failover import FailoverManagedAgentClient
 from airflow.providers.common.ai.toolsets.managed_agent import ManagedAgentToolset
+from botocore.exceptions import ReadTimeoutError
 from google.api_core.exceptions import ResourceExhausted, ServiceUnavailable
 
 from airflow_managed_agents import Workflow, WorkflowTool
 from airflow_managed_agents._rig.agentcore_server import GatewayError
+from airflow_managed_agents.engine.machine import Machine
 from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.testing import Fail
 from airflow_managed_agents.workflow.errors import ScriptError, UnknownOutcome
@@ -98,3 +104,44 @@ def test_what_was_recorded_for_it_as_a_plain_tool_is_replayed():
     assert task.of("call_answered")[0].input_tokens == 0
     task.toolsets[0] = toolset(hook, replayable=True)
     assert (task.run()[0], len(hook.requests)) == ("re: a", 1)
+
+
+@pytest.fixture
+def hung(add_connection):
+    """A client of Amazon's hook, for an agent that takes the request and never answers."""
+    over = threading.Event()
+
+    class Silent(BaseHTTPRequestHandler):
+        def do_POST(self):
+            over.wait()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Silent) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        extra = {"region_name": "us-east-1", "endpoint_url": f"http://127.0.0.1:{server.server_port}"}
+        add_connection("hung", conn_type="aws", login="LOOPBACKKEYID", password="loopback-dummy", extra=extra)
+        yield BedrockAgentCoreHook(aws_conn_id="hung").agent(agentcore.ARN)
+        over.set()
+        server.shutdown()
+
+
+def test_the_timeout_is_each_requests_so_a_standby_gets_its_turn(hung):
+    client = FailoverManagedAgentClient([hung, Hook().agent("standby")])
+    assert Task("await ask('a')", [ManagedAgentToolset(client, tool_name="ask", timeout=0.2)]).run() == "re: a"
+
+
+def test_a_script_cannot_catch_a_hooks_timeout(hung):
+    fails(Task(CAUGHT, [ManagedAgentToolset(hung, tool_name="ask", timeout=0.2)]), ReadTimeoutError)
+
+
+@pytest.mark.parametrize(("idle", "sent"), [(60, "ab"), (900, "aab")])
+def test_a_late_retry_starts_its_conversation_over(idle, sent):
+    class Later(Machine):
+        def now(self):
+            return super().now() + idle
+
+    script = "await ask('a', conversation='c')\nawait last('x')\nawait ask('b', conversation='c')"
+    task = Task(script, [toolset(hook := Hook(), replayable=True), agent("last", {"x": Fail.OUTAGE})])
+    fails(task, Exception, match="503")
+    task.machine = Later()
+    task.run()
+    assert "".join(request.prompt for request in hook.requests) == sent

@@ -25,11 +25,15 @@ def adopted(source: Any) -> Any:
 
 
 class HookAgent(BaseManagedAgentToolset):
+    """It has no deadline: the toolset's ``timeout`` is for each request, and a failover client makes several."""
+
+    #: A hook does not tell its own, so this is the shortest among the built-in vendors'.
+    conversation_lifetime = 900.0
+
     def __init__(self, toolset: ManagedAgentToolset) -> None:
         super().__init__(
             tool_name=tool_name_of(toolset),
             description=description_of(toolset),
-            timeout=toolset.timeout,
             replayable=toolset.replayable,
         )
         self._toolset = toolset
