@@ -52,8 +52,10 @@ def test_a_full_quota_is_waited_out(server):
 
 def test_a_quota_that_stays_full_names_the_option(server):
     server.session_quota = 1
-    with pytest.raises(ClientError, match=r"(?s)maxVms.*end_sessions=True"):
+    with pytest.raises(ClientError, match=r"(?s)maxVms.*end_sessions=True") as caught:
         fan_out(2, toolset(), max_concurrency=1, throttle_wait=0)
+    assert "end_sessions=True" in str(caught.value)  # The log's lines leave an error's notes out.
+    assert "conversation's session stays open until" in str(caught.value)
     assert (server.prompts, server.stops) == (["0"], [])
 
 

@@ -12,8 +12,9 @@ _PAYLOAD = 'The agent may expect another body than {"prompt": ...}: set build_pa
 _LOGS = "See the runtime's logs in CloudWatch, under /aws/bedrock-agentcore/runtimes/."
 _STOP = "The connection needs bedrock-agentcore:StopRuntimeSession on the runtime and its endpoint."
 _QUOTA = (
-    "If this is the quota of live sessions, which counts idle ones too, set end_sessions=True, shorten the "
-    "runtime's idle timeout, or lower max_concurrency."
+    "The likely cause is the quota of live sessions, which counts idle ones too. Set end_sessions=True, shorten the "
+    "runtime's idle timeout, or lower max_concurrency. A conversation's session stays open until its script or row "
+    "ends, so hold fewer conversations in one."
 )
 
 _FIX_BY_STATUS = {
@@ -75,9 +76,9 @@ def credentials_quoted_in(error: Exception) -> str | None:
 
 
 def add_advice(error: Exception) -> None:
-    """A throttle is raised as botocore wrote it, so its fix goes into a note."""
+    """A throttle is raised as botocore wrote it, so its fix goes into its message. The log's lines show no notes."""
     if _code(error) == "ServiceQuotaExceededException":
-        error.add_note(_QUOTA)
+        error.args = (f"{error}. {_QUOTA}",)
 
 
 def is_gone(error: Exception) -> bool:
