@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.parts import Parts
 from airflow_managed_agents.toolsets.sessions import Session
@@ -63,6 +64,8 @@ class AgentCall:
     parts: Parts = field(default_factory=Parts)
     session: str | None = None
 
+    #: What will read the answer. For a fallback too, it is the ``output_type`` of the toolset that was called.
+    output: OutputType | None = None
     #: The remote run's id, once known.
     run_id: str | None = None
     #: Who has the call: 0 for the toolset itself, 1 for its first fallback, and so on.

@@ -95,9 +95,9 @@ class Caller:
             raise RunLost("The fallback that had the call has been removed.")
         if call.run_id is not None or call.in_conversation or len(self._members) == 1:
             return await attempt()
-        failures: list[tuple[int, Exception, Failure]] = []
+        failures: list[tuple[int, Exception, Failure, str | None]] = []
         for call.served_by, member in enumerate(self._members):
-            call.run_id = None
+            call.run_id = call.request_id = None
             try:
                 return await attempt()
             except Exception as error:
@@ -108,11 +108,11 @@ class Caller:
                     raise
                 if call.durable and member is not self._members[-1]:  # Otherwise it is cancelled, or will be collected.
                     await _cancel(member, call)
-                failures.append((call.served_by, error, failure))
+                failures.append((call.served_by, error, failure, call.request_id))
                 call.warnings.append(f"{ref_of(member).name} did not answer ({type(error).__name__}: {error})")
         # A throttle is waited out and sent again, so it must not stand for an agent that was reached.
         reached = (f for f in failures if f[2].is_outage and f[2].reached is not Reached.NO)
-        call.served_by, first, _ = next(reached, failures[0])
+        call.served_by, first, _, call.request_id = next(reached, failures[0])
         call.own_failure = failures[0][2]
         raise first
 
@@ -120,9 +120,11 @@ class Caller:
         agent = self.member(call)
         prompt, call.data = (prompt, data) if agent.takes_data else (with_data(prompt, data), None)
         call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
-        call.ends_session = self._ends_sessions(agent)
+        call.ends_session, call.output = self._ends_sessions(agent), self.output
         if call.served_by:
             call.parts, call.session, call.handle = Parts(), None, None
+        # Each agent counts from zero: a toolset may set its figures, or count only if nothing has yet.
+        read, written, call.input_tokens, call.output_tokens = call.input_tokens, call.output_tokens, 0, 0
         served = True
         try:
             return await _attempt(agent, call)
@@ -130,6 +132,8 @@ class Caller:
             served = call.session is not None and _has_served(agent, call, error)
             raise
         finally:
+            call.input_tokens += read
+            call.output_tokens += written
             if call.session and served:
                 call.used += (self.session(call.served_by, call.session),)
 

@@ -72,7 +72,8 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
     @property
     def _output_fields(self) -> Collection[str]:
         """The ``output_type``'s fields, which a reader must not take for an envelope around the answer."""
-        return list(self._output.schema.get("properties", ())) if self._output else []
+        output = self.current_call.output or self._output
+        return list(output.schema.get("properties", ())) if output else []
 
     def classify(self, error: BaseException) -> Failure:
         return at_its_stage(self._classify(error) or super().classify(error), error)
