@@ -2,8 +2,10 @@
 
 import copy
 import json
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, cast
+from dataclasses import fields
+from typing import Any
 
 from airflow_managed_agents.exceptions import TerminalAgentError
 from airflow_managed_agents.toolsets._replies.reader import require_answer
@@ -24,18 +26,25 @@ def check_end_sessions(value: object) -> bool | None:
     return value
 
 
-class _Watched:
-    """A call that notes which of its attributes are read."""
+def _watched(call: AgentCall, reads: Counter[str]) -> AgentCall:
+    """Return a copy that counts how often each of its fields is read, as do the copies that are made of it."""
 
-    def __init__(self, call: AgentCall, read: set[str]) -> None:
-        vars(self).update(_call=call, _read=read)
+    class Watched(AgentCall):
+        def __init__(self, **values: Any) -> None:
+            super().__init__(**values)
+            reads.subtract(values.keys())  # ``dataclasses.replace`` has read them, but only to hand them on.
 
-    def __getattr__(self, name: str) -> Any:
-        self._read.add(name)
-        return copy.deepcopy(self._call.data) if name == "data" else getattr(self._call, name)
+        def __getattribute__(self, name: str) -> Any:
+            reads[name] += 1
+            return super().__getattribute__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._call, name, value)
+    watched = Watched(**_values(call) | {"data": copy.deepcopy(call.data)})
+    reads.clear()
+    return watched
+
+
+def _values(call: AgentCall) -> dict[str, Any]:
+    return {field.name: object.__getattribute__(call, field.name) for field in fields(call)}
 
 
 def payload_of(call: AgentCall, build_payload: Callable[[AgentCall], Any] | None, default_key: str) -> Any:
@@ -50,9 +59,10 @@ def payload_of(call: AgentCall, build_payload: Callable[[AgentCall], Any] | None
 
 
 def _built(call: AgentCall, build_payload: Callable[[AgentCall], Any]) -> Any:
-    given, read = [name for name in ("data", "files") if getattr(call, name)], set[str]()
+    given, reads = [name for name in ("data", "files") if getattr(call, name)], Counter[str]()
+    before = _values(lent := _watched(call, reads) if given else call)
     try:
-        if (payload := build_payload(cast(AgentCall, _Watched(call, read)) if given else call)) is None:
+        if (payload := build_payload(lent)) is None:
             raise ValueError("it returned None")
         as_bytes(payload)
     except Exception as error:
@@ -60,7 +70,10 @@ def _built(call: AgentCall, build_payload: Callable[[AgentCall], Any]) -> Any:
             f"build_payload failed ({type(error).__name__}: {error}). It gets an AgentCall, and must return "
             "JSON data, text or bytes."
         ) from error
-    if ignored := [name for name in given if name not in read]:
+    for name, value in _values(lent).items():
+        if value is not before[name]:
+            setattr(call, name, value)
+    if ignored := [name for name in given if reads[name] <= 0]:
         raise TerminalAgentError(
             f"The call has {ignored[0]}=, which the agent would never see, since build_payload does not read "
             f"call.{ignored[0]}. Put it into the payload."
