@@ -15,6 +15,7 @@ from airflow_managed_agents.exceptions import (
     TransientAgentError,
 )
 from airflow_managed_agents.toolsets.a2a._replies import Turn
+from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.call import AgentCall
 
 
@@ -63,8 +64,27 @@ def test_a_binary_file_is_not_dropped_in_silence():
     ],
 )
 def test_a_data_part_is_singled_out_only_beside_prose(parts, last_message):
-    turn_after({"message": {"parts": parts}}, call=(call := AgentCall())).answer()
+    turn_after({"message": {"parts": parts}}, call=(call := AgentCall(output=OutputType(dict)))).answer()
     assert call.parts.last_message == last_message
+
+
+@pytest.mark.parametrize(
+    ("kind", "sentence", "value"),
+    [
+        (dict[str, int], "It is covered.", {"ms": 41}),
+        (dict[str, int] | None, "It is covered.", {"ms": 41}),
+        (str, "It is covered.", 'It is covered.\n{"ms": 41}'),
+        (str | dict[str, int], "It is covered.", None),
+        (list[int], "The ids: [1, 2]", None),
+    ],
+)
+def test_a_data_part_stands_for_the_answer_only_if_the_type_wants_data(kind, sentence, value):
+    call = AgentCall(output=(output := OutputType(kind)))
+    text = turn_after({"message": {"parts": [{"text": sentence}, {"data": {"ms": 41}}]}}, call=call).answer()
+    if value is None:
+        assert call.parts.last_message is None
+    else:
+        assert output.read(call.parts.last_message or text) == value
 
 
 def test_an_agents_own_result_field_is_kept():

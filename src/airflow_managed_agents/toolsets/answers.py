@@ -46,6 +46,11 @@ class OutputType:
             ) from error
         self._shape = Shape(self.schema)
 
+    @property
+    def brackets(self) -> str:
+        """Those that open the JSON which the type asks for. One that also takes any text asks for none."""
+        return "" if self._shape.free_text else self._shape.brackets
+
     def add_schema(self, prompt: str) -> str:
         return f"{prompt}\n\nAnswer only with JSON that fits this JSON schema:\n{json.dumps(self.schema)}"
 

@@ -14,6 +14,7 @@ from airflow_managed_agents.toolsets._replies.frameworks.adk import AdkReader
 from airflow_managed_agents.toolsets._replies.frameworks.adk_errors import error_in_event
 from airflow_managed_agents.toolsets._replies.shapes import Json, at
 from airflow_managed_agents.toolsets.a2a._parts import plain, text_of, typed_text
+from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.serializing import as_text
 
@@ -53,7 +54,7 @@ class AdkRun:
     def __init__(self, artifacts: Sequence[Artifact], call: AgentCall) -> None:
         self._artifacts, self._call = artifacts, call
         self._reader = AdkReader(call)
-        events = [event for artifact in artifacts if (event := _event(artifact))]
+        events = [event for artifact in artifacts if (event := _event(artifact, call.output))]
         self._has_events = bool(events)
         for event in events:
             self._reader.add(event)
@@ -80,9 +81,9 @@ def _without_traffic(parts: Iterable[Part]) -> list[Part]:
     return [part for part in parts if not _traffic(part)]
 
 
-def _event(artifact: Artifact) -> Json | None:
+def _event(artifact: Artifact, output: OutputType | None = None) -> Json | None:
     """``None`` for an artifact that holds only thoughts or binary files."""
-    said = typed_text([_without_traffic(artifact.parts)], "")
+    said = typed_text([_without_traffic(artifact.parts)], "", output)
     parts: list[Json] = [{kind: plain(part.data)} for part in artifact.parts if (kind := _traffic(part))]
     if said.strip():
         # Code that ran is the end of an event only if no text follows it.

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from airflow_managed_agents.exceptions import AgentFailed
 from airflow_managed_agents.toolsets._replies.shapes import load_json
+from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.parts import File
 
 
@@ -48,14 +49,16 @@ def joined(groups: Iterable[Sequence[Part]], separator: str) -> str:
     return "\n\n".join(filter(None, (text_of(parts, separator) for parts in groups)))
 
 
-def typed_text(groups: Sequence[Sequence[Part]], separator: str) -> str:
-    """What an ``output_type`` should read: the one data part if only prose is beside it, and never a file's name."""
+def typed_text(groups: Sequence[Sequence[Part]], separator: str, output: OutputType | None) -> str:
+    """What ``output`` should read: never a file's name, and if it wants data, the one data part beside mere prose."""
     readable = [[part for part in without_thoughts(parts) if not _is_binary(part)] for parts in groups]
     data = [part for parts in readable for part in parts if part.HasField("data")]
     prose = joined([[part for part in parts if not part.HasField("data")] for parts in readable], separator)
     # Where the text is JSON too, either may be the answer, and it is for the type to choose or refuse.
-    if len(data) == 1 and not ("{" in prose or "```" in prose or load_json(prose) is not None):
-        return _part_text(data[0])
+    if len(data) == 1 and output and output.brackets:
+        holds_json = any(mark in prose for mark in ("{", "```", *output.brackets)) or load_json(prose) is not None
+        if not holds_json:
+            return _part_text(data[0])
     return joined(readable, separator)
 
 

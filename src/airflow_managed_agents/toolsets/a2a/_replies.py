@@ -120,7 +120,7 @@ class Turn:
             return pick_answer(read_answer, plain(self.task if self._message is None else self._message))
         text = run.text() if run else joined(groups, separator)
         require_answer(text, f"the agent finished {self.task.id or 'its reply'} with no answer.")
-        typed = run.last_message() if run else typed_text(groups, separator)
+        typed = run.last_message() if run else typed_text(groups, separator, self._call.output)
         self._call.parts.last_message = None if typed == text else typed
         return text
 
