@@ -19,6 +19,12 @@ _WORTH_A_WARNING = 100
 _COST = "Each is billed, and counts against the quota of live sessions, until it idles out: typically for 15 minutes."
 
 
+def check_end_sessions(value: object) -> bool | None:
+    if not isinstance(value, bool | None):
+        raise ValueError(f"end_sessions must be True, False or None, not {value!r}.")
+    return value
+
+
 class Keeper(Protocol):
     """What this module uses of the contract."""
 

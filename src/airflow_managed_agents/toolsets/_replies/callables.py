@@ -20,12 +20,6 @@ def check_callables(**functions: object) -> None:
             raise ValueError(f"{name} must be a function of one argument, not {function!r}.")
 
 
-def check_end_sessions(value: object) -> bool | None:
-    if not isinstance(value, bool | None):
-        raise ValueError(f"end_sessions must be True, False or None, not {value!r}.")
-    return value
-
-
 def _watched(call: AgentCall, reads: Counter[str]) -> AgentCall:
     """Return a copy that counts how often each of its fields is read, as do the copies that are made of it."""
 

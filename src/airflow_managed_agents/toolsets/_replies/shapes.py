@@ -40,3 +40,9 @@ def as_count(value: object) -> int:
 def first_text(value: object, *keys: str) -> str | None:
     """Return the first of these fields that holds some text."""
     return next((text for key in keys if isinstance(text := at(value, key), str) and text), None)
+
+
+def add_once(items: list[Any], *more: Any) -> None:
+    for item in more:
+        if item not in items:
+            items.append(item)

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_managed_agents.toolsets._replies.callables import check_callables, check_end_sessions
+from airflow_managed_agents.toolsets._replies.callables import check_callables
 from airflow_managed_agents.toolsets._replies.shapes import Json
 from airflow_managed_agents.toolsets.a2a._agentcore import IDLE_SECONDS, stop_url
 from airflow_managed_agents.toolsets.a2a._errors import classify_a2a
 from airflow_managed_agents.toolsets.a2a._message import message_of
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
+from airflow_managed_agents.toolsets.sessions import check_end_sessions
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:

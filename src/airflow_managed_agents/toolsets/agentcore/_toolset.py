@@ -13,7 +13,6 @@ from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS, POOL_SIZ
 from airflow_managed_agents.toolsets._replies.callables import (
     as_bytes,
     check_callables,
-    check_end_sessions,
     payload_of,
     pick_answer,
 )
@@ -21,6 +20,7 @@ from airflow_managed_agents.toolsets._replies.reader import decode_reply, read_r
 from airflow_managed_agents.toolsets.agentcore._errors import add_advice, classify_aws, credentials_quoted_in, is_gone
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
+from airflow_managed_agents.toolsets.sessions import check_end_sessions
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 _ARN = re.compile(r"arn:[a-z-]+:bedrock-agentcore:(?P<region>[a-z0-9-]+):\d+:runtime/[\w/-]+", re.ASCII)

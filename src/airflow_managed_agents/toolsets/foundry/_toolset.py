@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._http.wire import silence_limit
-from airflow_managed_agents.toolsets._replies.callables import as_bytes, check_callables, check_end_sessions, payload_of
+from airflow_managed_agents.toolsets._replies.callables import as_bytes, check_callables, payload_of
 from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
@@ -22,6 +22,7 @@ from airflow_managed_agents.toolsets.foundry._responses import (
     session_in,
 )
 from airflow_managed_agents.toolsets.foundry._sessions import stop_session
+from airflow_managed_agents.toolsets.sessions import check_end_sessions
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:

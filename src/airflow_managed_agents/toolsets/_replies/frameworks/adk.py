@@ -5,20 +5,18 @@ A run has no closing event, and its host may end the stream cleanly after a cras
 answer only while nothing after it shows that the run went on. Branches that run side by side each have one.
 """
 
-import json
-import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.exceptions import AgentFailed, TransientAgentError
 from airflow_managed_agents.toolsets._replies.frameworks.adk_errors import error_in_event
 from airflow_managed_agents.toolsets._replies.frameworks.adk_events import Event, fields_of, side_by_side
-from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
+from airflow_managed_agents.toolsets._replies.frameworks.branches import as_one_object
+from airflow_managed_agents.toolsets._replies.shapes import add_once, as_object
 from airflow_managed_agents.toolsets._replies.signals import unusable
 from airflow_managed_agents.toolsets.call import AgentCall
 
 _ASKS_A_PERSON = ("adk_request_credential", "adk_request_confirmation", "adk_request_input")
-_FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL)
 
 
 def is_adk_event(event: object) -> bool:
@@ -69,13 +67,13 @@ class AdkReader:
             self._forgive(read.node)
         if isinstance(invocation := read.fields.get("invocation_id"), str):
             self._call.request_id = invocation or self._call.request_id
-        _extend(self._call.parts.citations, read.citations())
+        add_once(self._call.parts.citations, *read.citations())
         if read.fields.get("partial"):
             self._move(read, working=True)
             return
         self._call.input_tokens += read.tokens("prompt", "tool_use_prompt")
         self._call.output_tokens += read.tokens("candidates", "thoughts")
-        _extend(self._call.parts.files, read.files() + read.artifacts())
+        add_once(self._call.parts.files, *read.files(), *read.artifacts())
         self._follow_content(read)
         self._follow_actions(read)
 
@@ -106,8 +104,7 @@ class AdkReader:
             text, bare = only.with_sources, only.value
             self._call.parts.last_message = None if text == bare else bare
             return text
-        fields = (f"{json.dumps(name)}: {_as_json(answer.value)}" for name, answer in answers.items())
-        self._call.parts.last_message = f"{{{', '.join(fields)}}}"
+        self._call.parts.last_message = as_one_object({name: answer.value for name, answer in answers.items()})
         return {name: answer.with_sources for name, answer in answers.items()}
 
     def _follow_content(self, event: Event) -> None:
@@ -178,19 +175,4 @@ class AdkReader:
         return dict(zip(names, answers.values(), strict=True)) if len(set(names)) == len(names) else answers
 
     def _warn(self, warnings: Iterable[str]) -> None:
-        _extend(self._call.warnings, warnings)
-
-
-def _extend(items: list[Any], more: Iterable[Any]) -> None:
-    for item in more:
-        if item not in items:
-            items.append(item)
-
-
-def _as_json(value: Any) -> str:
-    """A branch that answers with an object or a list keeps its own spelling, so that ``output_type`` judges that."""
-    if isinstance(value, str):
-        text = fenced[1] if (fenced := _FENCED.fullmatch(value.strip())) else value
-        if isinstance(load_json(text), dict | list):
-            return text.strip()
-    return json.dumps(value, ensure_ascii=False)
+        add_once(self._call.warnings, *warnings)

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
-from airflow_managed_agents.toolsets._replies.shapes import Json, as_count, as_list, as_object, as_objects
+from airflow_managed_agents.toolsets._replies.shapes import Json, as_count, as_list, as_object, as_objects, first_text
 from airflow_managed_agents.toolsets.parts import Citation, File
 
 
@@ -57,7 +57,11 @@ class Event:
         sources = as_objects([source for chunk in chunks for source in chunk.values()])
         sources += as_objects(fields_of(self.fields.get("citation_metadata")).get("citations"))
         cited = [
-            Citation(title=_text(source, "title"), url=_text(source, "uri", "source_uri"), text=_text(source, "text"))
+            Citation(
+                title=first_text(source, "title"),
+                url=first_text(source, "uri", "source_uri"),
+                text=first_text(source, "text"),
+            )
             for source in _each(sources)
         ]
         return [citation for citation in cited if any(citation.values())]
@@ -65,11 +69,11 @@ class Event:
     def files(self) -> list[File]:
         return [
             File(
-                name=_text(file, "display_name"),
-                media_type=_text(file, "mime_type"),
-                url=_text(file, "file_uri"),
+                name=first_text(file, "display_name"),
+                media_type=first_text(file, "mime_type"),
+                url=first_text(file, "file_uri"),
                 # pydantic writes bytes in the alphabet for URLs, which a plain decoder silently garbles.
-                base64=(_text(file, "data") or "").replace("-", "+").replace("_", "/") or None,
+                base64=(first_text(file, "data") or "").replace("-", "+").replace("_", "/") or None,
             )
             for file in _each([part.get("inline_data") or part.get("file_data") for part in self._said])
         ]
@@ -99,7 +103,3 @@ def _forks(branch: str) -> list[tuple[str, str]]:
 
 def _each(values: Any) -> list[Json]:
     return [fields_of(value) for value in as_objects(values)]
-
-
-def _text(fields: Json, *keys: str) -> str | None:
-    return next((value for key in keys if isinstance(value := fields.get(key), str) and value), None)

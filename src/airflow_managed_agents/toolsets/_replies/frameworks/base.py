@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
 from airflow_managed_agents.exceptions import TransientAgentError
-from airflow_managed_agents.toolsets._replies.shapes import first_text
+from airflow_managed_agents.toolsets._replies.shapes import add_once, first_text
 from airflow_managed_agents.toolsets._replies.usage import tokens_in
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.parts import Citation, File
@@ -80,18 +80,13 @@ class Reader(ABC):
             text=first_text(source, "text", "cited_text", "snippet"),
         )
         if any(citation.values()):
-            _add_once(self._call.parts.citations, citation)
+            add_once(self._call.parts.citations, citation)
 
     def _attach(self, name: str | None, media_type: str | None, url: str | None, base64: str | None = None) -> None:
         if url and url.startswith("data:") and ";base64," in url:
             stated, _, base64 = url.removeprefix("data:").partition(";base64,")
             media_type, url = media_type or stated, None
-        _add_once(self._call.parts.files, File(name=name, media_type=media_type, url=url, base64=base64))
+        add_once(self._call.parts.files, File(name=name, media_type=media_type, url=url, base64=base64))
 
     def _warn(self, warning: str) -> None:
-        _add_once(self._call.warnings, warning)
-
-
-def _add_once(items: list[Any], item: Any) -> None:
-    if item not in items:
-        items.append(item)
+        add_once(self._call.warnings, warning)

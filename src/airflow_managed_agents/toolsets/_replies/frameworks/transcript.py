@@ -1,13 +1,12 @@
 """The answer among a run's messages, for the frameworks that mark none of them as the last."""
 
-import json
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal
 
 from airflow_managed_agents.toolsets._replies.frameworks.base import Reader
-from airflow_managed_agents.toolsets._replies.shapes import load_json
+from airflow_managed_agents.toolsets._replies.frameworks.branches import as_one_object
 from airflow_managed_agents.toolsets._replies.signals import check_stop_reason, unreadable, waits_for_caller
 
 
@@ -63,8 +62,7 @@ class TranscriptReader(Reader):
         if len(branches) < 2:
             return closing[-1].text
         branches = dict(sorted(branches.items()))
-        typed = {name: data if isinstance(data := load_json(t), dict | list) else t for name, t in branches.items()}
-        self._call.parts.last_message = json.dumps(typed, ensure_ascii=False)
+        self._call.parts.last_message = as_one_object(branches)
         return branches
 
     def _check_stop_reasons(self) -> None:
