@@ -27,6 +27,10 @@ class Due(BaseModel):
     day: datetime.date
 
 
+class Why(BaseModel):
+    reason: str
+
+
 class Scripted(Model):
     """Each turn is a list of deltas, a tool's name with its input, or an exception."""
 
@@ -103,7 +107,14 @@ def ask(add_connection):
 @pytest.mark.parametrize(("model", "data"), [(Sum, {"total": 5}), (Due, {"day": "2026-01-02"})])
 def test_structured_output_is_the_object(ask, shape, model, data):
     runner = agent((model.__name__, {"wrong": 1}), (model.__name__, data), structured_output_model=model)
-    assert json.loads(ask(shape(runner))) == data
+    assert json.loads(ask(shape(runner), output_type=model)) == data
+
+
+@pytest.mark.parametrize(("model", "data"), [(Sum, {"total": 5}), (Due, {"day": "2026-01-02"})])
+def test_only_the_whole_stream_shows_structured_output_without_an_output_type(ask, model, data):
+    assert json.loads(ask(raw_stream(agent((model.__name__, data), structured_output_model=model)))) == data
+    with pytest.raises(TerminalAgentError, match="set output_type"):
+        ask(as_dict(agent((model.__name__, data), structured_output_model=model)))
 
 
 @pytest.mark.parametrize("shape", [raw_stream, as_dict])
@@ -119,16 +130,19 @@ def test_the_models_events_alone_cannot_show_that_a_tool_call_was_structured_out
 
 @pytest.mark.filterwarnings("ignore:request_state")
 @pytest.mark.parametrize("shape", [raw_stream, as_dict])
-def test_a_tool_that_stops_the_loop_is_not_structured_output(ask, shape):
-    @tool(context=True)
+@pytest.mark.parametrize(
+    ("name", "output_type"), [("stop", None), ("HandOff", None), ("HandOff", Sum), ("Desk___hand_off", Why)]
+)
+def test_a_tool_that_stops_the_loop_is_not_structured_output(ask, shape, name, output_type):
+    @tool(name=name, context=True)
     def stop(reason: str, tool_context) -> str:
         """Stop."""
         tool_context.invocation_state["request_state"]["stop_event_loop"] = True
         return reason
 
-    runner = Agent(model=Scripted(("stop", {"reason": "stuck"})), tools=[stop], callback_handler=None)
+    runner = Agent(model=Scripted((name, {"reason": "stuck"})), tools=[stop], callback_handler=None)
     with pytest.raises(TerminalAgentError, match="tool_use"):
-        ask(shape(runner))
+        ask(shape(runner), output_type=output_type)
 
 
 @pytest.mark.slow

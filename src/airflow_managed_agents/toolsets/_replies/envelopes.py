@@ -6,15 +6,15 @@ from typing import Any
 from airflow_managed_agents.toolsets._replies.frameworks.states import (
     answer_in_state,
     check_state,
-    holds_field,
     is_state,
 )
 from airflow_managed_agents.toolsets._replies.frameworks.strands import is_message
-from airflow_managed_agents.toolsets._replies.shapes import at
+from airflow_managed_agents.toolsets._replies.shapes import at, holds_field
 from airflow_managed_agents.toolsets._replies.signals import (
     ANSWER_KEYS,
     METADATA_KEYS,
     check_report,
+    check_stop_in_data,
     check_stop_reason,
     is_repr,
     sent_a_repr,
@@ -30,11 +30,11 @@ def unwrap(value: Any, call: AgentCall, fields: Collection[str] = (), *, inner: 
     Without ``pick`` a framework's state is only checked and counted, as for a ``read_answer``.
     """
     if is_state(value):
-        answer = answer_in_state(value, call, fields) if pick else check_state(value, call)
+        answer = answer_in_state(value, call, fields) if pick else check_state(value, call, fields)
         _count_if_nothing_has(value, call)
         return answer
     check_report(value, inner=inner)
-    check_state(value, call)  # Some results are checked, though no answer is picked from them.
+    check_state(value, call, fields)  # Some results are checked, though no answer is picked from them.
     if isinstance(value, str) and not inner and is_repr(value):
         raise sent_a_repr()
     if isinstance(value, str) and value.startswith("[{'id': 'v1:"):  # An interrupted Strands result, as text.
@@ -54,7 +54,10 @@ def unwrap(value: Any, call: AgentCall, fields: Collection[str] = (), *, inner: 
         else:
             call.parts.last_message = None
     _count_if_nothing_has(value, call)
-    check_stop_reason(value.get("stop_reason") or value.get("stopReason"), answer)
+    if answer is value:
+        check_stop_in_data(value, fields)
+    else:
+        check_stop_reason(value.get("stop_reason") or value.get("stopReason"), answer)
     return answer
 
 

@@ -37,14 +37,14 @@ def read_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall, fiel
         return require_answer(unwrap(body, call, fields))
 
 
-def decode_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall) -> Any:
+def decode_reply(content_type: str, chunks: Iterable[bytes], call: AgentCall, fields: Collection[str] = ()) -> Any:
     """Return the decoded body, or the list of events, of a reply that is whole and reports no failure."""
     with _bounded_depth():
         if not _is_stream(content_type):
             body = _body(content_type, chunks, call)
-            unwrap(body, call, pick=False)  # This counts the tokens, and raises if the body reports a failure.
+            unwrap(body, call, fields, pick=False)  # This counts the tokens, and raises if the body reports a failure.
             return body
-        stream = Stream(call)
+        stream = Stream(call, fields)
         events = _held(stream.fed(events_in(chunks, call)))
         stream.check_end()
         return events

@@ -1,6 +1,7 @@
 """Reading JSON whose shape cannot be trusted. A value of the wrong type counts as an empty one."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
 Json = dict[str, Any]
@@ -46,3 +47,13 @@ def add_once(items: list[Any], *more: Any) -> None:
     for item in more:
         if item not in items:
             items.append(item)
+
+
+def holds_field(answer: Any, name: str) -> bool:
+    """Whether this is, or is the text of, JSON with that field."""
+    return f'"{name}"' in str(answer) + json.dumps(answer)
+
+
+def other_fields(value: object, known: Container[str]) -> set[str]:
+    """Return the fields that are not ``known``. One that is null is passed over, as a library's next may well be."""
+    return {key for key, item in as_object(value).items() if key not in known and item is not None}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from airflow_managed_agents.exceptions import (
@@ -28,6 +29,12 @@ _FILTERED = re.compile(
     "guardrail_intervened|content_filter(ed)?|refusal|(image_)?(safety|prohibited_content|recitation)|blocklist|spii"
 )
 _AT_A_LIMIT = re.compile(r"length|max_(output_)?tokens|limit_.*|.*_exceeded")
+#: The stop reasons that mean the same in an author's own data, where "safety" or "length" may be about anything.
+_PLAINLY_A_MODELS = re.compile(
+    "guardrail_intervened|content_filtered|refusal|max_tokens|limit_.*|.*_exceeded|interrupt(ed)?|checkpoint|tool_use"
+    "|cancelled|malformed_.*"
+)
+_WENT_WELL = ("complete", "completed", "done", "finished", "ok", "succeeded", "success")
 _TOO_LONG = re.compile("MaxTokensReachedException|ContextWindowOverflowException")
 _OUTAGE = re.compile("Throttl(ing|ed)Exception|ServiceUnavailableException|ModelNetworkException|overloaded_error")
 #: How LangGraph's result, a message of the Claude Agent SDK and an event of ADK print.
@@ -95,6 +102,25 @@ def check_report(value: Any, *, inner: bool = False) -> None:
         or value == {"error": ""}  # What str() makes of an exception with no message.
     ):
         raise failure_in(value["error"] if len(value) == 1 and value.get("error") else value)
+
+
+def check_own_data(data: Any, fields: Collection[str]) -> None:
+    """Raise if what an author put into a framework's reply reports a failure. ``fields`` are the ``output_type``'s."""
+    if isinstance(data, dict):
+        check_stop_in_data(data, fields)
+        verdicts = () if data.keys().isdisjoint(fields) else ("status", "success")
+        data = {key: value for key, value in data.items() if value != "" and key not in verdicts}
+    check_report(data)
+
+
+def check_stop_in_data(data: dict[str, Any], fields: Collection[str]) -> None:
+    for key in ("stop_reason", "stopReason"):
+        if key not in fields and _PLAINLY_A_MODELS.fullmatch(str(data.get(key))):
+            check_stop_reason(data[key], data)
+
+
+def went_well(status: Any) -> bool:
+    return status is None or str(status).lower() in _WENT_WELL
 
 
 def check_stop_reason(reason: Any, text: Any = "") -> None:

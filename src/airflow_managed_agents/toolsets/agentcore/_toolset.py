@@ -170,7 +170,7 @@ class AgentCoreToolset(VendorToolset[Any]):
         with closing(response["response"]) as body:
             if self.read_answer is None:
                 return read_reply(content_type, _chunks(body), call, self._output_fields)
-            reply = decode_reply(content_type, _chunks(body), call)
+            reply = decode_reply(content_type, _chunks(body), call, self._output_fields)
         return pick_answer(self.read_answer, reply)
 
     def _request(self, client: Any, call: AgentCall, session_id: str) -> Any:

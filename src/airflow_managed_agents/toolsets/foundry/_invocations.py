@@ -39,7 +39,7 @@ def read_invocation(
     content_type = content_type.lower()
     if _is_json_lines(content_type, body):
         content_type, body = _EVENTS, _as_events(body)
-    reply = decode_reply(content_type, [body], call)
+    reply = decode_reply(content_type, [body], call, fields)
     _check_status(reply[-1] if content_type.startswith(_EVENTS) else reply)
     _check_workflow(reply if content_type.startswith(_EVENTS) else at(reply, "output"))
     if read_answer is not None:

@@ -30,7 +30,7 @@ def decode_output(chunks: Iterable[bytes]) -> Any:
 def read_output(output: Any, call: AgentCall, fields: Collection[str] = ()) -> Any:
     """Return the answer in what the method returned. ``fields`` are the ``output_type``'s."""
     if isinstance(output, dict) and isinstance(output.get("output", 0), str | None):
-        check_state(output, call)
+        check_state(output, call, fields)
         return require_answer(output["output"], _NO_ANSWER)  # LangChain's envelope, which also repeats the input.
     return require_answer(answer_in_state(output, call, fields), _NO_ANSWER)
 

@@ -132,7 +132,7 @@ class AgentEngineToolset(VendorToolset["EngineClient"]):
             refuse_unseen_data(output, call)
         if self.read_answer is None:
             return read_output(output, call, self._output_fields)
-        check_state(output, call)
+        check_state(output, call, self._output_fields)
         return pick_answer(self.read_answer, output)
 
     def _stream_query(self, client: "EngineClient", call: AgentCall) -> Any:

@@ -77,11 +77,11 @@ class AdkReader:
         self._follow_content(read)
         self._follow_actions(read)
 
-    def check_end(self) -> None:
-        """Raise unless the run has finished, as far as its events can show."""
+    def check_end(self, *, concluded: bool = False) -> None:
+        """Raise unless the run has finished, as far as its events can show, or is known to have ``concluded``."""
         if self.error:
             raise self.error
-        finished = self._working and not any(self._working.values()) and self._open_agent is None
+        finished = concluded or (self._working and not any(self._working.values()) and self._open_agent is None)
         if self._awaited and (not finished or any(name in _ASKS_A_PERSON for name in self._awaited)):
             raise unusable(
                 f"The agent waits for its caller to answer {', '.join(self._awaited)}, which a task cannot do. "

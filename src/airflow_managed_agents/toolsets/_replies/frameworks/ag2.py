@@ -3,8 +3,10 @@
 from typing import Any
 
 from airflow_managed_agents.toolsets._replies.frameworks.base import Reader
-from airflow_managed_agents.toolsets._replies.shapes import Json, as_objects, at, first_text
+from airflow_managed_agents.toolsets._replies.shapes import Json, as_objects, at, first_text, other_fields
 from airflow_managed_agents.toolsets._replies.signals import at_a_limit, several_results
+
+_KEYS = ("summary", "cost", "messages", "chat_history", "chat_id", "human_input", "last_speaker")
 
 
 class Ag2Reader(Reader):
@@ -17,6 +19,12 @@ class Ag2Reader(Reader):
     @staticmethod
     def opens(event: Any) -> bool:
         return at(event, "cost", "usage_including_cached_inference") is not None and "summary" in event
+
+    @staticmethod
+    def own_fields(event: Any) -> set[str]:
+        """Its ``context_variables`` are the author's, if there are any."""
+        variables = event.get("context_variables")
+        return other_fields(event, (*_KEYS, "context_variables") if variables in ({}, {"data": {}}) else _KEYS)
 
     def add(self, event: Any) -> None:
         self._results += 1

@@ -3,11 +3,21 @@
 from typing import Any
 
 from airflow_managed_agents.toolsets._replies.frameworks.transcript import Message, TranscriptReader
-from airflow_managed_agents.toolsets._replies.shapes import Json, as_objects, at, first_text
+from airflow_managed_agents.toolsets._replies.shapes import Json, as_objects, at, first_text, other_fields
 from airflow_managed_agents.toolsets._replies.signals import failure_in, several_results, unusable, waits_for_caller
 
 _RESPONSES = ("agent_response", "agent_run_response", "chat_response")
 _UPDATES = tuple(f"{name}_update" for name in _RESPONSES)
+_RESPONSE_KEYS = {
+    "type",
+    "messages",
+    "response_id",
+    "agent_id",
+    "conversation_id",
+    "model",
+    "model_id",
+    "created_at",
+} | {"finish_reason", "usage_details", "continuation_token", "additional_properties"}
 
 
 class AgentFrameworkReader(TranscriptReader):
@@ -24,6 +34,14 @@ class AgentFrameworkReader(TranscriptReader):
         if at(event, "type") in _RESPONSES:
             return isinstance(event.get("messages"), list)
         return at(event, "type") in _UPDATES and isinstance(event.get("contents"), list)
+
+    @staticmethod
+    def own_fields(event: Any) -> set[str]:
+        return other_fields(event, _RESPONSE_KEYS) if event["type"] in _RESPONSES else set()
+
+    def speaks(self, event: Any) -> bool:
+        contents = as_objects(event.get("contents"))
+        return event["type"] in _RESPONSES or any(content.get("type") != "usage" for content in contents)
 
     def add(self, event: Any) -> None:
         self._in_background = bool(event.get("continuation_token"))

@@ -5,10 +5,13 @@ from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
 from airflow_managed_agents.exceptions import TransientAgentError
-from airflow_managed_agents.toolsets._replies.shapes import add_once, first_text
+from airflow_managed_agents.toolsets._replies.shapes import add_once, as_object, first_text, holds_field
 from airflow_managed_agents.toolsets._replies.usage import tokens_in
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.parts import Citation, File
+
+#: Frameworks write these about any run, so an ``output_type`` with such a field does not mean theirs.
+_MARKS = frozenset({"type", "usage", "stop_reason", "session_id", "checkpoint"})
 
 
 class Reader(ABC):
@@ -25,10 +28,13 @@ class Reader(ABC):
     judges_errors: ClassVar[bool] = False
     #: Whether a list of its events is one run. If not, it may be the results of a batch.
     lists_a_run: ClassVar[bool] = False
+    #: Whether text beside its events may be the model's, passed on, and so does not show that the run has ended.
+    needs_its_end: ClassVar[bool] = False
 
     def __init__(self, call: AgentCall, fields: Collection[str] = ()) -> None:
         self._call, self._fields = call, fields
         self._tokens = (0, 0)
+        self._concluded = False
 
     @staticmethod
     @abstractmethod
@@ -39,6 +45,24 @@ class Reader(ABC):
     def takes(cls, event: Any) -> bool:
         """Whether this is the framework's, now that an earlier event was."""
         return cls.opens(event)
+
+    @classmethod
+    def is_run(cls, events: list[Any]) -> bool:
+        """Whether a list that was returned is the events of one run."""
+        return cls.lists_a_run and all(cls.takes(event) and not cls.own_fields(event) for event in events)
+
+    @staticmethod
+    def own_fields(event: Any) -> set[str]:
+        """What the author has put into one of the framework's events, and no answer would show."""
+        return set()
+
+    def follows(self, event: Any) -> bool:
+        """As :meth:`takes`, for a reader that needs to know what the earlier events were."""
+        return self.takes(event)
+
+    def speaks(self, event: Any) -> bool:
+        """Whether this event, which is about to be added, may change the answer. A closing mark does not."""
+        return True
 
     @abstractmethod
     def add(self, event: Any) -> None: ...
@@ -59,11 +83,39 @@ class Reader(ABC):
     @abstractmethod
     def answer(self) -> Any: ...
 
-    def finish(self, *, has_result: bool = False) -> None:
-        """``has_result`` says that the agent's own code gave one, which shows that the run has ended."""
-        if self.cut_short and not has_result:
+    @property
+    def last_words(self) -> str:
+        """The model's closing text, where the answer is data."""
+        return ""
+
+    def answer_in(self, whole: Any) -> Any:
+        """Return the answer in what was returned, or all of that if it holds more than the framework's answer."""
+        if isinstance(whole, list):
+            self.warn_of_fields(name for event in whole for name in self.own_fields(event))
+        elif self.own_fields(whole):
+            return whole
+        answer = self.answer()
+        named = (as_object(whole).keys() & self._fields) - _MARKS
+        if not named >= {"role", "content"}:  # One of them alone is not a message.
+            named -= {"role", "content"}
+        if named and not any(holds_field(answer, name) for name in named):
+            self._call.parts.last_message = None
+            return whole
+        return answer
+
+    def finish(self, *, concluded: bool = False) -> None:
+        """
+        ``concluded`` says that the agent's own code had the last word. The run has then ended, though the events that
+        were passed on may stop in the middle. What they report, such as an error or a limit, still counts.
+        """
+        self._concluded = concluded
+        if self.cut_short and not concluded:
             raise TransientAgentError("The agent's stream ended before its model had finished.")
         self.check_end()
+
+    def warn_of_fields(self, names: Iterable[str]) -> None:
+        if listed := ", ".join(sorted(set(names))):
+            self._warn(f"Left out the field(s) {listed:.500}.")
 
     def _count(self, usages: Iterable[Any]) -> None:
         """Give the call the run's usage so far, in place of what this reader gave it before."""

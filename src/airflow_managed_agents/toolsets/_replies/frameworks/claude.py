@@ -1,10 +1,19 @@
 """The Claude Agent SDK's messages: its Python dataclasses as objects, or the lines of its TypeScript version."""
 
+import re
 from typing import Any
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TransientAgentError
 from airflow_managed_agents.toolsets._replies.frameworks.base import Reader
-from airflow_managed_agents.toolsets._replies.shapes import Json, as_count, as_list, as_object, as_objects, first_text
+from airflow_managed_agents.toolsets._replies.shapes import (
+    Json,
+    as_count,
+    as_list,
+    as_object,
+    as_objects,
+    first_text,
+    other_fields,
+)
 from airflow_managed_agents.toolsets._replies.signals import (
     at_a_limit,
     check_stop_reason,
@@ -15,10 +24,23 @@ from airflow_managed_agents.toolsets._replies.signals import (
 )
 from airflow_managed_agents.toolsets._replies.throttles import throttled
 
+_ENDINGS = re.compile("success|error_during_execution|error_max_.*")
+_RESULT_KEYS = (
+    {"type", "subtype", "is_error", "result", "structured_output", "errors", "api_error_status", "stop_reason"}
+    | {"terminal_reason", "permission_denials", "deferred_tool_use", "duration_ms", "duration_api_ms", "num_turns"}
+    | {"total_cost_usd", "usage", "model_usage", "modelUsage", "fast_mode_state", "session_id", "uuid", "origin"}
+    | {"user_message_uuid", "user_message_uuids"}
+)
+
 
 def _is_result(event: Json) -> bool:
     subtype = first_text(event, "subtype") or ""
-    return isinstance(event.get("is_error"), bool) and (subtype == "success" or subtype.startswith("error"))
+    known = _ENDINGS.fullmatch(subtype) is not None or (subtype.startswith("error") and "num_turns" in event)
+    return known and isinstance(event.get("is_error"), bool)
+
+
+def _is_message(event: Json) -> bool:
+    return "parent_tool_use_id" in event and not event.keys().isdisjoint(("content", "message", "event"))
 
 
 def _is_start(event: Json) -> bool:
@@ -38,11 +60,24 @@ class ClaudeReader(Reader):
 
     @staticmethod
     def opens(event: Any) -> bool:
-        return isinstance(event, dict) and ("parent_tool_use_id" in event or _is_result(event) or _is_start(event))
+        return isinstance(event, dict) and (_is_message(event) or _is_result(event) or _is_start(event))
 
     @classmethod
     def takes(cls, event: Any) -> bool:
-        return cls.opens(event) or not as_object(event).keys().isdisjoint(("subtype", "rate_limit_info"))
+        keys = as_object(event).keys()
+        is_notice = "subtype" in keys and not keys.isdisjoint(("data", "uuid", "session_id"))
+        return cls.opens(event) or is_notice or not keys.isdisjoint(("parent_tool_use_id", "rate_limit_info"))
+
+    @classmethod
+    def is_run(cls, events: list[Any]) -> bool:
+        """A list of nothing but results is a batch. In any other, the SDK's messages show whose the result is."""
+        if not all(map(cls.takes, events)):
+            return False
+        return not all(map(_is_result, events)) or (len(events) == 1 and super().is_run(events))
+
+    @staticmethod
+    def own_fields(event: Any) -> set[str]:
+        return other_fields(event, _RESULT_KEYS) if _is_result(event) else set()
 
     def add(self, event: Any) -> None:
         message = as_object(event.get("message", event))
@@ -68,7 +103,7 @@ class ClaudeReader(Reader):
     def check_end(self) -> None:
         if error := self.error:
             raise error
-        if not self._results and any("input" in block for block in self._blocks):
+        if not (self._results or self._concluded) and any("input" in block for block in self._blocks):
             raise waits_for_caller("a tool call")
         for result in self._results:
             if denied := {str(each.get("tool_name")) for each in as_objects(result.get("permission_denials"))}:

@@ -23,6 +23,9 @@ class _Adk(Reader):
         super().__init__(*arguments)
         self._run = AdkReader(self._call)
 
+    def speaks(self, event: Any) -> bool:
+        return bool(event.get("content")) or event.get("output") is not None
+
     def add(self, event: Any) -> None:
         request_id = self._call.request_id
         self._run.add(event)
@@ -33,7 +36,7 @@ class _Adk(Reader):
         return self._run.error
 
     def check_end(self) -> None:
-        self._run.check_end()
+        self._run.check_end(concluded=self._concluded)
 
     def answer(self) -> Any:
         return self._run.answer()

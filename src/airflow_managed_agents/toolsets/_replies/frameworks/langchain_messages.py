@@ -9,6 +9,11 @@ _KINDS = {
     **dict.fromkeys(("tool", "function", "ToolMessageChunk"), "result"),
     **dict.fromkeys(("human", "system", "chat", "remove"), "prompt"),
 }
+MESSAGE_KEYS = (
+    {"type", "content", "id", "name", "role", "additional_kwargs", "response_metadata", "usage_metadata", "example"}
+    | {"tool_calls", "invalid_tool_calls", "tool_call_chunks", "chunk_position", "tool_call_id", "artifact", "status"}
+    | {"lc", "kwargs"}
+)
 
 
 def unpacked(message: Any) -> Json:

@@ -1,6 +1,5 @@
 """The answer in what a framework returns whole: a graph's state, a chat's result, or a list of a run's events."""
 
-import json
 from collections.abc import Collection
 from typing import Any
 
@@ -12,7 +11,7 @@ from airflow_managed_agents.toolsets._replies.frameworks.langgraph import (
     is_final_state,
 )
 from airflow_managed_agents.toolsets._replies.frameworks.strands import StrandsReader, check_team, is_message
-from airflow_managed_agents.toolsets._replies.shapes import as_object, at
+from airflow_managed_agents.toolsets._replies.shapes import at
 from airflow_managed_agents.toolsets._replies.signals import METADATA_KEYS, check_report
 from airflow_managed_agents.toolsets.call import AgentCall
 
@@ -25,29 +24,18 @@ def answer_in_state(value: Any, call: AgentCall, fields: Collection[str] = ()) -
 
     :param fields: The ``output_type``'s. A state that has one of them is the data itself.
     """
-    if (reader := _read(value, call, fields)) is None:
-        return value
-    answer = reader.answer()
-    named = set() if is_message(value) else (as_object(value).keys() & fields) - METADATA_KEYS
-    if named and not any(holds_field(answer, name) for name in named):
-        call.parts.last_message = None
-        return value
-    return answer
+    reader = _read(value, call, fields)
+    return value if reader is None else reader.answer_in(value)
 
 
-def check_state(value: Any, call: AgentCall) -> Any:
+def check_state(value: Any, call: AgentCall, fields: Collection[str] = ()) -> Any:
     """As :func:`answer_in_state`, but return ``value``, from which the user's ``read_answer`` will pick."""
-    _read(value, call, ())
+    _read(value, call, fields)
     return value
 
 
 def is_state(value: Any) -> bool:
     return _reader_of(value) is not None
-
-
-def holds_field(answer: Any, name: str) -> bool:
-    """Whether this is, or is the text of, JSON with that field."""
-    return f'"{name}"' in str(answer) + json.dumps(answer)
 
 
 def _read(value: Any, call: AgentCall, fields: Collection[str]) -> Reader | None:
@@ -68,7 +56,7 @@ def _reader_of(value: Any) -> type[Reader] | None:
     if isinstance(value, dict):
         return _reader_of_state(value)
     kind = reader_for(value[0]) if isinstance(value, list) and value else None
-    return kind if kind and kind.lists_a_run and all(map(kind.takes, value)) else None
+    return kind if kind and kind.is_run(value) else None
 
 
 def _reader_of_state(value: dict[str, Any]) -> type[Reader] | None:

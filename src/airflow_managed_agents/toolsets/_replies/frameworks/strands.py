@@ -5,8 +5,23 @@ import re
 from typing import Any
 
 from airflow_managed_agents.toolsets._replies.frameworks.base import Reader
-from airflow_managed_agents.toolsets._replies.shapes import Json, as_list, as_object, as_objects, at, first_text
-from airflow_managed_agents.toolsets._replies.signals import check_stop_reason, failure_in, sent_a_repr
+from airflow_managed_agents.toolsets._replies.shapes import (
+    Json,
+    as_list,
+    as_object,
+    as_objects,
+    at,
+    first_text,
+    other_fields,
+)
+from airflow_managed_agents.toolsets._replies.signals import (
+    METADATA_KEYS,
+    check_stop_reason,
+    failure_in,
+    sent_a_repr,
+    unreadable,
+    went_well,
+)
 from airflow_managed_agents.toolsets._replies.usage import add_usage
 
 _LOOP_KEYS = ("init_event_loop", "start_event_loop")
@@ -14,6 +29,24 @@ _MODEL_KEYS = ("messageStart", "contentBlockDelta", "messageStop")
 # The result comes as a repr, and is the only event to say that a limit or an interrupt ended the run.
 _RESULT = re.compile(r"\{'result': AgentResult\(stop_reason='(\w+)'")
 _TEAM_RESULT = re.compile(r"\{'type': 'multiagent_result', 'result': \w+\(status=<Status\.\w+: '(\w+)'>")
+_VALIDATED = re.compile(r"Successfully validated (\S+) structured output")
+#: What Strands, and the APIs of Anthropic and OpenAI, put into a message and its blocks.
+_MESSAGE_KEYS = (
+    METADATA_KEYS
+    | {"role", "content", "tracking_id", "id", "name", "stop_sequence", "stop_details", "container"}
+    | {"context_management", "annotations", "tool_calls", "reasoning", "reasoning_content", "thinking"}
+    | {"provider_specific_fields"}
+)
+_BLOCK_KEYS = {
+    "text",
+    "citationsContent",
+    "reasoningContent",
+    "guardContent",
+    "toolUse",
+    "toolResult",
+    "searchResult",
+} | {"audio", "document", "image", "video", "cachePoint", "summary", "injected", "offloaded"}
+_BLOCK_TYPES = re.compile(r"(output_)?text|(redacted_)?thinking|reasoning|\w*tool_(use|result)")
 
 
 def is_message(value: Any) -> bool:
@@ -39,7 +72,15 @@ def _message_in(event: Any) -> Any:
     return as_object(event).get("message", event)
 
 
+def _is_block(block: Any) -> bool:
+    if kind := first_text(block, "type"):
+        return _BLOCK_TYPES.fullmatch(kind) is not None
+    return isinstance(block, dict) and block.keys() <= _BLOCK_KEYS
+
+
 class StrandsReader(Reader):
+    needs_its_end = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._message: Json | None = None
@@ -47,6 +88,8 @@ class StrandsReader(Reader):
         self._stop_reason: Any = None
         self._forced_stop: str | None = None
         self._structured: Any = None
+        #: The tool that, as its result says, has taken the structured output.
+        self._validated: str | None = None
         self._unfinished = self._counted = self._has_result = self._from_model = False
 
     @staticmethod
@@ -63,6 +106,15 @@ class StrandsReader(Reader):
         follows = at(_chunk(event), "metadata", "usage") or at(_message_in(event), "role") == "user"
         return cls.opens(event) or bool(follows) or as_object(event).keys() == {"structured_output"}
 
+    @staticmethod
+    def own_fields(event: Any) -> set[str]:
+        if at(event, "type") == "agent_result" or not is_message(message := _message_in(event)):
+            return set()
+        own = other_fields(message, _MESSAGE_KEYS)
+        if not went_well(message.get("status")):
+            own.add("status")
+        return own if all(map(_is_block, as_list(message["content"]))) else own | {"content"}
+
     def add(self, event: Any) -> None:
         if isinstance(event, str):
             self._stop_reason, self._unfinished, self._has_result = event.split("'")[3], False, True
@@ -70,7 +122,7 @@ class StrandsReader(Reader):
         self._from_model, chunk = True, _chunk(event)
         if "messageStart" in chunk or any(key in event for key in _LOOP_KEYS):
             self._message, self._deltas, self._stop_reason, self._structured = None, [], None, None
-            self._unfinished, self._has_result = True, False
+            self._unfinished, self._has_result, self._validated = True, False, None
         elif "contentBlockDelta" in chunk:
             self._deltas.append(first_text(at(chunk, "contentBlockDelta", "delta"), "text") or "")
             self._add_citation(at(chunk, "contentBlockDelta", "delta", "citation"))
@@ -89,24 +141,24 @@ class StrandsReader(Reader):
             self._counted = True
         else:  # A tool's result: the model goes on, unless that tool took the structured output.
             self._unfinished = self._structured is None
+            for block in as_objects(at(message, "content")):
+                for part in as_list(at(block, "toolResult", "content")):
+                    if found := _VALIDATED.fullmatch(first_text(part, "text") or ""):
+                        self._validated = found[1]
 
     @property
     def cut_short(self) -> bool:
         return self._unfinished and self._forced_stop is None
 
-    def finish(self, *, has_result: bool = False) -> None:
-        self._has_result |= has_result
-        super().finish(has_result=has_result)
-
     def check_end(self) -> None:
         if self._forced_stop is not None:
             raise failure_in(self._forced_stop)
-        if not self._ends_in_structure():
-            asks = self._tool_uses() and not self._has_result
-            check_stop_reason(self._stop_reason or ("tool_use" if asks else None), self._text())
+        reason = self._stop_reason or ("tool_use" if self._tool_uses() and not self._has_result else None)
+        if reason != "tool_use" or not (self._concluded or self._structured is not None or self._class_use()):
+            check_stop_reason(reason, self._text())
 
     def answer(self) -> Any:
-        if self._ends_in_structure():
+        if self._stop_reason == "tool_use":
             return self._structure()
         if not self._from_model:
             raise sent_a_repr()
@@ -116,19 +168,27 @@ class StrandsReader(Reader):
             self._call.parts.last_message = json.dumps(self._structured, ensure_ascii=False)
         return self._text()
 
-    def _ends_in_structure(self) -> bool:
-        return self._stop_reason == "tool_use" and self._structure() is not None
-
     def _structure(self) -> Any:
+        if self._structured is not None:
+            return self._structured
+        use = self._class_use()
+        given = as_object(use.get("input")).keys()
+        if not use or not (use["name"] == self._validated or (given and given <= set(self._fields))):
+            raise unreadable(
+                "The agent stopped with tool_use, and nothing shows that the call is its structured output.",
+                "If it is, set output_type to the same model. If not, have the agent end with text.",
+            )
+        return use.get("input")
+
+    def _class_use(self) -> Json:
         """
         Strands takes structured output through a tool that is named after the model's class, and then stops.
 
-        Only the capital letter tells that tool from one that stops the agent's loop by itself.
+        A tool that stops the loop by itself may have such a name too. AgentCore Gateway's are ``Target___tool``.
         """
-        if self._structured is not None or not self._has_result:
-            return self._structured
-        classes = [use for use in self._tool_uses() if (first_text(use, "name") or "").lstrip("_")[:1].isupper()]
-        return classes[0].get("input") if len(classes) == 1 else None
+        named = ((first_text(use, "name") or "", use) for use in self._tool_uses() if self._has_result)
+        uses = [use for name, use in named if name.lstrip("_")[:1].isupper() and "___" not in name]
+        return as_object(uses[0]) if len(uses) == 1 else {}
 
     def _blocks(self) -> list[Json]:
         return as_objects(at(self._message, "content"))

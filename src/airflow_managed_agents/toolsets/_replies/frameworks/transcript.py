@@ -30,6 +30,11 @@ class Message:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    def check_stop_reason(self) -> None:
+        """That a call stopped for its tool is no failure: whether the run waits for that is the reader's to say."""
+        if self.kind != "result" and (self.kind, self.stop_reason) != ("call", "tool_use"):
+            check_stop_reason(self.stop_reason, self.text)
+
 
 class TranscriptReader(Reader):
     def __init__(self, *arguments: Any) -> None:
@@ -45,10 +50,16 @@ class TranscriptReader(Reader):
 
     def check_end(self) -> None:
         self._check_stop_reasons()
-        if self._ends_with("call"):
+        if self._ends_with("call") and not self._concluded:
             raise waits_for_caller("a tool call")
 
+    @property
+    def last_words(self) -> str:
+        return closing[-1].text if (closing := self._closing()) else ""
+
     def answer(self) -> Any:
+        if self._ends_with("call"):
+            raise unreadable("The agent's run ends with a tool call, not with a message: it waits for its caller.")
         if self._ends_with("result"):
             raise unreadable("The agent's run ends with a tool's result, not with a message.")
         if not (closing := [message for message in self._closing() if message.text.strip()]):
@@ -66,10 +77,12 @@ class TranscriptReader(Reader):
         return branches
 
     def _check_stop_reasons(self) -> None:
+        """Check the last message, and those that may have been written side by side with it."""
         if last := self._last():
-            for message in self._messages.values():
-                if message is last or (message.step is not None and message.step == last.step):
-                    check_stop_reason(message.stop_reason if message.kind != "result" else None, message.text)
+            beside = self._closing() if last.step is None else self._messages.values()
+            for message in (*beside, last):
+                if message.step == last.step:
+                    message.check_stop_reason()
 
     def _last(self) -> Message | None:
         return next(reversed(self._messages.values()), None)
