@@ -253,7 +253,7 @@ def test_inputs_that_memory_cannot_hold_are_refused_before_they_are_read_through
     assert rows.reads <= 20
 
 
-@pytest.mark.parametrize("make", [list, lambda cells: pd.DataFrame({"a": cells}), np.array])
+@pytest.mark.parametrize("make", [list, lambda cells: [{"a": cell} for cell in cells[:30_000]], pd.DataFrame, np.array])
 def test_a_length_that_is_too_great_is_refused_before_any_cell_is_read(make):
     with pytest.raises(WorkflowError, match="1 MB of memory"):
         run("1", make([object()] * 100_000), resource_limits={"max_memory": 2**20})
@@ -263,7 +263,7 @@ def test_unlimited_memory_refuses_nothing():
     assert run("len(x)", [0] * 100_000, resource_limits="unlimited") == (100_000, [])
 
 
-@pytest.mark.parametrize("limit", [2**20, 2**24])
+@pytest.mark.parametrize("limit", [2**20, 2**23])
 @pytest.mark.parametrize("row", [None, "a" * 10_000, [1] * 100, {"id": 1, "text": "abc"}], ids=lambda row: type(row))
 def test_nothing_is_refused_that_the_sandbox_could_hold(row, limit):
     limits = {"max_memory": limit}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from airflow_managed_agents.exceptions import WorkflowError
@@ -16,6 +17,7 @@ from airflow_managed_agents.values import Copier, NotPlain
 # worker may pass the limit by 4 MB meanwhile. A test compares them with Monty.
 _BYTES_A_VALUE = 80
 _HEADROOM = 4 * 2**20
+_LEVELS_AHEAD = 4
 _MOST_DIGITS = 4300
 _MOST_WARNINGS = 5
 _FIXES = {
@@ -57,6 +59,7 @@ def check_inputs(
         copies = {}
         for name, value in inputs.items():
             account.input = name
+            account.look_ahead(value)
             copies[name] = _Input(account).copy(value, f"The input {name}")
     except ValueError as error:
         raise WorkflowError(f"{str(error).removesuffix('.')}.") from None
@@ -83,6 +86,18 @@ class _Account:
                 "resource_limits['max_memory']"
             )
 
+    def look_ahead(self, value: Any) -> None:
+        """Count the first levels by their lengths alone, which is many times quicker than copying them."""
+        if self.room == math.inf:
+            return
+        level, values = [value], 0
+        for _ in range(_LEVELS_AHEAD):
+            dicts = [item for item in level if type(item) is dict]
+            lists = [item for item in level if type(item) in (list, tuple, range)]
+            values += 2 * sum(map(len, dicts)) + sum(map(len, lists))
+            self.expect(values)
+            level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
+
     def warn(self, topic: str, text: str) -> None:
         self.warnings.setdefault((self.input, topic), text)
 
@@ -96,8 +111,6 @@ class _Input(Copier):
 
     def copy(self, value: Any, path: str, depth: int = 0) -> Any:
         account = self._account
-        if isinstance(value, list | tuple | dict | range):
-            account.expect(len(value))
         copy = super().copy(value, path, depth)
         account.room -= _BYTES_A_VALUE + (len(copy) if isinstance(copy, str | bytes) else 0)
         if account.room < 0:
