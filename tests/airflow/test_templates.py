@@ -51,7 +51,7 @@ def test_agents_are_rendered_for_each_map_index_and_xcoms_never(scene):
 
 @pytest.mark.slow
 def test_a_dag_has_the_same_hash_at_every_parse():
-    command = [sys.executable, "-c", HASHES, DAGS / "operator_cases.py", DAGS / "durable_cases.py"]
+    command = [sys.executable, "-c", HASHES, *(DAGS / f"{name}_cases.py" for name in ("operator", "durable", "value"))]
     parses = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
     first, second = ([line for line in p.communicate()[0].splitlines() if line.startswith("dag ")] for p in parses)
     assert {"operator_templates", "durable_mapped"} <= {line.split()[1] for line in first}
