@@ -1,6 +1,7 @@
 """Reading JSON whose shape cannot be trusted. A value of the wrong type counts as an empty one."""
 
 import json
+from collections.abc import Container
 from typing import Any
 
 Json = dict[str, Any]
@@ -40,3 +41,19 @@ def as_count(value: object) -> int:
 def first_text(value: object, *keys: str) -> str | None:
     """Return the first of these fields that holds some text."""
     return next((text for key in keys if isinstance(text := at(value, key), str) and text), None)
+
+
+def add_once(items: list[Any], *more: Any) -> None:
+    for item in more:
+        if item not in items:
+            items.append(item)
+
+
+def holds_field(answer: Any, name: str) -> bool:
+    """Whether this is, or is the text of, JSON with that field."""
+    return f'"{name}"' in str(answer) + json.dumps(answer)
+
+
+def other_fields(value: object, known: Container[str]) -> set[str]:
+    """Return the fields that are not ``known``. One that is null is passed over, as a library's next may well be."""
+    return {key for key, item in as_object(value).items() if key not in known and item is not None}
