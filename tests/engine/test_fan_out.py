@@ -42,7 +42,9 @@ def test_answers_come_in_the_order_asked(count):
 
 def test_the_sandbox_waits_for_one_future_a_batch(monkeypatch):
     pending, deliver = [], Sandbox.deliver
-    monkeypatch.setattr(Sandbox, "deliver", lambda *args: pending.append(args[0].pending()) or deliver(*args))
+    monkeypatch.setattr(
+        Sandbox, "deliver", lambda *args: pending.append(args[0]._state.pending_call_ids) or deliver(*args)
+    )
     run(FAN_OUT, last_first())
     assert len(pending[0]) == FEWEST_BATCHES + 1
 
@@ -120,7 +122,7 @@ def test_one_call_past_the_budget_costs_nothing():
 )
 def test_a_batch_of_the_scripts_own_making_is_refused(arguments):
     ask = FakeAgent("ask")
-    script = "try:\n    return await _wf_ask_batch('ask', 1, {})\nexcept NameError:\n    return 'refused'"
+    script = "try:\n    return await _wf_host_ask_batch('ask', 1, {})\nexcept NameError:\n    return 'refused'"
     assert run(script.format(arguments), ask) == "refused"
     assert run(script.format("(), [('a',)]"), ask) == ["ask(a)"]
     assert len(ask.calls) == 1

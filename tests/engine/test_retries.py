@@ -180,9 +180,9 @@ def test_a_timeout_cannot_hide_an_agent_that_throttles_everything(retry_after, a
     fails(VirtualTask(TIMED, [ask, agent("other", delay=400)]), TransientAgentError, PROMPTS, match="429")
 
 
-def test_a_timeout_does_end_for_calls_that_a_working_quota_holds_back():
+def test_a_timeout_leaves_out_the_time_that_a_working_quota_holds_a_call_back():
     ask = FakeAgent("ask", "ok", quota="1/s", delay=1)
-    assert 20 <= VirtualTask(TIMED, [ask, FakeAgent("other")]).run(PROMPTS).count("ok") <= 32
+    assert VirtualTask(TIMED, [ask, FakeAgent("other")]).run(PROMPTS) == ["ok"] * 40
 
 
 def test_conversations_that_break_start_over_together():

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from airflow_managed_agents import Workflow
-from airflow_managed_agents.script.analysis import MODULES
+from airflow_managed_agents.script.analysis import NATIVE_MODULES
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.threads import SerialThread
@@ -159,13 +159,14 @@ WRONG = {
     "call as prompt": ("await ask(ask('b'))", "Await it first"),
     "own coroutine": ("main()\nasync def main(): ...", "never awaited"),
     "bare sleep": ("import asyncio; asyncio.sleep(1)\n1", "never awaited"),
-    "import": ("import pandas", "no module 'pandas'. It has asyncio"),
+    "import": ("import pandas", "no module 'pandas'. It has abc, asyncio"),
     "import from": ("from urllib.parse import quote", "no module 'urllib.parse'"),
     "our own import": ("from airflow_managed_agents import AgentRejected", "always defined"),
-    "module member": ("import asyncio; asyncio.Semaphore(2)", "asyncio module has no Semaphore"),
-    "return_exceptions": ("import asyncio; await asyncio.gather(return_exceptions=True)", "no return_exceptions"),
+    "module member": ("import asyncio; asyncio.Barrier(2)", "asyncio module has no Barrier"),
+    "keyword": ("import json; json.loads('1', strict=False)", "no strict= in json.loads"),
+    "parser": ("class A: a, b = 1, 2", "does not yet support"),
     "built-in": ("input()", "no built-in input"),
-    "yield": ("def g(): yield 1", "yield"),
+    "yield": ("def g(): x = yield 1\ng()", "no yield"),
 }
 
 
@@ -242,7 +243,8 @@ def test_bad_text_is_refused_by_the_constructor(source, message):
         ("range(3)", "cannot be JSON"),
         ("return [{'a': 1}.keys()]", "cannot be JSON"),
         ("a = []\na.append(a)\na", "cannot be JSON"),
-        ("import datetime\ndatetime.date(2026, 1, 1)", "of type date"),
+        ("import datetime\ndatetime.timedelta(1)", "of type timedelta"),
+        ("import datetime\n{datetime.date(2026, 1, 1): 1, '2026-01-01': 2}", "has the key"),
         ("class Row: ...\nRow()", "of type Row"),
     ],
 )
@@ -336,7 +338,7 @@ def test_memory_is_limited_unless_that_is_lifted():
     assert Workflow(source, toolsets=[], resource_limits="unlimited").run_sync() == 300_000_000
 
 
-@pytest.mark.parametrize("source", ["open('/etc/hostname').read()", "import os\nos.getenv('HOME')"])
+@pytest.mark.parametrize("source", ["eval(\"open('/etc/hostname')\")", "import os\ngetattr(os, 'getenv')('HOME')"])
 def test_the_host_is_out_of_reach(source):
     with pytest.raises(ScriptError, match=r"PermissionError|not supported"):
         Workflow(source, toolsets=[]).run_sync()
@@ -349,7 +351,7 @@ def test_the_listed_modules_are_the_sandboxs():
             failing = await sandbox.failing(list(imports))
             return {name for code, name in imports.items() if code not in failing}
 
-    assert asyncio.run(importable()) == set(MODULES)
+    assert asyncio.run(importable()) == NATIVE_MODULES
 
 
 @pytest.mark.slow

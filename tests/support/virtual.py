@@ -77,6 +77,9 @@ class UncheckedSandbox(Sandbox):
     async def failing(self, snippets):
         return set()
 
+    async def unparsable(self, program):
+        return None
+
     async def type_check(self, source, stubs):
         return []
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from airflow_managed_agents.engine.bus import Bus
@@ -67,7 +68,9 @@ async def checked_result(script: Script, sandbox: Sandbox, value: Any) -> Any:
         try:
             result = to_plain(value, "The result", strict=True)
         except NotPlain:
-            result = to_plain(await sandbox.evaluate("_wf_ending_converted_result()"), "The result", strict=True)
+            with suppress(Raised):  # Then the first error stands.
+                value = await sandbox.evaluate("_wf_ending_converted_result()")
+            result = to_plain(value, "The result", strict=True)
         await sandbox.evaluate("_wf_ending_check_result()")
     except NotPlain as error:
         raise script.error(f"TypeError: {one_line(str(error))}.", last_line) from None

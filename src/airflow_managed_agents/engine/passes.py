@@ -46,8 +46,7 @@ async def play(
         raise preflight.refusal(script, certain)
     for finding in found:
         bus.tell(f"{script.where(finding.line)}: {finding.message}", warning=True)
-    lacks = tuple(finding for finding in found if finding.lack)
-    program = rewrite(script, frozenset(scope.catalog.names), frozenset(plain_inputs), lacks)
+    program = rewrite(script, scope.catalog.names, plain_inputs, found)
     used = analyse(script.tree).free_names
     with closing(scope.machine.thread()) as thread:
         for name, tool in list(scope.catalog.tools.items()):

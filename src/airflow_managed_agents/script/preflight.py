@@ -1,7 +1,6 @@
 """Everything that is checked before the first call, so that nothing is spent on a script that cannot work."""
 
 import ast
-import builtins
 import re
 from collections.abc import Collection
 
@@ -11,17 +10,18 @@ from airflow_managed_agents.script.analysis import Analysis, analyse
 from airflow_managed_agents.script.findings import Finding, doubt
 from airflow_managed_agents.script.lacks import lacks, probes
 from airflow_managed_agents.script.mistakes import field_as_attribute, mistakes
+from airflow_managed_agents.script.rewrite import rewrite
 from airflow_managed_agents.script.sandbox import Sandbox, TypeFinding
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.tools.catalog import Catalog
 
-_MOST_SHOWN = 10
-# The checker's complaints about things that the sandbox does run.
+_MOST_SHOWN = 50
+_CHECKER = "The type checker says: "
+# The checker's complaints about things that the sandbox does run, or that other checks find more exactly.
 _KNOWN_GAPS = re.compile(
-    r"outside of (a|an asynchronous) function|_wf_stop|Module `.*` has no member|Cannot resolve imported module"
-    r"|__future__|No overload of function `(max|min|sorted)`|BaseException.* has no attribute `reason`"
-    rf"|Name `({'|'.join(dir(builtins))})` used when not defined"
+    r"outside of (a|an asynchronous) function|__future__|used when not defined|Module `.*` has no member"
+    r"|Cannot resolve imported module|No overload of function `(max|min|sorted)`|BaseException.* no attribute `reason`"
 )
 # The checker's rules that find no fault, though it reports them as errors.
 _STYLE = ("redundant-", "unused-", "deprecated")
@@ -47,6 +47,8 @@ async def find_problems(
     tests = list(probes(analysis))
     failing = await sandbox.failing(list(dict.fromkeys(probe.snippet for probe in tests)))
     findings += [probe.finding for probe in tests if probe.snippet in failing]
+    if refused := await sandbox.unparsable(rewrite(script, catalog.names, inputs, findings)):
+        findings.append(Finding(refused.lines[-1] if refused.lines else 1, f"{refused}. Write it in another way."))
     declarations = [
         "from typing import Any, overload",
         *(f"class {name}(Exception):\n    reason: str" for name in EXCEPTION_NAMES),
@@ -54,10 +56,14 @@ async def find_problems(
         stubs or "\n".join(tool.stub for tool in catalog.tools.values()),
     ]
     flagged = {finding.line for finding in findings if finding.is_fault}
+    has_enums = any(origin.startswith("enum.") for origin in analysis.origins.values())  # The checker knows of none.
     for found in await sandbox.type_check(script.source, "\n".join(declarations)):
         if found.line not in flagged and not _KNOWN_GAPS.search(found.message) and not found.rule.startswith(_STYLE):
             findings.append(_from_checker(found, analysis, analysis.free_names.keys() & catalog.tools.keys()))
-    return sorted(dict.fromkeys(findings), key=lambda finding: finding[:2])
+    return sorted(
+        dict.fromkeys(f for f in findings if f.is_fault or not (has_enums and _CHECKER in f.message)),
+        key=lambda finding: finding[:2],
+    )
 
 
 def _from_checker(found: TypeFinding, script: Analysis, tools: Collection[str]) -> Finding:
@@ -70,7 +76,7 @@ def _from_checker(found: TypeFinding, script: Analysis, tools: Collection[str]) 
         for node in on_its_line:
             if getattr(node, "attr", None) == wrong[1] and not script.is_guarded(node):
                 return Finding(found.line, field_as_attribute(wrong[1]), script.will_run(node))
-    return doubt(found.line, f"The type checker says: {one_line(found.message)}")
+    return doubt(found.line, f"{_CHECKER}{one_line(found.message)}")
 
 
 def refusal(script: Script, findings: list[Finding]) -> ScriptError:

@@ -20,7 +20,7 @@ import pydantic_monty as monty
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
 from airflow_managed_agents.script.batches import BATCH_SIZE, FEWEST_BATCHES
 from airflow_managed_agents.script.requests import Printer, Requests
-from airflow_managed_agents.script.rewrite import Program
+from airflow_managed_agents.script.rewrite import FIRST_LINE, Program
 from airflow_managed_agents.script.steps import Moment, Raised, Step
 from airflow_managed_agents.script.waits import Cancelled
 from airflow_managed_agents.threads import SerialThread
@@ -88,6 +88,10 @@ class Sandbox:
     async def failing(self, snippets: Sequence[str]) -> set[str]:
         """Return the snippets that the sandbox cannot run."""
         return await self._on_thread(self._failing, snippets)
+
+    async def unparsable(self, program: Program) -> Raised | None:
+        """Return why Monty's parser refuses the program, if it does. None of it is run."""
+        return await self._on_thread(self._unparsable, program)
 
     async def type_check(self, source: str, stubs: str) -> list[TypeFinding]:
         """Check a script without running it."""
@@ -175,6 +179,15 @@ class Sandbox:
             except monty.MontyError as error:
                 raise self._explain(error) from None
         return failing
+
+    def _unparsable(self, program: Program) -> Raised | None:
+        session, self._program = self._checkout(), program
+        try:
+            session.feed_run("None")  # In the prelude's place.
+            session.feed_run(program.source.replace(FIRST_LINE, "raise SystemExit", 1))
+        except monty.MontyError as error:
+            return raised if (raised := self._explain(error)).kind != "SystemExit" else None
+        return None
 
     def _type_check(self, source: str, stubs: str) -> list[TypeFinding]:
         # The checker knows the first line's function, but running it fails, so the script never starts.

@@ -2,13 +2,15 @@
 
 import inspect
 import re
+from datetime import date, time
+from decimal import Decimal
 from typing import Any, ClassVar, TypedDict
 
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.tools.base import KEY, CallArguments, Tool, read_key
 from airflow_managed_agents.toolsets.parts import Citation, File, Table
-from airflow_managed_agents.values import to_plain
+from airflow_managed_agents.values import Copier, to_plain
 
 SHARED_CONVERSATION = "shared"
 _Parameter = inspect.Parameter
@@ -98,10 +100,19 @@ class PromptTool(Tool):
         return f"@overload\n{start}) -> {returns}: ...\n@overload\n{start}, details: bool) -> Any: ..."
 
 
+class _Data(Copier):
+    """A row of a script's inputs may hold dates and Decimals. They are sent as they would be in a result."""
+
+    def other(self, value: Any, path: str, depth: int) -> Any:
+        if isinstance(value, date | time):
+            return value.isoformat()
+        return str(value) if isinstance(value, Decimal) else super().other(value, path, depth)
+
+
 def _read_data(data: object) -> Any:
     if not isinstance(data, dict | None):
         raise TypeError(f'data must be a dict, not {type(data).__name__}. Give it a name, as in data={{"rows": rows}}')
-    return data and to_plain(data, "data", strict=True)
+    return data and _Data(strict=True).copy(data, "data")
 
 
 def _read_files(files: object) -> list[str]:

@@ -6,6 +6,7 @@ line of the one that it replaces, so errors point at the author's lines.
 """
 
 import ast
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -29,6 +30,8 @@ from airflow_managed_agents.script.rewrite.step import Refusals
 from airflow_managed_agents.script.rewrite.strings import Strings
 from airflow_managed_agents.script.source import Script, parse
 
+#: Of every rewritten script. A check that must not run it puts a ``raise`` there.
+FIRST_LINE = "pass"
 #: What the host calls once the script has ended.
 _ENDING = [f"_wf_ending_{name}" for name in ("unawaited_lines", "crashed_tasks", "check_result", "converted_result")]
 
@@ -67,21 +70,19 @@ def _pairs(made: ast.AST, written: ast.AST, line: int) -> list[tuple[ast.AST, An
     return found
 
 
+def rewrite(script: Script, tools: Iterable[str], inputs: Iterable[str], findings: Iterable[Finding]) -> Program:
+    """The script is to end at each of the findings that is a lack, if it gets there."""
+    return _rewrite(script, frozenset(tools), frozenset(inputs), tuple(each for each in findings if each.lack))
+
+
 @lru_cache(maxsize=4)
-def rewrite(script: Script, tools: frozenset[str], inputs: frozenset[str], lacks: tuple[Finding, ...] = ()) -> Program:
-    """:param lacks: The findings at which the script is to end, if it gets there."""
-    try:
-        return _rewrite(script, tools, inputs, lacks)
-    except RecursionError:
-        raise script.error("SyntaxError: it is nested too deeply.", None) from None
-
-
 def _rewrite(script: Script, tools: frozenset[str], inputs: frozenset[str], lacks: tuple[Finding, ...]) -> Program:
     analysis = Analysis(tree := parse(script.source), tools | inputs)
     calls = Calls(analysis, tools)
     steps = (Ordering, Dataclasses, Enums, Classes, Errors, Comprehensions, Statements, Generators, Names, Strings)
     for step in (Refusals(analysis, lacks), calls, *(step(analysis) for step in steps)):
         step.visit(tree)
+    tree.body[:0] = ast.parse(FIRST_LINE).body
     ours = "".join(f"{name} = _wf_errors_{name}\n" for name in EXCEPTION_NAMES if name in analysis.uses)
     definitions = ours + calls.definitions()
     runtime, needed = link([*_ENDING, *linked_names(ast.parse(definitions)), *linked_names(tree)])

@@ -20,7 +20,7 @@ class Names(Step):
 
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> Any:
         made = []
-        for alias in node.names:
+        for alias in () if getattr(node, "module", None) == "__future__" else node.names:
             origin, name = self.script.imported(alias), alias.asname or alias.name
             if linked := self._linked(origin):
                 made += statements(node, f"{name} = {linked}")

@@ -38,8 +38,13 @@ class Gathering(Future):
         elif not self._left:
             self._owed = any(each._owed for each in self._parts)
             cancelled = [each._error for each in self._parts if each._cancelled and self._asked_to_cancel]
-            results = [each._value if each._error is None else each._error for each in self._parts]
-            self._end(results, cancelled[0] if cancelled else None)
+            self._end([_outcome(each) for each in self._parts], cancelled[0] if cancelled else None)
+
+
+def _outcome(future: Any) -> Any:
+    if future._cancelled and not future._error.args:
+        return CancelledError("")  # As CPython's gather spells it.
+    return future._value if future._error is None else future._error
 
 
 def gather(*aws: Any, return_exceptions: bool = False) -> Future:
