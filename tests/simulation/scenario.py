@@ -85,6 +85,8 @@ class Scenario:
         self._edit_rate, self._acts = rng.choice([0, 0, 0.4, 0.7]), acts
         #: ``_agreed`` is the program that a person goes back to when a call is held.
         self._program = self._agreed = Program.generate(rng, acts=acts)
+        if "timeouts" in self._program.kinds:  # A healthy agent is slow at times, which would fail try after try.
+            self._options = replace(self._options, max_failures=None)
         self._model = Model(rng, self._program, self._on_turn) if rng.random() < 0.25 else None
         if self._model:  # Nobody edits a model's scripts.
             self._edit_rate = 0
@@ -234,6 +236,8 @@ class Scenario:
         if isinstance(event, ev.SessionsEnded):
             self._may_start_over = True
             self.tally["sessions ended"] += 1
+        if isinstance(event, ev.CallsCancelled):
+            self.tally.update({"cancelled": event.count, "timed out": event.timed_out})
         if isinstance(event, ev.RunStarted):
             worker.journal_id = event.journal_id
         if isinstance(event, ev.CallStarted):
@@ -295,7 +299,8 @@ class Scenario:
 
     def _reopen(self):
         """A call that is sent again has a new answer, which may change any later prompt, a turn's too."""
-        if self._unmarked or any(not answer.startswith("#") for answer in self.vendor.jobs):
+        failures = self.tally["timed out"] + self.tally["gave up"] + sum(job[0] != "#" for job in self.vendor.jobs)
+        if self._unmarked or failures:
             self._may_start_over = True
             self._forget_turns()
 

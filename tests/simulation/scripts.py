@@ -34,8 +34,8 @@ def brief(texts):
     return str(sum((i + 1) * ord(c) for i, c in enumerate(" ".join(texts))))
 """
 ACT = """\
-async def act(intent, words, k):
-    return await call(TOOL, f"{intent}|{words}", **({"key": k + intent} if k else {}))
+async def act(intent, words, k, needed=True):
+    return await call(TOOL, f"{intent}|{words}", needed=needed, **({"key": k + intent} if k else {}))
 """
 
 # In a body, `x` is the text so far, `w` the block's wording, `b` its name, `n` its size and `k` how its keys
@@ -86,6 +86,38 @@ READING = {
         racers = [asyncio.create_task(call(ask, f"{w} {i} {x}", needed=False)) for i in range(n)]
         done, pending = await asyncio.wait(racers, timeout=0.5)
         return await call(search, f"{w} {len(done)} {brief(shared)}")""",
+    "timeouts": """
+        gate = asyncio.Semaphore(2)
+        async def limited(i):
+            try:
+                async with gate, asyncio.timeout(0.9):
+                    return await call(search, w + await call(ask, f"{w} {i} {x}", needed=False), needed=False)
+            except TimeoutError:
+                return await call(ask, f"{w} {i} late {brief(shared)}")
+        return brief(await asyncio.gather(*[limited(i) for i in range(n + 1)]))""",
+    "hedge": """
+        racers = [asyncio.create_task(call(ask, f"{w} {i} {x}", needed=False)) for i in range(n + 1)]
+        first = await next(asyncio.as_completed(racers))
+        for racer in racers:
+            racer.cancel()
+        await asyncio.gather(*racers, return_exceptions=True)
+        return await call(search, f"{w} {first} {brief(shared)}")""",
+    "queue": """
+        todo, done, ready = asyncio.Queue(1), [], asyncio.Event()
+        async def worker():
+            await ready.wait()
+            while True:
+                done.append(await call(ask, f"{w} {await todo.get()} after {brief(done)} {x}", catch=n > 1))
+                todo.task_done()
+        async with asyncio.TaskGroup() as group:
+            workers = [group.create_task(worker()) for _ in range(2)]
+            ready.set()
+            for i in range(n + 2):
+                await todo.put(i)
+            await todo.join()
+            for each in workers:
+                each.cancel()
+        return brief(done)""",
     "polling": """
         task = asyncio.create_task(call(ask, f"{w} {x}"))
         polls = 0
@@ -123,6 +155,19 @@ ACTING = {
         return await act(f"{b}/0", f"{w} {time.time()} {x}", k)""",
     "plain ticket": """
         return await act(f"{b}/0", "always these words", k)""",
+    "timed ticket": """
+        try:
+            return await asyncio.wait_for(act(f"{b}/0", f"{w} {x}", k), 0.1)
+        except TimeoutError:
+            return await act(f"{b}/0", f"{w} once more", k)""",
+    "recalled ticket": """
+        first = asyncio.create_task(act(f"{b}/0", f"{w} {x}", k, needed=False))
+        await call(ask, f"{w} {x}")
+        first.cancel()
+        try:
+            return await first
+        except asyncio.CancelledError:
+            return await act(f"{b}/0", f"{w} once more", k)""",
     "watched ticket": """
         task = asyncio.create_task(act(f"{b}/0", f"{w} {x}", k))
         while not task.done():

@@ -5,6 +5,7 @@ import pytest
 from airflow_managed_agents.engine.inbox import Inbox
 from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.replay import rules
+from airflow_managed_agents.replay.cancellations import Cancellations
 from airflow_managed_agents.replay.conversations import Conversations
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.strikes import Strikes
@@ -43,6 +44,10 @@ def carry_on_any_conversation(patch):
     patch(Conversations, "why_start_over", lambda *args: None)
 
 
+def forget_cancellations(patch):
+    patch(Cancellations, "calls", lambda *args: set())
+
+
 def count_every_failure(patch):
     patch(Strikes, "in_doubt", lambda *args: False)
 
@@ -65,6 +70,7 @@ def broken(seed):
         (send_an_unknown_outcome_again, audit.SENT_TWICE),
         (hold_nothing_back, audit.SENT_TWICE),
         (carry_on_any_conversation, audit.WRONG_RESULT),
+        (forget_cancellations, audit.UNFINISHED),
         (count_every_failure, audit.TOO_SOON),
     ],
 )

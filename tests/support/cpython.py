@@ -17,6 +17,7 @@ from airflow_managed_agents.testing import FakeAgent
 from tests.support.tries import VirtualTask
 from tests.support.virtual import VirtualLoop, VirtualMachine
 
+CORPUS = Path(__file__).parent.parent / "script" / "corpus"
 TICKETS = [
     {"id": 1, "text": "Refund order 1042, please", "amount": 19.99, "tags": ["billing", "vip"], "day": "2026-03-01"},
     {"id": 2, "text": "Error 500 on login", "amount": 0, "tags": ["auth"], "day": "2026-03-02"},
@@ -37,10 +38,8 @@ class Rejected(Exception):
 
 
 def scripts_in(name):
-    """By name, the scripts of a file in ``tests/script/corpus``."""
-    _, *parts = re.split(
-        r"(?m)^#### (.*)\n", (Path(__file__).parent.parent / "script/corpus" / name).read_text("utf-8")
-    )
+    """By name, the scripts of a file of the corpus."""
+    _, *parts = re.split(r"(?m)^#### (.*)\n", (CORPUS / name).read_text("utf-8"))
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
@@ -80,6 +79,7 @@ def on_cpython(source):
 
     with warnings.catch_warnings(), asyncio.Runner(loop_factory=VirtualLoop) as runner:
         warnings.simplefilter("ignore")
+        runner.get_loop().set_exception_handler(lambda *_: None)  # Such as for an exception that nothing read.
         return runner.run(run()), prompts
 
 

@@ -4,6 +4,7 @@ import ast
 import builtins
 from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache
+from importlib import import_module
 from typing import Any
 
 from airflow_managed_agents.script.link import LIBRARY
@@ -31,6 +32,13 @@ class Analysis(Scopes):
         super().__init__(tree, given)
         #: As they were written, since a rewrite changes them.
         self._bases = {node: list(node.bases) for node in self.nodes if isinstance(node, ast.ClassDef)}
+
+    def _module_with(self, name: str) -> str:
+        stars = self._bindings.get((self.tree, "*"), ())
+        starred = (self.imported(star).removesuffix(".*") for star in stars if isinstance(star, ast.alias))
+        return next(
+            (m for m in starred if m in LIBRARY and name in getattr(import_module(m), "__all__", ())), "builtins"
+        )
 
     def calls_of(self, origin: str) -> list[ast.Call]:
         """The calls that are certainly of this function, however it was imported."""

@@ -104,7 +104,12 @@ def _lack(script: Analysis, node: ast.expr | ast.stmt, message: str) -> Finding:
 def _import_probe(script: Analysis, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> tuple[str, str] | None:
     module = alias.name if isinstance(node, ast.Import) else "." * node.level + (node.module or "")
     origin = script.imported(alias)
-    if module == "__future__" or script.is_for_types(alias) or origin in MARKER_BASES:
+    if (
+        module == "__future__"
+        or (alias.name == "*" and module in MODULES)
+        or script.is_for_types(alias)
+        or origin in MARKER_BASES
+    ):
         return None
     if module.startswith("airflow_managed_agents"):
         return "raise ImportError", "AgentRejected and AgentFailed are always defined in a script. Remove this import."

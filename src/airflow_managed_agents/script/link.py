@@ -45,25 +45,26 @@ def stand_in(origin: str) -> str | None:
 
 def link(names: Iterable[str]) -> tuple[str, set[str]]:
     """Return the source that defines these linked names, and every name that it needed. The host has the rest."""
-    parts: list[str] = []
-    seen: set[str] = set()
+    needed, pending = set[str](), list(names)
+    while pending:
+        if (name := pending.pop()) not in needed:
+            needed.add(name)
+            pending += _read(stem).definitions.get(name, ("", []))[1] if (stem := _stem(name)) in _FILES else []
+    parts = [f"{name} = {name.removeprefix('_wf_python_')}" for name in sorted(needed) if _stem(name) == "python"]
+    for stem in sorted(_FILES.keys() & map(_stem, needed), key=lambda stem: (_depth(stem), stem)):
+        parts += [source for name, (source, _) in _read(stem).definitions.items() if name in needed]
+    return "\n".join(parts), needed
 
-    def add(name: str) -> None:
-        if name in seen:
-            return
-        seen.add(name)
-        stem, _, own = name.removeprefix(PREFIX).partition("_")
-        if stem == "python":
-            parts.append(f"{name} = {own}")
-        elif stem in _FILES and name in _read(stem).definitions:
-            source, needs = _read(stem).definitions[name]
-            for needed in needs:
-                add(needed)
-            parts.append(source)
 
-    for name in names:
-        add(name)
-    return "\n".join(parts), seen
+def _stem(name: str) -> str:
+    return name.removeprefix(PREFIX).partition("_")[0]
+
+
+@cache
+def _depth(stem: str) -> int:
+    """More than that of each file that it uses."""
+    used = {_stem(name) for _, needs in _read(stem).definitions.values() for name in needs}
+    return 1 + max(map(_depth, used - {stem} & _FILES.keys()), default=0)
 
 
 def linked_names(tree: ast.AST) -> list[str]:

@@ -14,7 +14,7 @@ import uuid
 from inspect import isbuiltin, isroutine
 
 #: Monty finds a method of these only where it is called.
-_BUILT_IN: tuple[type, ...] = (
+BUILT_IN: tuple[type, ...] = (
     *(str, bytes, int, float, list, tuple, dict, set, frozenset),
     *(collections.Counter, collections.defaultdict, collections.deque, decimal.Decimal, random.Random),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta),
@@ -25,9 +25,9 @@ _OTHERS = (
 )
 #: ``runtime/host.py`` describes it.
 METHODS: dict[str, dict[str, bool]] = {}
-for _kind in _BUILT_IN:
+for _kind in BUILT_IN:
     for _name in dir(_kind):
         if not _name.startswith("_") and isroutine(_method := getattr(_kind, _name)):
             METHODS.setdefault(_name, {})[_kind.__name__] = isbuiltin(_method)
 
-ATTRIBUTES = frozenset(name for kind in (*_BUILT_IN, *_OTHERS) for name in dir(kind)) | {"reason", "msg", "pos"}
+ATTRIBUTES = frozenset(name for kind in (*BUILT_IN, *_OTHERS) for name in dir(kind)) | {"reason", "msg", "pos"}

@@ -97,11 +97,15 @@ class Scopes:
         if not (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)):
             return None
         if not (bindings := self.bindings(node)):
-            return None if node.id in self._given else f"builtins.{node.id}"
+            return None if node.id in self._given else f"{self._module_with(node.id)}.{node.id}"
         if isinstance(bindings[0], ast.alias):
             origins = {self.imported(each) if isinstance(each, ast.alias) else None for each in bindings}
             return origins.pop() if len(origins) == 1 else None
         return None
+
+    def _module_with(self, name: str) -> str:
+        """Where a name that the tree does not bind comes from."""
+        return "builtins"
 
     def _walk(self) -> Iterator[ast.AST]:
         self._scopes[self.tree] = self.tree

@@ -141,6 +141,8 @@ class TaskGroup:
         self._line = Line()
         self._parent: Any = None
         self._aborting = self._leaving = self._cancelled_parent = False
+        #: Whether any task was cancelled, and whether any was asked to and gave an answer instead.
+        self._any_cancelled = self._any_owed = False
 
     async def __aenter__(self) -> "TaskGroup":
         self._parent = current_task()
@@ -170,7 +172,9 @@ class TaskGroup:
             self._errors.append(error)
         if self._errors:
             raise carrier(ExceptionGroup("unhandled errors in a TaskGroup", self._errors))
-        if cancellation is not None:
+        if cancellation is not None and error is None and self._any_owed and not self._any_cancelled:
+            self._parent._owed = True
+        elif cancellation is not None:
             raise carrier(cancellation)
 
     def _abort(self) -> None:
@@ -181,6 +185,7 @@ class TaskGroup:
 
     def _one_ended(self, task: Any) -> None:
         self._tasks.discard(task)
+        self._any_cancelled, self._any_owed = self._any_cancelled or task._cancelled, self._any_owed or task._owed
         if not self._tasks:
             self._line.wake_one()
         if not task.cancelled() and task.exception() is not None:

@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from .attributes import ClassMethod, Descriptor, Property
+from .lib.datetime import timedelta
 from .lib.functools import docs, wrapped
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "msg",
     "pos",
     "symmetric_difference_update",
+    "today",
     "translate",
     "union",
     "utcfromtimestamp",
@@ -124,13 +126,18 @@ def fromisocalendar(kind: Any, year: int, week: int, day: int) -> Any:
 
 
 @ClassMethod
+def today(kind: Any) -> Any:
+    return kind.now() if kind is datetime.datetime else kind.today()
+
+
+@ClassMethod
 def utcnow(kind: Any) -> Any:
     return kind.now(datetime.timezone.utc).replace(tzinfo=None)  # noqa: UP017 - Monty has no datetime.UTC.
 
 
 @ClassMethod
 def utcfromtimestamp(kind: Any, seconds: float) -> Any:
-    return kind(1970, 1, 1) + datetime.timedelta(seconds=seconds)
+    return kind(1970, 1, 1) + timedelta(seconds=seconds)
 
 
 def add_note(error: object, note: str) -> None:

@@ -52,7 +52,6 @@ class Sentinel:
 
 
 def object() -> Sentinel:
-    """Only a call of ``object`` is replaced."""
     return Sentinel()
 
 
