@@ -75,6 +75,7 @@ def test_a_data_part_is_singled_out_only_beside_prose(parts, last_message):
         (dict[str, int] | None, "It is covered.", {"ms": 41}),
         (str, "It is covered.", 'It is covered.\n{"ms": 41}'),
         (str | dict[str, int], "It is covered.", None),
+        (dict[str, int], "I could not check the claim. The default is:", None),
         (list[int], "The ids: [1, 2]", None),
     ],
 )

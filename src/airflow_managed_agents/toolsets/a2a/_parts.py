@@ -11,6 +11,7 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from airflow_managed_agents.exceptions import AgentFailed
+from airflow_managed_agents.toolsets._answers.cues import REFUSES, RETRACTS
 from airflow_managed_agents.toolsets._replies.shapes import load_json
 from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.parts import File
@@ -57,7 +58,7 @@ def typed_text(groups: Sequence[Sequence[Part]], separator: str, output: OutputT
     # Where the text is JSON too, either may be the answer, and it is for the type to choose or refuse.
     if len(data) == 1 and output and output.brackets:
         holds_json = any(mark in prose for mark in ("{", "```", *output.brackets)) or load_json(prose) is not None
-        if not holds_json:
+        if not (holds_json or REFUSES.search(prose) or RETRACTS.search(prose)):  # It may disown the data.
             return _part_text(data[0])
     return joined(readable, separator)
 
