@@ -107,6 +107,7 @@ def test_failures_whoever_picks_the_answer(reader, values, error, words):
     [
         ([node("risk", "Risk"), node("cost", "Cost"), node("risk", ": low")], "in turns"),
         ([{"messages": [message("5", "tool")]}], "tool's result"),
+        ([{"node": "model", "content": [{"type": "tool_call"}]}, node("tools", "Error: db down")], "tool's result"),
         *[
             ([each, each], "several results")
             for each in (CLAUDE, AG2, LLAMA, {"type": "agent_response", "messages": []})

@@ -252,7 +252,8 @@ class LangGraphReader(TranscriptReader):
             return
         if last is None or last.author != node or (last.kind == "call" and not asks):
             self._interleaved |= any(message.author == node for message in self._closing())
-            last = self._messages[len(self._messages)] = Message(author=node)
+            is_result = node == "tools" and self._ends_with("call")  # LangChain's name for the node that runs them.
+            last = self._messages[len(self._messages)] = Message("result" if is_result else "text", node)
         if asks:
             last.kind = "call"
         self._add_blocks(last, blocks)
