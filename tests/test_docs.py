@@ -9,6 +9,7 @@ import pytest
 
 from airflow_managed_agents import Workflow
 from airflow_managed_agents.cli.checker import check_file
+from airflow_managed_agents.script.analysis import MODULES
 from airflow_managed_agents.testing import FakeAgent
 
 ROOT = Path(__file__).parent.parent
@@ -65,6 +66,11 @@ def test_the_reference_has_every_public_name(module):
     reference = (ROOT / "docs" / "reference.md").read_text()
     names = import_module(f"airflow_managed_agents{module}").__all__
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+
+
+def test_the_scripts_page_lists_the_sandboxs_modules():
+    listed = (ROOT / "docs" / "scripts.md").read_text().partition("The modules are ")[2].partition("\n\n")[0]
+    assert re.findall(r"`(\w+)`", listed) == MODULES
 
 
 def test_the_readme_lists_every_page():

@@ -14,7 +14,6 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_managed_agents.cli.checker import check_file
 from airflow_managed_agents.exceptions import ScriptError
-from airflow_managed_agents.script.analysis import MODULES
 from airflow_managed_agents.script.source import excerpted_lines
 
 HEAD = """\
@@ -206,13 +205,25 @@ def test_annotations_that_the_sandbox_lacks_raise_no_warning(load):
     assert checked(module) == []
 
 
-def test_a_logger_comes_along_if_the_sandbox_has_logging(load):
-    text = "import logging\nlog = logging.getLogger('mine')\n@workflow\nasync def main(): log.warning('seen')"
-    if "logging" in MODULES:
-        assert run(load(text).main) is None
-    else:
-        with pytest.raises(ScriptError, match="no Logger"):
-            load(text)
+def test_a_logger_an_enum_and_an_exception_class_come_along(load):
+    module = load("""
+        import enum, logging
+        log = logging.getLogger("mine")
+        class Kind(str, enum.Enum):
+            BUG = "bug"
+            OTHER = enum.auto()
+        class Oops(ValueError): ...
+        URGENT = [Kind.BUG]
+        @workflow
+        async def main():
+            try:
+                raise Oops(Kind("bug") in URGENT)
+            except ValueError as error:
+                log.warning("%r", error)
+            return list(Kind)
+    """)
+    assert run(module.main) == ["bug", "1"]
+    assert [event.text for event in module.events if event.kind == "printed"] == ["Oops(True)"]
 
 
 PROMPTS = "SHARE = 0\n\n\ndef share_of(n):\n    '''\x0c\u2028'''\n    return n / SHARE\n"
@@ -243,7 +254,9 @@ def test_an_error_names_each_helpers_own_file_and_line(load, zipped):
 
 def test_check_names_a_helpers_own_file_and_line(load):
     module = load(SHARES, prompts="import math\n\ndef share_of(n):\n    return math.no_such(n)\n")
-    assert checked(module) == [("prompts.py", 4, "The sandbox's math module has no no_such.")]
+    assert checked(module) == [
+        ("prompts.py", 4, "The sandbox's math module has no no_such. Do that work in a tool, or in another task.")
+    ]
 
 
 def test_a_constant_that_the_sandbox_refuses_fails_at_its_line_before_any_call(load):
@@ -259,13 +272,11 @@ def test_a_constant_that_the_sandbox_refuses_fails_at_its_line_before_any_call(l
 
 def test_all_that_cannot_be_taken_in_is_told_at_once(load, tmp_path):
     text = """
-        import collections, enum, functools, threading
+        import collections, functools, threading
         import pydantic, requests
         from shutil import which
-        class Kind(enum.StrEnum): A = "a"
         class Label(pydantic.BaseModel): name: str
-        class Oops(Exception): ...
-        LOCK, KINDS, TALLY = threading.Lock(), [Kind.A], collections.Counter()
+        LOCK, TALLY = threading.Lock(), collections.Counter()
         one, two = lambda: 1, lambda: 2
         def traced(function): return functools.wraps(function)(lambda: function())
         def bare(function): return function
@@ -279,18 +290,15 @@ def test_all_that_cannot_be_taken_in_is_told_at_once(load, tmp_path):
         LOOP.append(LOOP)
         @workflow
         async def main():
-            return [Kind, Label, Oops, LOCK, KINDS, TALLY, one, two, wrapped, marked, which, LOOP, fetch()]
+            return [Label, LOCK, TALLY, one, two, wrapped, marked, which, LOOP, fetch()]
     """
     with pytest.raises(ScriptError) as error:
         load(text)
     lines = str(error.value).splitlines()
     told = {problem.split("'")[1]: (problem, place) for problem, place in zip(lines[::2], lines[1::2], strict=True)}
     expected = {
-        "Kind": "based on enum.StrEnum",
         "Label": "BaseModel, which the sandbox lacks. Use a dataclass",
-        "Oops": "cannot define exceptions. Use a built-in one",
         "LOCK": "no lock. Pass it in",
-        "KINDS": ".value",
         "TALLY": "Convert it with dict(...)",
         "one": "Write it with def",
         "two": "Write it with def",

@@ -16,7 +16,6 @@ from types import BuiltinFunctionType, NoneType
 from typing import Any
 
 from airflow_managed_agents.decorators.definitions import CannotTake, is_definition
-from airflow_managed_agents.script.analysis import MODULES
 from airflow_managed_agents.script.records import in_order
 
 #: The input that holds the data.
@@ -59,11 +58,13 @@ class Constants:
             return "{" + ", ".join(map(": ".join, zip(each(value), each(value.values()), strict=True))) + "}"
         if kind in (set, frozenset):
             return call(kind, in_order(value))
+        if isinstance(value, Enum):
+            return f"{self._name_of(kind)}.{value.name}"
         if kind is range:
             return call(range, value.start, value.stop, value.step)
         if kind is re.Pattern:
             return call(re.compile, value.pattern, value.flags & ~re.UNICODE.value)
-        if isinstance(value, logging.Logger) and "logging" in MODULES:
+        if isinstance(value, logging.Logger):
             return call(logging.getLogger, value.name)
         if is_definition(value) or kind is BuiltinFunctionType:
             return self._name_of(value)
@@ -102,8 +103,6 @@ def _fields_of(instance: Any) -> dict[str, Any]:
 
 def _refusal(value: Any) -> CannotTake:
     reason = f"the sandbox has no {type(value).__name__}"
-    if isinstance(value, Enum):
-        return CannotTake("the sandbox has no enums", "Use the member's .value as a constant")
     if hasattr(value, "call_tool") or hasattr(value, "tool"):
         return CannotTake(
             "it is a toolset", "An agent is a keyword-only parameter of the task, which passes it on to its helpers"

@@ -9,16 +9,19 @@ import linecache
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from enum import Enum, EnumType
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.decorators.namespace import MISSING, Namespace, globals_read
+from airflow_managed_agents.exceptions import AgentFailed
 from airflow_managed_agents.script.source import Script, python_text
 
 _Node = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _CACHED = type(functools.cache(len))
 _DECORATORS = (functools.cache, functools.lru_cache, dataclasses.dataclass)
+_HOMES_OF_BASES = ("builtins", "enum", AgentFailed.__module__)
 _PLAIN_CLASS = "Use a dataclass or a plain class, or a dict"
 
 
@@ -128,6 +131,8 @@ class Definition:
                     yield from (
                         (given[n], getattr(fields[name], n)) for n in ("default", "default_factory") if n in given
                     )
+                case ast.Assign([ast.Name(name)], code) if name in own.get("_member_map_", ()):  # Of an enum.
+                    yield code, own["_member_map_"][name].value
                 case ast.Assign([ast.Name(name)], code) | ast.AnnAssign(ast.Name(name), _, ast.expr() as code):
                     # A name that starts with two underscores is stored behind its class's.
                     stored = name if name in own else f"_{node.name.lstrip('_')}{name}"
@@ -164,8 +169,6 @@ def _namespace_of(value: Any, user: Namespace) -> Namespace:
         if hasattr(value, "__wrapped__"):
             raise CannotTake("it has a decorator", "Use a plain function")
         return Namespace(value.__code__.co_filename, value.__globals__, [value])
-    if issubclass(value, BaseException):
-        raise CannotTake("a script cannot define exceptions", "Use a built-in one, such as ValueError")
     members = [*vars(value).values(), *vars(value).get("__dataclass_fields__", {}).values()]
     # What the dataclass decorator wrote closes over names of its own.
     functions = [f for member in members for f in _functions_in(member)]
@@ -217,12 +220,13 @@ def _def_node(function: FunctionType, file: Script) -> _Node:
 
 
 def _class_node(kind: type, file: Script) -> _Node:
-    for base in kind.__mro__[1:-1]:
+    is_ordinary = issubclass(kind, BaseException | Enum)  # The sandbox has their bases.
+    for base in (each for each in kind.__mro__[1:-1] if not (is_ordinary and each.__module__ in _HOMES_OF_BASES)):
         if base.__module__ != kind.__module__ and _is_installed(
             getattr(sys.modules.get(base.__module__), "__file__", None) or "<built in>"
         ):
             raise CannotTake(f"it is based on {base.__module__}.{base.__name__}, which the sandbox lacks", _PLAIN_CLASS)
-    if type(kind) is not type:
+    if type(kind) not in (type, EnumType):
         raise CannotTake(f"it has the metaclass {type(kind).__name__}", _PLAIN_CLASS)
     nodes = [node for node in _statements(file).get(kind.__qualname__, ()) if isinstance(node, ast.ClassDef)]
     if len(nodes) > 1:

@@ -17,14 +17,15 @@ class Calls(Step):
         super().__init__(script)
         self._tools, self._tracked_lines = tools, set[int]()
         self._ask_now, self._ask_later = (
-            ("_wf_tasks_ask", "_wf_tasks_ask") if script.needs_tasks else ("_wf_host_ask", "_wf_calls_ask_later")
+            ("_wf_tasks_ask", "_wf_tasks_ask_later") if script.needs_tasks else ("_wf_host_ask", "_wf_calls_ask_later")
         )
         self._async_names = {node.name for node in script.nodes if isinstance(node, ast.AsyncFunctionDef)}
         self._awaited, self._results = script.awaited, script.results  # Both are found before the tree changes.
 
     def definitions(self) -> str:
         """What the rewritten script needs besides the runtime."""
-        tools = [f"{name} = _wf_calls_as_function({name!r}, {self._ask_later})\n" for name in sorted(self._tools)]
+        ask = self._ask_now if self.script.needs_tasks else self._ask_later  # A function of the host is no value.
+        tools = [f"{name} = _wf_calls_as_function({name!r}, {ask})\n" for name in sorted(self._tools)]
         lines = [
             f"async def _wf_line_{line}(call): return await _wf_calls_start({line}, call)\n"
             for line in sorted(self._tracked_lines)

@@ -9,8 +9,8 @@ from typing import Any
 from .calls import unstarted
 
 _results: list[Any] = [None]
-#: Each task that ``create_task`` made, with its line.
-_tasks: list[tuple[int, Any]] = []
+#: Of those that ``create_task`` made.
+failed_tasks: list[Any] = []
 #: A cancelled task leaves coroutines unstarted, and rightly so.
 any_cancelled = [False]
 
@@ -21,7 +21,7 @@ def result(value: Any) -> Any:
 
 
 def task(line: int, made: Any) -> Any:
-    _tasks.append((line, made))
+    made._line = line
     return made
 
 
@@ -31,7 +31,7 @@ def unawaited_lines() -> list[int]:
 
 def crashed_tasks() -> list[tuple[int, str]]:
     """The line and the exception's type of each task whose exception nothing has read."""
-    return [(line, type(made._error).__name__) for line, made in _tasks if made._unread]
+    return [(made._line, type(made._error).__name__) for made in failed_tasks if made._unread]
 
 
 def check_result() -> None:

@@ -18,9 +18,10 @@ class Gathering(Future):
     _asked_to_cancel = False
 
     def __init__(self, parts: list[Any], keeps_errors: bool) -> None:
-        self._callbacks, self._parts, self._keeps_errors, self._left = [], parts, keeps_errors, len(parts)
+        self._parts, self._keeps_errors, self._left = parts, keeps_errors, len(parts)
+        part_ended = self._part_ended
         for part in parts:
-            part.add_done_callback(self._part_ended)
+            part.add_done_callback(part_ended)
         if not parts:
             self.set_result([])
 
@@ -32,7 +33,8 @@ class Gathering(Future):
         self._left -= 1
         if self._done:
             return
-        part._unread = False
+        if part._unread:
+            part._unread = False
         if part._error is not None and not self._keeps_errors:
             self._end(None, part._error, part)
         elif not self._left:

@@ -12,15 +12,22 @@ from typing import Any
 
 from . import host
 from .calls import Coroutine
-from .ending import any_cancelled
+from .ending import any_cancelled, failed_tasks
 from .errors import CancelledError, carrier, caught
+
+#: So many tasks at once keep the line of an error, which nearly doubles a task's memory.
+_MOST_TRACED = 1000
 
 
 class Loop:
     def __init__(self) -> None:
         self.task: Any = None
-        self.tickets = 0
+        self.traced = self._tickets = 0
         self.notes: list[host.Note] = []
+
+    def ticket(self) -> int:
+        self._tickets += 1
+        return self._tickets
 
     def take_notes(self) -> list[host.Note]:
         notes, self.notes = self.notes, []
@@ -28,28 +35,6 @@ class Loop:
 
 
 loop = Loop()
-
-
-class Ticket:
-    """One wait on the host."""
-
-    def __init__(self) -> None:
-        loop.tickets += 1
-        self.number = loop.tickets
-
-    def wait(self, what: str, *details: Any) -> Any:
-        return host.wait(self.number, loop.take_notes(), what, *details)
-
-    def wake(self, future: object) -> None:
-        loop.notes.append(("wake", self.number, 0))
-
-    def cancel(self, msg: str | None = None) -> bool:
-        """The host may let the wait go on, so this never promises to end it."""
-        loop.notes.append(("cancel", self.number, 0))
-        return False
-
-    def _limit(self, timers: Sequence[Any]) -> None:
-        loop.notes += [("limit", self.number, timer.ticket.number) for timer in timers if timer.running]
 
 
 class Future:
@@ -68,9 +53,9 @@ class Future:
     _answers = False
     #: It was asked to cancel, and that has not yet been raised in it.
     _owed = False
-
-    def __init__(self) -> None:
-        self._callbacks: list[Callable[[Any], object]] = []
+    _callbacks: tuple[Callable[[Any], object], ...] = ()
+    #: Where ``create_task`` made it.
+    _line = 0
 
     def done(self) -> bool:
         return self._done
@@ -90,7 +75,8 @@ class Future:
             raise asyncio.InvalidStateError("Result is not set.")
         if self._cancelled:
             raise carrier(self._error)
-        self._unread = False
+        if self._unread:
+            self._unread = False
         return self._error
 
     def set_result(self, result: Any) -> None:
@@ -109,24 +95,26 @@ class Future:
         if self._done:
             callback(self)
         else:
-            self._callbacks.append(callback)
+            self._callbacks += (callback,)
 
     def remove_done_callback(self, callback: Callable[[Any], object]) -> None:
-        self._callbacks = [other for other in self._callbacks if other != callback]
+        self._callbacks = tuple([other for other in self._callbacks if other != callback])
 
     def _end(self, value: Any, error: Any, source: Any = None) -> None:
         if self._done:
             raise asyncio.InvalidStateError("invalid state")
-        self._done, self._value, self._error, self._source, self._parts = True, value, error, source, ()
-        self._cancelled = isinstance(error, CancelledError)
-        self._unread = error is not None and not self._cancelled
-        callbacks, self._callbacks = self._callbacks, []
+        self._done, self._value = True, value
+        if error is not None:
+            self._error, self._source, self._cancelled = error, source, isinstance(error, CancelledError)
+            self._unread = not self._cancelled
+            failed_tasks.extend([self] if self._line else [])
+        callbacks, self._callbacks = self._callbacks, ()
         for callback in callbacks:
             callback(self)
 
     def _limit(self, timers: Sequence[Any]) -> None:
         """Pass the timeouts of whoever waits for it on to the calls that it waits for."""
-        for part in self._parts:
+        for part in () if self._done else self._parts:
             part._limit(timers)
 
 
@@ -135,12 +123,17 @@ class Task(Future):
     _cancelling = 0
     _message: str | None = None
     _timers: Any = ()
+    _name: str | None = None
+    #: A future, or the ticket of a call or a sleep.
     _waits_for: Any = None
 
     def __init__(self, coro: Any, *, name: str | None = None) -> None:
-        self._callbacks, self._name = [], name
+        if name is not None:
+            self._name = name
         if coro is not None:
-            asyncio.create_task(self._watch(asyncio.create_task(self._run(coro))))
+            traced = loop.traced < _MOST_TRACED
+            loop.traced += traced
+            asyncio.create_task(self._run(coro, asyncio.create_task(self._traced(coro)) if traced else None))
 
     def get_name(self) -> str:
         return self._name or "Task"
@@ -153,7 +146,9 @@ class Task(Future):
             return False
         any_cancelled[0] = True
         self._cancelling, self._message = self._cancelling + 1, msg
-        self._owed = self._waits_for is None or not self._waits_for.cancel(msg)
+        if isinstance(self._waits_for, int):  # The host may let a call go on, so the cancellation stays owed.
+            loop.notes.append(("cancel", self._waits_for, 0))
+        self._owed = not (isinstance(self._waits_for, Future) and self._waits_for.cancel(msg))
         return True
 
     def cancelling(self) -> int:
@@ -164,19 +159,24 @@ class Task(Future):
         self._owed = self._owed and self._cancelling > 0
         return self._cancelling
 
-    async def _run(self, coro: Any) -> Any:
+    def _begin(self, coro: Any) -> Any:
         loop.task = self
         self._raise_if_owed()
-        return await coro
+        return coro
 
-    async def _watch(self, running: Any) -> None:
+    async def _traced(self, coro: Any) -> Any:
+        """Monty keeps an exception's traceback in a task of its own, if nothing there catches it."""
+        return await self._begin(coro)
+
+    async def _run(self, coro: Any, traced: Any) -> None:
         value = error = None
         try:
-            value = await running
+            value = await (self._begin(coro) if traced is None else traced)
         except BaseException as raised:
             error = caught(raised)
+        loop.traced -= traced is not None
         try:
-            self._end(value, error, None if error is None else running)
+            self._end(value, error, traced)
         except Exception as raised:  # Nothing would ever read it.
             host.refuse(f"{type(caught(raised)).__name__} in a task's done callback: {caught(raised)}", 0)
         flushed(None)
@@ -189,8 +189,14 @@ class Task(Future):
     def _limit(self, timers: Sequence[Any]) -> None:
         if new := [timer for timer in timers if timer.running and timer not in self._timers]:
             self._timers = [timer for timer in self._timers if timer.running] + new
-            if self._waits_for is not None:
-                self._waits_for._limit(new)
+            _pass_on(new, self._waits_for)
+
+
+def _pass_on(timers: Sequence[Any], waits_for: Any) -> None:
+    if isinstance(waits_for, int):
+        loop.notes += [("limit", waits_for, timer.ticket) for timer in timers if timer.running]
+    elif waits_for is not None:
+        waits_for._limit(timers)
 
 
 def cancellation(message: str | None) -> CancelledError:
@@ -217,14 +223,18 @@ def flushed(value: Any) -> Any:
     return value
 
 
-async def _suspend(waits_for: Any, ticket: Ticket, what: str, *details: Any) -> Any:
+def _hand_over(future: Future | None, ticket: int, *details: Any) -> Any:
     task = current_task()
     task._raise_if_owed()
-    task._waits_for = waits_for
+    task._waits_for = future or ticket
     if task._timers:
-        waits_for._limit(task._timers)
+        _pass_on(task._timers, task._waits_for)
+    return _resumed(task, host.wait(ticket, loop.take_notes(), *details))
+
+
+async def _resumed(task: Task, waited_for: Any) -> Any:
     try:
-        return await ticket.wait(what, *details)
+        return await waited_for
     except KeyboardInterrupt:
         task._owed = False
         raise carrier(cancellation(task._message)) from None
@@ -234,13 +244,15 @@ async def _suspend(waits_for: Any, ticket: Ticket, what: str, *details: Any) -> 
 
 def ask(tool: str, line: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """If the host lets a cancelled call finish, the task gets its answer, and is cancelled at its next wait."""
-    ticket = Ticket()
-    return _suspend(ticket, ticket, "call", tool, line, args, kwargs)
+    return _hand_over(None, loop.ticket(), "call", tool, line, args, kwargs)
+
+
+async def ask_later(tool: str, line: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return await ask(tool, line, args, kwargs)
 
 
 async def sleep(delay: float, result: Any = None) -> Any:
-    ticket = Ticket()
-    await _suspend(ticket, ticket, "sleep", max(0.0, delay + 0.0))
+    await _hand_over(None, loop.ticket(), "sleep", max(0.0, delay + 0.0))
     loop.task._raise_if_owed()
     return result
 
@@ -248,12 +260,12 @@ async def sleep(delay: float, result: Any = None) -> Any:
 async def until_done(future: Future) -> None:
     if future._done:
         return
-    ticket, task = Ticket(), current_task()
+    ticket, task = loop.ticket(), current_task()
     if task._owed and future.cancel(task._message):
         task._owed = False
     if not future._done:
-        future._callbacks.append(ticket.wake)
-        await _suspend(future, ticket, "wake")
+        future.add_done_callback(lambda _: loop.notes.append(("wake", ticket, 0)))
+        await _hand_over(future, ticket, "wake")
     if future._answers:
         task._owed = task._owed or (future._owed and task._cancelling > 0)
     else:

@@ -5,23 +5,25 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from . import host
 from .errors import CancelledError
-from .tasks import Ticket, current_task, ensure_future, flushed, until_done
+from .tasks import current_task, ensure_future, flushed, loop, until_done
 
 
 class Timer:
     """Calls ``action`` after ``seconds``, unless it is stopped first. ``limited`` is what it limits."""
 
     def __init__(self, seconds: float | None, limited: Any, action: Callable[[], object]) -> None:
-        self.ticket, self.running, self.expired = Ticket(), seconds is not None, False
+        self.ticket, self.running, self.expired = loop.ticket(), seconds is not None, False
         if seconds is not None:
-            asyncio.create_task(self._run(self.ticket.wait("timeout", max(0.0, seconds + 0.0)), action))
+            time_is_up = host.wait(self.ticket, loop.take_notes(), "timeout", max(0.0, seconds + 0.0))
+            asyncio.create_task(self._run(time_is_up, action))
             limited._limit([self])
 
     def stop(self, future: object = None) -> None:
         if self.running:
             self.running = False
-            self.ticket.cancel()
+            loop.notes.append(("cancel", self.ticket, 0))
 
     async def _run(self, time_is_up: Any, action: Callable[[], object]) -> None:
         try:
