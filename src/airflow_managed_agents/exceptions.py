@@ -25,7 +25,14 @@ def with_reason(message: str) -> str:
     return message if message.startswith(_REASONS) else f"other: {message}"
 
 
-class AgentRejected(ModelRetry):
+class _Catchable:
+    @property
+    def reason(self) -> str:
+        """The word that its text starts with, such as ``"content_filter"``."""
+        return str(self).partition(":")[0]
+
+
+class AgentRejected(_Catchable, ModelRetry):
     """
     The agent refused this prompt, and another wording might pass. A script can catch it.
 
@@ -37,7 +44,7 @@ class AgentRejected(ModelRetry):
         self.reached = reached
 
 
-class AgentFailed(RuntimeError):
+class AgentFailed(_Catchable, RuntimeError):
     """
     The agent crashed or ran out of time, or the call was given up. A script can catch it; uncaught, the task retries.
 

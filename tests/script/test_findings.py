@@ -132,7 +132,7 @@ def test_an_error_points_at_the_authors_lines(source, lines):
 
 def test_an_uncaught_group_fails_the_task_as_its_agents_failure():
     source = "import asyncio\nasync with asyncio.TaskGroup() as group:\n    group.create_task(ask('CRASH'))"
-    fails(task_for(source), AgentFailed, match="crashed: boom")
+    assert fails(task_for(source), AgentFailed, match="crashed: boom").reason == "crashed"
 
 
 def test_a_long_chain_of_operators_or_branches_runs():
