@@ -393,7 +393,7 @@ class TestStore:
         task = Task("await ask('a')", [WorkflowTool(ask := tool(), name="ask")])
         task.run()
         task.store.values["managed-agents/try-1/1"] = newer
-        text = str(fails(task, ReplayError, match="newer than this release.*once this worker is upgraded"))
+        text = str(fails(task, ReplayError, match="cannot read the journal.*upgrade the provider. Nothing is sent"))
         assert ("damaged" in text, "reset" in text, ask.prompts) == (False, False, ["a"])
 
     @pytest.mark.parametrize("writes", range(6))

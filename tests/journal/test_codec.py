@@ -28,4 +28,4 @@ def test_a_field_that_its_codec_lacks_fails_at_import():
 
 def test_every_kind_that_is_recorded_has_a_codec():
     kinds = {kind.kind for kind in vars(ev).values() if isinstance(kind, type) and "kind" in vars(kind)}
-    assert kinds - EVENTS.keys() == {"call_queued", "printed", "damaged", "unmasked"}
+    assert kinds - EVENTS.keys() == {"call_queued", "printed", "damaged"}

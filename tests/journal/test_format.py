@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_managed_agents.journal import format
+from airflow_managed_agents.journal.damage import OutOfReach, Unreadable
 from airflow_managed_agents.journal.memory import MemoryStore
+from airflow_managed_agents.journal.shelf import PLAIN
 from airflow_managed_agents.replay import events as ev
 from tests.journal.later import PARTS_OF_A_LATER_RELEASE
 
@@ -29,6 +31,10 @@ def events_of(cls):
     return st.builds(cls, **{field.name: values for field in dataclasses.fields(cls)})
 
 
+def decode(parts):
+    return format.events_of(format.unpack(parts, PLAIN), {})
+
+
 def stored(events, durable=True):
     store = MemoryStore()
     for index, part in enumerate(format.encode(events, durable=durable)):
@@ -37,7 +43,7 @@ def stored(events, durable=True):
 
 
 def round_trip(events, durable=True):
-    return format.decode([format.unseal(part) for part in stored(events, durable)])
+    return decode([format.unseal(part) for part in stored(events, durable)])
 
 
 def answered(answer):
@@ -59,7 +65,7 @@ def test_a_3_mb_answer_comes_back_from_parts_under_the_stores_warning_size():
     parts = stored([event])
     assert len(parts) > 50
     assert max(len(json.dumps(part).encode()) for part in parts) < 65_535
-    assert format.decode([format.unseal(part) for part in parts]) == [event]
+    assert decode([format.unseal(part) for part in parts]) == [event]
 
 
 def test_a_run_record_has_no_prompt_answer_key_or_handle():
@@ -81,31 +87,31 @@ def test_a_changed_character_is_noticed(data):
     (part,) = stored([dataclasses.replace(answered("T-1"), at=1.0)])
     place = data.draw(st.integers(0, len(part["data"]) - 1))
     other = data.draw(st.characters(codec="ascii", exclude_characters=part["data"][place]))
-    with pytest.raises(format.Unreadable, match="is damaged"):
+    with pytest.raises(Unreadable, match="is damaged"):
         format.unseal({**part, "data": part["data"][:place] + other + part["data"][place + 1 :]})
 
 
 @pytest.mark.parametrize("change", [{"index": 1}, {"count": 2}, {"checksum": None}, {"version": 0}, {"version": "1"}])
 def test_a_changed_envelope_is_noticed(change):
-    with pytest.raises(format.Unreadable, match="is damaged"):
+    with pytest.raises(Unreadable, match="is damaged"):
         format.unseal({**stored([answered("T-1")])[0], **change})
 
 
 @given(JSON)
 def test_a_value_that_is_no_part_is_refused(value):
-    with pytest.raises(format.Unreadable):
+    with pytest.raises(Unreadable):
         format.unseal(value)
 
 
 def test_a_newer_version_asks_for_an_upgrade():
-    with pytest.raises(format.Unreadable, match=r"has format 3.*upgrade the provider"):
+    with pytest.raises(Unreadable, match=r"has format 3.*upgrade the provider"):
         format.unseal({"version": 3, "anything": "else"})
 
 
 @pytest.mark.parametrize("part", PARTS_OF_A_LATER_RELEASE, ids=["kind", "field"])
 def test_an_event_or_field_of_a_later_release_reads_as_newer(part):
-    with pytest.raises(format.TooNew, match=r"'from_the_future', which a newer release wrote"):
-        format.decode([format.unseal(part)])
+    with pytest.raises(OutOfReach, match=r"'from_the_future', which a newer release wrote"):
+        decode([format.unseal(part)])
 
 
 @pytest.mark.parametrize(

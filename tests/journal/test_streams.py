@@ -169,7 +169,7 @@ def test_very_many_events_go_in_several_writes_and_come_back_in_order():
     store, texts = MemoryStore(), [str(number) for number in range(2 * format.SIZES.write + 1)]
     begin(store, 1).append(list(map(note, texts)))
     assert read(store) == (texts, [])
-    assert len(streams.read_stream(store.get, "try-1").content) == 1 + 3
+    assert sum(value.get("index") == 0 for value in store.values.values()) == 1 + 3
 
 
 def test_a_whole_write_that_cannot_be_decoded_is_damage():

@@ -1,5 +1,6 @@
 """The machine of one seed. It meets with a few calls what otherwise only a very large fan-out does."""
 
+import math
 from contextvars import ContextVar
 
 from airflow_managed_agents.engine.machine import Machine
@@ -28,6 +29,12 @@ class SimulatedMachine(VirtualMachine):
         self.most_unstored = choice([3, Machine.most_unstored, Machine.most_unstored])
         #: With small parts most writes have several, and can be torn.
         self.sizes = Sizes(choice([200, SIZES.part, SIZES.part]), choice([2, SIZES.write, SIZES.write]))
+        if choice([False, True]):
+            self.sizes = self.sizes._replace(
+                object=choice([0, 250]), resident=choice([0, 3000]), parts_to_merge=3, merged=2000
+            )
+        #: The tries from which objects are used, and from which all is encrypted.
+        self.objects_from, self.encrypted_from = (choice([1, 1, 3, math.inf, math.inf, math.inf]) for _ in range(2))
 
     def sandbox(self, limits, max_sleep=None):
         return super().sandbox(limits, max_sleep, WatchedSandbox)

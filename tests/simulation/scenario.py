@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from airflow.sdk._shared.secrets_masker import _secrets_masker
+from cryptography.fernet import Fernet, MultiFernet
 from pydantic_ai.exceptions import ModelHTTPError
 
 from airflow_managed_agents import AgentFailed, AgentRejected, WorkflowTool
@@ -18,7 +19,8 @@ from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgent
 from airflow_managed_agents.inspection import settle, view
 from airflow_managed_agents.inspection.account import Account
 from airflow_managed_agents.journal import streams
-from airflow_managed_agents.journal.memory import MemoryStore
+from airflow_managed_agents.journal.memory import MemoryObjects, MemoryStore
+from airflow_managed_agents.journal.shelf import Shelf
 from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
 from airflow_managed_agents.options import Options, as_entries
 from airflow_managed_agents.replay import events as ev
@@ -33,10 +35,11 @@ from tests.simulation.model import Model
 from tests.simulation.scripts import Program
 from tests.simulation.troubles import Troubles
 from tests.simulation.vendor import SECRET, SESSION_LIFETIME, Agent, Throttled, Vendor
-from tests.simulation.worker import FAULTS, Worker
+from tests.simulation.worker import FAULTS, Worker, WorkersObjects
 from tests.support.quotas import Quota
 
 KEY = TaskInstanceKey("dag", "run", "task")
+_CIPHER = MultiFernet([Fernet(Fernet.generate_key())])
 _RETRIES = 20
 _LONGEST_TRY = 600
 _INJECTED = (JournalUnavailable, TransientAgentError, TerminalAgentError, ConnectionError, Throttled, ModelHTTPError)
@@ -65,6 +68,7 @@ class Scenario:
         self.machine = SimulatedMachine(seed)
         self._troubles = troubles = Troubles(seed)
         self.store, self.vendor = MemoryStore(), Vendor(rng, self.machine.now, self._on_job, troubles)
+        self._objects = MemoryObjects()
         acts = rng.random() < 0.6
         self._unmarked = not acts and rng.random() < 0.25
         modes = {name: {"replayable": True} for name in ("ask", "search", "chat")}
@@ -176,8 +180,9 @@ class Scenario:
 
     async def _run(self, worker, program):
         current_try.set(worker)
+        shelf = self._shelf(worker.number, WorkersObjects(worker, self._objects))
         host = Host(
-            journal=Journal(worker, KEY, worker.number, durable=True, sizes=self.machine.sizes),
+            journal=Journal(worker, KEY, worker.number, durable=True, sizes=self.machine.sizes, shelf=shelf),
             durable=True,
             try_number=worker.number,
             max_tries=self._max_tries,
@@ -192,6 +197,11 @@ class Scenario:
             return await self._model.run(entries, self._options, host)
         return await run_script(Script.from_text(program.source), {}, entries, self._options, host)
 
+    def _shelf(self, try_number=None, objects=None):
+        number = try_number or len(self._workers)
+        objects = (objects or self._objects) if number >= self.machine.objects_from else None
+        return Shelf(objects, _CIPHER if number >= self.machine.encrypted_from else None)
+
     # The books.
 
     def complain(self, violation):
@@ -201,7 +211,8 @@ class Scenario:
         accounts = {one.number: one for one in self._view().tries}
         for worker in self._workers:
             events = self._events(worker)
-            if SECRET in repr(events):
+            readable = streams.read_stream(self.store.get, streams.try_stream(worker.number), Shelf(self._objects))
+            if SECRET in repr([event for event in events if event.kind != "unmasked"] + readable.events):
                 raise Violation(audit.LEAKED, f"by try {worker.number}")
             requests = sum(job.try_number == worker.number for job in self.vendor.jobs.values())
             stored = accounts[worker.number].account if worker.number in accounts else Account()
@@ -258,7 +269,7 @@ class Scenario:
         self._owed.clear()
 
     def _events(self, worker):
-        return streams.read_stream(self.store.get, streams.try_stream(worker.number)).events
+        return streams.read_stream(self.store.get, streams.try_stream(worker.number), self._shelf()).events
 
     def _review(self, worker):
         """Note what the try stored or saw, and whether the rules excuse the next one from using it."""
@@ -267,7 +278,11 @@ class Scenario:
         starts = [event for event in events if isinstance(event, ev.CallStarted)]
         probes = {start.call for start in starts if start.probe}
         answered = [event for event in events if isinstance(event, ev.CallAnswered) and event.call not in probes]
-        self.tally.update(replayed=kinds["call_replayed"], reattached=sum(start.reattached for start in starts))
+        self.tally.update(copies=any(f"try-{worker.number}/copy" in key for key in self.store.values))
+        self.tally.update(
+            replayed=sum(counts.replayed for counts in worker.account.by_tool.values()),
+            reattached=sum(start.reattached for start in starts),
+        )
         turns = Counter(start.call for start in starts if start.conversation)
         if turns - Counter(event.call for event in answered):
             self._may_start_over = True
@@ -279,8 +294,8 @@ class Scenario:
         fresh = {answer.replace("***", SECRET) for answer in fresh}
         fresh = {answer for answer in fresh if jobs[answer].tool in self._replayed_tools}
         # A hand-written script must get an answer with a secret whole, so that one is asked for again.
-        leaks = not self._model and any(SECRET in answer for answer in jobs)
-        fresh -= {answer for answer in fresh if leaks and SECRET in answer}
+        leaks = not self._model and any(SECRET in answer and self._is_lost(job) for answer, job in jobs.items())
+        fresh -= {answer for answer in fresh if leaks and SECRET in answer and self._is_lost(jobs[answer])}
         self.tally["secrets"] += any(event.masked for event in answered)
         self._kept |= fresh
         self._owed |= fresh
@@ -296,6 +311,11 @@ class Scenario:
             self._forget_turns()
         if self._unmarked or any(isinstance(e, ev.ScriptEnded) and e.outcome == "raised" for e in events):
             self._reopen()
+
+    def _is_lost(self, job):
+        """Whether an answer that holds a secret is stored only masked, as it also is when a kill parts two writes."""
+        stored = (event for worker in self._workers for event in self._events(worker))
+        return not any(event.kind == "unmasked" and event.answer == job.text for event in stored)
 
     def _reopen(self):
         """A call that is sent again has a new answer, which may change any later prompt, a turn's too."""
@@ -400,7 +420,9 @@ class Scenario:
             self.store.set(key, value, keep=True)
 
     def _view(self):
-        return view.read(self.store.values, view.TaskState("failed", len(self._workers), self._max_tries))
+        return view.read(
+            self.store.values, view.TaskState("failed", len(self._workers), self._max_tries), self._shelf()
+        )
 
     async def _let_old_tries_end(self):
         _, running = await asyncio.wait([worker.task for worker in self._workers], timeout=_LONGEST_TRY)

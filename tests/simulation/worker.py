@@ -7,6 +7,21 @@ from airflow_managed_agents.inspection.account import Account
 FAULTS = ("killed", "killed", "killed", "stopped", "superseded", "failed writes", None)
 
 
+class WorkersObjects:
+    """Nothing fences these, so a superseded worker's objects arrive. One that fails may be there in part."""
+
+    def __init__(self, worker, objects):
+        self._worker, self._objects, self.get, self.place = worker, objects, objects.get, objects.place
+
+    def put(self, name, data, *, kept):
+        self._worker.step("before an object")
+        whole = not self._worker.dead and not self._worker.fails_a_write()
+        self._objects.put(name, data if whole else data[: len(data) // 2], kept=kept)
+        self._worker.step("after an object")
+        if not whole:
+            raise ConnectionResetError("the upload was cut off")
+
+
 class Worker:
     """
     :param fault: What happens at step ``at``. A step is the moment before or after a write or a send, or a tick.
@@ -61,13 +76,15 @@ class Worker:
         self.step("before a write")
         if self.dead or self.superseded:
             raise PermissionError("409: this try is no longer running")
-        failing = self._writes_to_fail > 0
-        self._writes_to_fail -= failing
-        if not failing or self._rng.random() < 0.5:
+        if not (failing := self.fails_a_write()) or self._rng.random() < 0.5:
             self._store.set(key, value, keep=keep)
         self.step("after a write")
         if failing:
             raise TimeoutError("the store did not reply")
+
+    def fails_a_write(self):
+        self._writes_to_fail -= (failing := self._writes_to_fail > 0)
+        return failing
 
     def _tick(self):
         if not self.over.done():

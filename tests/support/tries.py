@@ -5,7 +5,9 @@ import asyncio
 from airflow_managed_agents.engine.machine import Machine
 from airflow_managed_agents.engine.run import Host, run_script
 from airflow_managed_agents.journal import streams
+from airflow_managed_agents.journal.format import SIZES
 from airflow_managed_agents.journal.memory import MemoryStore
+from airflow_managed_agents.journal.shelf import PLAIN
 from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
 from airflow_managed_agents.options import Options, as_entries
 from airflow_managed_agents.script.source import Script
@@ -39,6 +41,7 @@ class Task:
         self.script, self.toolsets, self.options = script, toolsets, options
         self.store = store or MemoryStore()
         self.try_number, self.max_tries = 0, 9
+        self.shelf, self.sizes = PLAIN, SIZES
         self.events = []
         #: If set, each try is stopped, as by SIGTERM, once this returns true.
         self.stop_when = None
@@ -55,7 +58,7 @@ class Task:
     async def _run(self, inputs, kill_when, on_clear, durable):
         store = _TryStore(self.store)
         host = Host(
-            journal=Journal(store, KEY, self.try_number, durable=durable),
+            journal=Journal(store, KEY, self.try_number, durable=durable, shelf=self.shelf, sizes=self.sizes),
             durable=durable,
             try_number=self.try_number,
             max_tries=self.max_tries,
@@ -87,7 +90,7 @@ class Task:
         self.max_tries = self.try_number + 9
 
     def stored(self):
-        return streams.read(self.store.get, self.try_number)
+        return streams.read(self.store.get, self.try_number, self.shelf)
 
     def of(self, kind):
         return [event for event in self.events if event.kind == kind]

@@ -9,6 +9,7 @@ from airflow_managed_agents.engine.call import UNDER_WAY, Call, State
 from airflow_managed_agents.engine.inbox import Inbox
 from airflow_managed_agents.engine.outcome import Failed, Outcome, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
+from airflow_managed_agents.engine.stashed import Unread, is_stashed, recorded_result
 from airflow_managed_agents.exceptions import AgentRejected
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay import rules
@@ -211,7 +212,7 @@ class Broker:
     def _decide(self, call: Call, record: CallRecord | None) -> None:
         tool, turns = call.tool, self._history.conversations
         conversation = (call.scope, tool.name, call.conversation or "")
-        result = tool.result_of(record.ending) if record and record.ending and record.finished else None
+        result = recorded_result(call, record.ending) if record and record.ending and record.finished else None
         holding = self._holding(call)
         answered = record is not None and isinstance(record.ending, ev.CallAnswered)
         action, call.why = rules.decide(
@@ -284,17 +285,20 @@ class Broker:
         elif call.details:
             result = self._with_details(call, result)
         self._paid.add(call.identity)
+        if not (self._scope.policy.rereads or call.key):
+            self._history.records.pop(call.identity, None)
         self._inbox.put(call.name, result, stored=stored)
         if not isinstance(result, Exception):
             self._dispatcher.note_answer(call)
         if call.next_turn:
             self._reconsider(call.next_turn)
 
-    def _with_details(self, call: Call, output: Any) -> Details:
+    def _with_details(self, call: Call, output: Any) -> Details | Unread:
         record = self._history.records.get(call.identity)
         answered = record.ending if record else call.ending  # A conversation that starts over loses its records.
         assert isinstance(answered, ev.CallAnswered)
-        return details_of(output, answered, (record and record.agent) or call.tool.agent)
+        agent = (record and record.agent) or call.tool.agent
+        return Unread(call.tool, answered, agent) if is_stashed(answered) else details_of(output, answered, agent)
 
     def _fail(self, call: Call, error: Exception) -> None:
         """With a journal, the other branches go on after a transient failure, since the retry replays their work."""

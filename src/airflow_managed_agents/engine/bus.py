@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from airflow_managed_agents.journal.recorder import Recorder
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.observe.log import Logger
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
+
+E = TypeVar("E", bound=ev.Event)
 
 _UNRECORDED = (ev.CallQueued, ev.Printed)
 
@@ -32,6 +35,8 @@ class Bus:
         event.at = event.at or self.now()
         self.history.apply(event)
         if isinstance(event, ev.Unmasked):
+            if self._recorder and self.encrypts:
+                self._recorder.add(event)
             return
         if self._recorder and not isinstance(event, _UNRECORDED):
             self._recorder.add(event)
@@ -51,6 +56,14 @@ class Bus:
         """In a durable run, return once every event so far is stored."""
         if self._recorder and self._recorder.durable:
             await self._recorder.commit()
+
+    async def whole(self, events: Sequence[E]) -> list[E]:
+        """Recorded events, with the prompts and answers that were left in the store."""
+        return await self._recorder.whole(events) if self._recorder and events else list(events)
+
+    @property
+    def encrypts(self) -> bool:
+        return self._recorder is not None and self._recorder.journal.shelf.encrypts
 
     @property
     def unstored(self) -> int:

@@ -111,6 +111,8 @@ class Call:
     next_turn: "Call | None" = None
     followers: "list[Call] | None" = None
 
+    #: A stashed answer from the journal, and what the tool made of it.
+    read: tuple[ev.CallAnswered, Any] | None = None
     #: From the journal: the conversation's handle, and a run to collect.
     handle: str | None = None
     remote: ev.RemoteRunStarted | None = None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from airflow_managed_agents.engine import explain
+from airflow_managed_agents.engine import explain, stashed
 from airflow_managed_agents.engine.broker import Broker, consumed
 from airflow_managed_agents.engine.budgets import FailureCount
 from airflow_managed_agents.engine.call import Call, State
@@ -102,7 +102,7 @@ class Driver:
                 return ended
             if step.raised:
                 return self._raised(step.raised)
-            self._take(step)
+            await self._take(step)
             results = self._cancel(step.cancelled) if step.cancelled else {}
             if step.done and isinstance(results, dict):
                 return await self._conclude(step.result)
@@ -138,7 +138,7 @@ class Driver:
     def _too_many(self, error: Exception) -> Failed:
         return Failed(error, raised=True, max_failures=self._scope.budget.options.max_failures)
 
-    def _take(self, step: Step) -> None:
+    async def _take(self, step: Step) -> None:
         """Accept all of a step's calls or none, so that a wrong one costs nothing."""
         bound = [(raw.slot, raw.line, *self._bind(raw)) for raw in consumed(step.calls)]
         self._scope.budget.check(Counter(tool for _, _, tool, _ in bound))
@@ -150,6 +150,7 @@ class Driver:
                 self._timeouts.start(sleep, which.name)
         for slot, timeout in step.limits:
             self._timeouts.limit(slot, timeout)
+        await stashed.try_types(calls, self._bus)
         self._broker.accept(calls)
 
     def _cancel(self, slots: list[int]) -> _Results | Outcome:
@@ -245,6 +246,7 @@ class Driver:
                 deadlock = "RuntimeError: the script's tasks all wait for each other."
                 return broker.waiting() or Failed(self._script.error(deadlock, None))
             await inbox.wait()
+        await stashed.read(delivery.results, self._bus)
         self._identities.delivered(delivery.names)
         if self._program.has_tasks:
             self._timeouts.end(delivery.results, delivered=True)

@@ -136,8 +136,8 @@ def lost_too_often(conversation: Conversation, times: int) -> TransientAgentErro
 
 
 def unreadable_journal(opening: Opening, bus: Bus) -> ReplayError:
-    if bus.history.too_new:
-        return ReplayError(f"{opening.reason} Nothing is sent. Clear the task once this worker is upgraded.")
+    if bus.history.out_of_reach:
+        return ReplayError(f"{opening.reason} Nothing is sent, and nothing is lost. Clear the task once that is done.")
     return ReplayError(
         f"{opening.reason} It may have held at-most-once calls, so nothing is sent. Check what the agents have done, "
         f"then discard the journal and clear the task:\n  {bus.command('reset')}"

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,9 @@ async def play(
     for finding in found:
         bus.tell(f"{script.where(finding.line)}: {finding.message}", warning=True)
     program = rewrite(script, scope.catalog.names, plain_inputs, found)
-    used = analyse(script.tree).free_names
+    used, policy = analyse(script.tree).free_names, scope.policy
+    may_start_over = analyse(script.tree).may_converse or any(tool.shared for tool in scope.catalog.tools.values())
+    scope = replace(scope, policy=replace(policy, rereads=policy.durable or policy.corrected or may_start_over))
     with closing(scope.machine.thread()) as thread:
         for name, tool in list(scope.catalog.tools.items()):
             if name in used:

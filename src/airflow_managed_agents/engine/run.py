@@ -36,6 +36,7 @@ from airflow_managed_agents.toolsets.sessions import SessionStopper
 
 _LAST_WRITE_WHEN_STOPPED, _LAST_STOPS_WHEN_STOPPED = 0.5, 1.5
 _PROGRESS_SECONDS = 5
+_MUCH_FOR_A_DATABASE = 50 * 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,18 +62,20 @@ class Host:
 
 
 class Run:
-    """Made by :func:`open_run`."""
+    """Made by :func:`open_run`. A ``frugal`` one keeps of a large journal only what is in use."""
 
     scope: Scope
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, host: Host, *, frugal: bool) -> None:
+        self._host, self._frugal = host, frugal
         self._recorder: Recorder | None = None
-        self._journal_failed = self._ended = False
+        self._journal_failed = self._is_large = self._ended = False
 
     async def script(self, script: Script, inputs: Mapping[str, Any]) -> Any:
         """Check a hand-written script, run it and return its value."""
-        self.scope.bus.history.drop_arguments(but=self.scope.catalog.at_most_once)
+        records = self.scope.bus.history.drop_arguments(but=self.scope.catalog.at_most_once)
+        for record, start in zip(records, await self.scope.bus.whole([r.start for r in records]), strict=True):
+            record.start = start
         if isinstance(outcome := await play(self.scope, script, inputs), Done):
             if masked(outcome.value) is not outcome.value:
                 text = (
@@ -88,10 +91,12 @@ class Run:
         if options.give_up_after and not any(tool.mode == "replayable" for tool in catalog.tools.values()):
             warnings += ["give_up_after has no effect, since no agent is marked replayable=True."]
         if host.journal:
-            self._recorder = Recorder(host.journal, machine.thread(), self._on_journal_error, durable=host.durable)
+            self._recorder = Recorder(host.journal, machine.thread(), self, durable=host.durable)
             resources.callback(self._recorder.close)
             if host.durable:
-                history = await self._recorder.load(host.max_tries + 1 if catalog.at_most_once else 0)
+                history = await self._recorder.load(
+                    host.max_tries + 1 if catalog.at_most_once else 0, whole=not self._frugal
+                )
         observers: list[ev.Observer] = [RunLog(host.logger), gauge, *host.observers]
         if on_event := options.on_event:
             observers.append(lambda event: on_event(copy.deepcopy(event)))
@@ -143,7 +148,19 @@ class Run:
             advice = f" To start afresh{price}, run: {bus.command('reset')}" if resumed else ""
             bus.tell(opening.reason + (" Every call is sent again." if damaged else advice), warning=damaged)
 
-    def _on_journal_error(self, error: JournalUnavailable) -> None:
+    def stored(self, answers: list[tuple[ev.CallAnswered, ev.Stashed]]) -> None:
+        for answer in answers:
+            self.scope.bus.history.stash(*answer)
+        journal = self._host.journal
+        if journal and journal.bytes_in_store > _MUCH_FOR_A_DATABASE and not (self._is_large or self._ended):
+            self._is_large = True
+            self.scope.bus.tell(
+                f"This try has put over {_MUCH_FOR_A_DATABASE // 10**6} MB into Airflow's database. Set "
+                "[managed_agents] journal_path to keep large journals in object storage.",
+                warning=True,
+            )
+
+    def not_stored(self, error: JournalUnavailable) -> None:
         if self._host.durable:
             self.scope.dispatcher.close(error)
         elif not self._journal_failed:
@@ -186,12 +203,17 @@ class Run:
 
 @asynccontextmanager
 async def open_run(
-    entries: Sequence[WorkflowTool], options: Options, host: Host, make_catalog: Callable[..., Catalog] = Catalog
+    entries: Sequence[WorkflowTool],
+    options: Options,
+    host: Host,
+    make_catalog: Callable[..., Catalog] = Catalog,
+    *,
+    frugal: bool = False,
 ) -> AsyncIterator[Run]:
     async with AsyncExitStack() as resources:
         catalog = make_catalog(resources, durable=host.durable, context=host.context)
         await catalog.add(entries)
-        run = Run(host)
+        run = Run(host, frugal=frugal)
         await run.begin(catalog, options, resources)
         try:
             yield run
@@ -211,5 +233,5 @@ async def open_run(
 async def run_script(
     script: Script, inputs: Mapping[str, Any], entries: Sequence[WorkflowTool], options: Options, host: Host
 ) -> Any:
-    async with open_run(entries, options, host) as run:
+    async with open_run(entries, options, host, frugal=True) as run:
         return await run.script(script, inputs)

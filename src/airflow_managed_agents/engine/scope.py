@@ -15,11 +15,13 @@ class Policy:
     """
     :param durable: A later try can replay the script's calls.
     :param corrected: If the script fails, a correction can replay them within this try.
+    :param rereads: An answer may be needed again after the script has had it, even one with no key.
     :param max_sleep: The most seconds that its sleeps may add up to.
     """
 
     durable: bool
     corrected: bool = False
+    rereads: bool = True
     max_sleep: float | None = None
 
 

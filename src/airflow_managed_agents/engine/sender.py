@@ -110,7 +110,7 @@ class Sender:
         self._end(call, agent_call, ev.CallAnswered, seconds, **hidden, misfit=misfit, **flags)
         if shown:
             self._bus.emit(ev.Unmasked(call=call.identity, **said))
-        if secret and agent_call.durable and tool.name not in self._warned_of_secrets:
+        if secret and agent_call.durable and not self._bus.encrypts and tool.name not in self._warned_of_secrets:
             self._warned_of_secrets.add(tool.name)
             fate = "need settling" if call.at_most_once else "be sent again"
             self._bus.tell(

@@ -46,8 +46,8 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
     opening = open_try(
         history, last.try_number + 1 if last else 1, max_tries, last.on_clear if last else "auto", guarded
     )
-    if history.too_new:
-        return Forecast("stop", "A newer release wrote this journal. Upgrade the provider here to read it.")
+    if history.out_of_reach:
+        return Forecast("stop", f"The journal cannot be read here: {history.out_of_reach}.")
     if opening.action == "refuse":
         text = "sends nothing, since the damaged journal may have held at-most-once calls."
         return Forecast("stop", f"{who} {text} Check what the agents have done, then reset the journal.")

@@ -69,7 +69,9 @@ def settlement(
     events = [
         ev.Settled(at=at, call=one, after_try=view.last_stream, action=action, answer=answer, by=by) for one in calls
     ]
-    parts = format.encode(events, durable=True, sizes=format.SIZES._replace(write=len(events)))
+    parts = format.encode(
+        events, durable=True, sizes=format.SIZES._replace(write=len(events)), shelf=view.shelf, keep=True
+    )
     return {streams.part_key(streams.SETTLEMENTS, i): part for i, part in enumerate(parts, view.next_settlement)}
 
 
@@ -113,6 +115,8 @@ def _check_journal(view: View) -> None:
     if view.custom_backend:
         raise Refused(CUSTOM_BACKEND)
     check_at_rest(view.task)
+    if view.history.out_of_reach:
+        raise Refused(f"The journal cannot be read here: {one_line(view.history.out_of_reach)}.")
     if view.history.damage:
         raise Refused(
             f"The journal cannot be read whole ({one_line(view.history.damage[0])}), so no try would resume it. "

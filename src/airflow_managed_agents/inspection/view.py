@@ -10,6 +10,7 @@ from airflow_managed_agents.inspection.account import Counts, total
 from airflow_managed_agents.inspection.forecast import NOT_DURABLE, Forecast, forecast, mode_of
 from airflow_managed_agents.inspection.tries import CallRow, Try, fold
 from airflow_managed_agents.journal import streams
+from airflow_managed_agents.journal.shelf import PLAIN, Shelf
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.identity import digest
@@ -60,6 +61,7 @@ class View:
     #: The values are references into a custom backend, so nothing else here is filled in.
     custom_backend: bool = False
     history: History = field(default_factory=History)
+    shelf: Shelf = PLAIN
     next_settlement: int = 0
     last_stream: int = 0
     #: Each call's row in the latest try that has it, by identity.
@@ -106,18 +108,18 @@ class View:
         return call in self._guarded[scope]
 
 
-def read(values: Mapping[str, Any], task: TaskState) -> View:
+def read(values: Mapping[str, Any], task: TaskState, shelf: Shelf = PLAIN) -> View:
     """``values`` are the task instance's keys in the state store. Those of others are passed over."""
     ours = (value for key, value in values.items() if key.startswith(streams.PREFIX))
     if any(isinstance(value, dict) and _REFERENCE in value for value in ours):
         return View(task, custom_backend=True)
-    stored = streams.read(values.get, streams.last_try(values))
-    view = View(task, next_settlement=stored.settlements.parts)
+    stored = streams.read(values.get, streams.last_try(values), shelf)
+    view = View(task, shelf=shelf, next_settlement=stored.settlements.parts)
     view.last_stream = max((number for number, stream in stored.tries.items() if stream.parts), default=0)
     settled = [event for event in stored.settlements.events if isinstance(event, ev.Settled)]
     latest = view.latest
     for number, stream in stored.tries.items():
-        events = stream.events  # Decoded once here, for the damage and the history below too.
+        events = stream.events
         if not all(isinstance(event, ev.Damaged) for event in events):
             own = any(isinstance(event, ev.RunStarted) and event.try_number == task.try_number for event in events)
             running = task.state == "running" and own and number == view.last_stream

@@ -101,6 +101,8 @@ EVENTS: dict[str, Codec[Any]] = {
     "model_turn": Codec(ev.ModelTurn, "at", "number", model="", replayed=False, **_COST, since=2),
     "sessions_ended": Codec(ev.SessionsEnded, "at", "sessions", since=2),
     "calls_cancelled": Codec(ev.CallsCancelled, "at", "calls", "timeouts", "count", "timed_out", scope="", since=2),
+    "repeated": Codec(ev.Repeated, "at", "calls", "deliveries", since=2),
+    "unmasked": Codec(ev.Unmasked, "at", "call", answer=None, parts=None, since=2),
     "gave_up": Codec(ev.GaveUp, *_CALL, "error", since=2),
     "progress": Codec(ev.Progress, "at", "finished", "asked", "in_flight", per_second=0.0, refused=0.0, since=2),
 }

@@ -20,3 +20,21 @@ class MemoryStore:
         self.writes += 1
         if keep:
             self.kept.add(key)
+
+
+class MemoryObjects:
+    """Object storage of the same kind."""
+
+    place = "memory"
+
+    def __init__(self) -> None:
+        self.values: dict[tuple[bool, str], bytes] = {}
+
+    def get(self, name: str, *, kept: bool) -> bytes | None:
+        return self.values.get((kept, name))
+
+    def put(self, name: str, data: bytes, *, kept: bool) -> None:
+        self.values[kept, name] = data
+
+    def delete_all(self) -> None:
+        self.values.clear()

@@ -1,7 +1,8 @@
 """Gets a run's events into its journal: in order, in few writes, and off the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
 
 from airflow_managed_agents.exceptions import JournalUnavailable
 from airflow_managed_agents.journal.store import Journal
@@ -9,29 +10,42 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.threads import SerialThread
 
+T = TypeVar("T")
+E = TypeVar("E", bound=ev.Event)
+
 # How long an event may wait for a write that something else asks for.
 _PAID_WORK_SECONDS = 0.1
 _OTHER_SECONDS = 2.0
 
 
+class Listener(Protocol):
+    def stored(self, answers: list[tuple[ev.CallAnswered, ev.Stashed]]) -> None:
+        """A write has ended. These answers can be read back from their places."""
+
+    def not_stored(self, error: JournalUnavailable) -> None: ...
+
+
 class Recorder:
     """Buffers events. One write runs at a time and takes all that are waiting."""
 
-    def __init__(
-        self, journal: Journal, thread: SerialThread, on_error: Callable[[JournalUnavailable], None], *, durable: bool
-    ) -> None:
-        self.journal = journal
-        self._on_error = on_error
-        self.durable = durable
-        self._thread = thread
+    def __init__(self, journal: Journal, thread: SerialThread, listener: Listener, *, durable: bool) -> None:
+        self.journal, self.durable = journal, durable
+        self._thread, self._listener = thread, listener
         self._buffer: list[ev.Event] = []
         self._added = self._stored = 0
         self._write: asyncio.Task[JournalUnavailable | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    async def load(self, look_up_to: int) -> History:
+    async def load(self, look_up_to: int, *, whole: bool) -> History:
+        return await self._read(lambda: History(self.journal.load(look_up_to, whole=whole).for_replay()))
+
+    async def whole(self, events: Sequence[E]) -> list[E]:
+        """The events with their stashed prompts and answers."""
+        return await self._read(lambda: list(map(self.journal.bodies.whole, events)))
+
+    async def _read(self, read: Callable[[], T]) -> T:
         try:
-            return await self._thread.run(lambda: History(self.journal.load(look_up_to)))
+            return await self._thread.run(read)
         except Exception as error:
             raise JournalUnavailable(f"The journal could not be read: {error!r}") from error
 
@@ -85,13 +99,14 @@ class Recorder:
         self._cancel_timer()
         batch, self._buffer, upto = self._buffer, [], self._added
         try:
-            await self._thread.run(self.journal.append, batch)
+            answers = await self._thread.run(self.journal.append, batch)
         except Exception as cause:
             error = JournalUnavailable(f"The journal could not be written: {cause!r}")
             error.__cause__ = cause
-            self._on_error(error)
+            self._listener.not_stored(error)
             return error
         finally:
             self._write = None
         self._stored = upto
+        self._listener.stored(answers)
         return None

@@ -9,11 +9,17 @@ Streams are numbered in the order of time. That is Airflow's try number, until a
 again: it then counts from 1 anew, over the same keys. The key ``latest`` lets such a try find the streams ahead of it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.journal import format
+from airflow_managed_agents.journal.bodies import Bodies, Get, Write, stash
+from airflow_managed_agents.journal.damage import Unreadable, damaged
+from airflow_managed_agents.journal.merging import Copy, Merger
+from airflow_managed_agents.journal.repeats import Repeats
+from airflow_managed_agents.journal.shelf import PLAIN, Shelf
 from airflow_managed_agents.replay import events as ev
 
 PREFIX = "managed-agents/"
@@ -21,8 +27,6 @@ SETTLEMENTS = "settle"
 LATEST = f"{PREFIX}latest"
 #: How far to look past a missing part for one that shows it to be a hole.
 _LOOKAHEAD = 2
-
-Get = Callable[[str], Any]
 
 
 def part_key(stream: str, index: int) -> str:
@@ -67,61 +71,26 @@ def read_latest(get: Get) -> tuple[Latest, ev.Damaged | None]:
     return Latest(**{name: found[name] for name in Latest._fields if name in found}), found.get("damage")
 
 
-def stream_for(get: Get, try_number: int, look_up_to: int = 0) -> int:
-    """
-    The number of the stream that a try writes. It is past all that are used, unless the try goes on after a pause.
-
-    :param look_up_to: How far to look for streams if there is no ``latest``, which 0.1.0 did not write.
-    """
-    latest, _ = read_latest(get)
-    own = try_number + latest.ahead
-    heads = () if latest.stream else range(own + 1, look_up_to + 1)
-    number = max(own, latest.stream, *(n for n in heads if get(head_key(try_stream(n))) is not None))
-    while (stream := read_stream(get, try_stream(number))).parts and not (number == own and stream.paused):
-        number += 1
-    return number
-
-
-class _Write(NamedTuple):
-    last_key: str
-    parts: list[dict[str, Any]]
-
-
 @dataclass
 class Stream:
-    """Iterating decodes one write at a time, so that a replay never has all events of all tries in memory."""
-
-    content: list[ev.Event | _Write] = field(default_factory=list)
+    #: Its events as they are stored, with ``Damaged`` where some are lost.
+    content: list[ev.Event] = field(default_factory=list)
     #: The index of the next part to write.
     parts: int = 0
     durable: bool = True
     #: False if its try was to hear from Airflow that the task succeeded, and has not.
     confirmed: bool = True
+    #: The merged copies that it was read from, or that were made of it.
+    copies: list[Copy] = field(default_factory=list)
+    repeats: Repeats = field(default_factory=Repeats)
 
     def __iter__(self) -> Iterator[ev.Event]:
-        return self.decoded({})
-
-    def decoded(self, names: dict[str, str]) -> Iterator[ev.Event]:
-        for item in self.content:
-            if isinstance(item, ev.Event):
-                yield item
-                continue
-            try:
-                yield from format.decode(item.parts, names)
-            except format.Unreadable as error:
-                yield _damaged(item.last_key, error)
-
-    @property
-    def paused(self) -> bool:
-        last = Stream(self.content[-1:]).events
-        return any(isinstance(event, ev.RunEnded) and event.outcome == "paused" for event in last)
+        for event in self.content:
+            yield from self.repeats.expanded(event) if isinstance(event, ev.Repeated) else (event,)
 
     @property
     def events(self) -> list[ev.Event]:
-        """All of them, which then stay decoded."""
-        events = list(self)
-        self.content = list(events)
-        return events
+        return list(self)
 
 
 @dataclass
@@ -130,13 +99,15 @@ class Stored:
 
     tries: dict[int, Stream]
     settlements: Stream
+    #: Reads the prompts and answers that were left in the store.
+    bodies: Bodies
+    repeats: Repeats
 
     def for_replay(self) -> Iterator[ev.Event]:
         """The events of the durable tries, each try followed by what was settled after it."""
-        names: dict[str, str] = {}
-        settled = [event for event in self.settlements.events if isinstance(event, ev.Settled)]
+        settled = [event for event in self.settlements if isinstance(event, ev.Settled)]
         for number, stream in self.tries.items():
-            for event in stream.decoded(names):
+            for event in stream:
                 if isinstance(event, ev.RunEnded) and event.outcome == "succeeded":
                     # Airflow can still fail a task whose script has ended, as when the XCom cannot be stored.
                     yield event if stream.confirmed else replace(event, outcome="stopped")
@@ -152,60 +123,139 @@ class Stored:
         }
 
 
-def read(get: Get, up_to_try: int) -> Stored:
-    """Read every stream. What cannot be read becomes a ``Damaged`` event in its place."""
-    latest, unreadable = read_latest(get)
-    numbers = range(1, max(up_to_try, latest.stream) + 1)
-    heads = {number: _read_sealed(get, head_key(try_stream(number))) for number in numbers}
-    expected: dict[str, int] = {}
-    for head in heads.values():
-        for name, size in head.get("sizes", {}).items():
-            expected[name] = max(expected.get(name, 0), size)
-    tries = {}
-    for number in numbers:
-        name = try_stream(number)
-        stream = tries[number] = read_stream(get, name, expected.get(name, 0))
-        stream.durable = heads[number].get("durable", stream.durable)
-        stream.confirmed = not heads[number].get("confirms") or latest.succeeded >= number
-        if damage := heads[number].get("damage"):
-            stream.content.append(damage)
-    # Before the first try nothing can have been settled, and each read delays its first call.
-    first = len(tries) == 1 and not tries[1].parts
-    settlements = Stream() if first else read_stream(get, SETTLEMENTS, expected.get(SETTLEMENTS, 0))
-    settlements.content += [unreadable] if unreadable else []
-    return Stored(tries, settlements)
+def read(get: Get, up_to_try: int, shelf: Shelf = PLAIN, resident: float = math.inf) -> Stored:
+    """Read every stream. ``resident`` is as for :class:`Bodies`."""
+    return Reader(Bodies(get, shelf, resident)).read(up_to_try)
 
 
-def read_stream(get: Get, name: str, expected: int = 0) -> Stream:
-    stream = Stream(parts=expected)
-    write: list[dict[str, Any]] = []
-    missing: list[int] = []
-    index = 0
-    while index < stream.parts + 1 + _LOOKAHEAD:
-        if (value := get(part_key(name, index))) is None:
-            missing.append(index)
-        else:
-            stream.parts = max(stream.parts, index + 1)
-            if missing:
-                stream.content.append(_lost(name, missing[0]))
-                missing, write = [], []
-            try:
-                part = format.unseal(value)
-                # A write whose last parts are absent was torn, and never happened.
-                write = [*write, part] if part["index"] else [part]
-                if len(write) == part["count"]:
-                    stream.content.append(_Write(part_key(name, index), write))
-            except (format.Unreadable, KeyError) as error:
-                stream.content.append(_damaged(part_key(name, index), error))
-        index += 1
-    if missing[0] < expected:
-        stream.content.append(_lost(name, missing[0]))
-    stream.durable = next((e.durable for e in stream if isinstance(e, ev.RunStarted)), True)
-    return stream
+def read_stream(get: Get, name: str, shelf: Shelf = PLAIN) -> Stream:
+    """Read one stream alone. What it repeats of others is left out of its events."""
+    return Reader(Bodies(get, shelf)).stream(name)
 
 
-def _damaged(key: str, error: Exception) -> ev.Damaged:
-    return ev.Damaged(problem=f"{key} {error}", too_new=isinstance(error, format.TooNew))
+class Reader:
+    """
+    Reads each part once. What cannot be read becomes a ``Damaged`` event in its place.
+
+    :param merger_for: Given a stream's head and how many of its parts no copy holds, returns what is to copy them.
+    """
+
+    def __init__(
+        self, bodies: Bodies, merger_for: Callable[[dict[str, Any], int], Merger | None] | None = None
+    ) -> None:
+        self._bodies, self._get, self._merger_for = bodies, bodies.get, merger_for
+        self._names: dict[str, str] = {}
+
+    def read(self, up_to_try: int) -> Stored:
+        latest, unreadable = read_latest(self._get)
+        numbers = range(1, max(up_to_try, latest.stream) + 1)
+        heads = {number: _read_sealed(self._get, head_key(try_stream(number))) for number in numbers}
+        expected: dict[str, int] = {}
+        copies: dict[str, list[Copy]] = {}
+        for head in heads.values():
+            for name, size in head.get("sizes", {}).items():
+                expected[name] = max(expected.get(name, 0), size)
+            copies |= {name: [Copy(*each) for each in listed] for name, listed in head.get("copies", {}).items()}
+        tries, repeats = {}, Repeats()
+        for number, head in heads.items():
+            name = try_stream(number)
+            stream = tries[number] = self.stream(name, expected.get(name, 0), copies.get(name, ()), head)
+            stream.durable, stream.repeats = head.get("durable", stream.durable), repeats
+            stream.confirmed = not head.get("confirms") or latest.succeeded >= number
+            stream.content += [head["damage"]] if "damage" in head else []
+            repeats.note(number, stream.content if stream.durable else ())
+        # Before the first try nothing can have been settled, and each read delays its first call.
+        first = len(tries) == 1 and not tries[1].parts
+        settlements = Stream() if first else self.stream(SETTLEMENTS, expected.get(SETTLEMENTS, 0))
+        settlements.content += [unreadable] if unreadable else []
+        return Stored(tries, settlements, self._bodies, repeats)
+
+    def stream(
+        self, name: str, expected: int = 0, copies: Sequence[Copy] = (), head: dict[str, Any] | None = None
+    ) -> Stream:
+        stream = Stream()
+        for copy in copies:
+            copied = Stream(parts=copy.first)
+            self._read_on(copied, copy.name, copy.end, None, look_further=False)
+            if any(isinstance(event, ev.Damaged) for event in copied.content):
+                break
+            stream.content += copied.content
+            stream.parts = copy.upto
+            stream.copies.append(copy)
+        merger = self._merger_for(head, expected - stream.parts) if self._merger_for and head else None
+        if merger:
+            merger.keep = any(isinstance(event, ev.RunStarted) and event.keep for event in stream.content)
+        self._read_on(stream, name, expected, merger, look_further=True)
+        if merger and not any(isinstance(event, ev.Damaged) for event in stream.content):
+            stream.copies.append(merger.flush())
+        stream.durable = next((e.durable for e in stream.content if isinstance(e, ev.RunStarted)), True)
+        return stream
+
+    def _read_on(self, stream: Stream, name: str, expected: int, merger: Merger | None, *, look_further: bool) -> None:
+        """Read from ``stream.parts`` on. The stream has at least ``expected`` parts."""
+        write: list[dict[str, Any]] = []
+        missing: list[int] = []
+        index, stream.parts = stream.parts, max(stream.parts, expected)
+        while index < stream.parts + (1 + _LOOKAHEAD) * look_further:
+            if (value := self._get(key := part_key(name, index))) is None:
+                missing.append(index)
+            else:
+                stream.parts = max(stream.parts, index + 1)
+                if missing:
+                    stream.content.append(_lost(name, missing[0]))
+                    missing, write, merger = [], [], None
+                try:
+                    part = format.unseal(value)
+                    # A write whose last parts are absent was torn, and never happened.
+                    write = [*write, part] if part.get("index") else [part]
+                    if len(write) == part.get("count", -1):
+                        stream.content += self._events(name, index + 1, write, merger)
+                    elif "count" not in part:
+                        raise Unreadable("is damaged")
+                except Unreadable as error:
+                    stream.content.append(damaged(key, error))
+                    merger = None
+            index += 1
+        if missing and missing[0] < expected:
+            stream.content.append(_lost(name, missing[0]))
+
+    def _events(self, name: str, end: int, parts: list[dict[str, Any]], merger: Merger | None) -> list[ev.Event]:
+        rows = format.unpack(parts, self._bodies.shelf)
+        events, places = format.events_of(rows, self._names), []
+        if not self._bodies.is_resident(rows.size):
+            write = Write.of((part_key(name, index) for index in range(end - len(parts), end)), parts)
+            places = [place for row, event in enumerate(events) if (place := stash(event, write, row))]
+        if merger:
+            merger.keep |= any(isinstance(event, ev.RunStarted) and event.keep for event in events)
+            merger.add(rows, places, end)
+        return events
+
+
+def stream_for(bodies: Bodies, try_number: int, look_up_to: int = 0) -> int:
+    """
+    The number of the stream that a try writes. It is past all that are used, unless the try goes on after a pause.
+
+    :param look_up_to: How far to look for streams if there is no ``latest``, which 0.1.0 did not write.
+    """
+    get = bodies.get
+    latest, _ = read_latest(get)
+    own = try_number + latest.ahead
+    heads = () if latest.stream else range(own + 1, look_up_to + 1)
+    number = max(own, latest.stream, *(n for n in heads if get(head_key(try_stream(n))) is not None))
+    while is_used(get, name := try_stream(number)) and not (number == own and _is_paused(bodies, name)):
+        number += 1
+    return number
+
+
+def is_used(get: Get, name: str) -> bool:
+    keys = (*(part_key(name, index) for index in range(1 + _LOOKAHEAD)), head_key(name))
+    return any(get(key) is not None for key in keys)
+
+
+def _is_paused(bodies: Bodies, name: str) -> bool:
+    content = Reader(Bodies(bodies.get, bodies.shelf, 0)).stream(name).content
+    endings = (event for event in reversed(content) if isinstance(event, ev.RunStarted | ev.RunEnded))
+    return getattr(next(endings, None), "outcome", None) == "paused"
 
 
 def _lost(name: str, index: int) -> ev.Damaged:
@@ -215,5 +265,5 @@ def _lost(name: str, index: int) -> ev.Damaged:
 def _read_sealed(get: Get, key: str) -> dict[str, Any]:
     try:
         return {} if (value := get(key)) is None else format.unseal(value)
-    except format.Unreadable as error:
-        return {"damage": _damaged(key, error)}
+    except Unreadable as error:
+        return {"damage": damaged(key, error)}

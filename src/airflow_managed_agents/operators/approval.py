@@ -18,6 +18,7 @@ from airflow.sdk.execution_time.comms import CreateHITLDetailPayload
 from airflow_managed_agents.authoring.gate import PROPOSAL, Proposal
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.journal import format
+from airflow_managed_agents.journal.damage import Unreadable
 from airflow_managed_agents.journal.task_state import TaskStateStore
 from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.text import one_line
@@ -40,7 +41,7 @@ class Approval:
         if (stored := self._store.get(_PROPOSAL)) is not None:
             try:
                 self.proposal = PROPOSAL.decode(json.loads(format.unseal(stored)["proposal"]))
-            except format.Unreadable as error:
+            except Unreadable as error:
                 raise WorkflowError(f"The script that was put up for approval {error}. {_NEW_RUN}") from None
 
     @property

@@ -148,6 +148,7 @@ class BaseWorkflowOperator(BaseOperator):
         from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
         from airflow_managed_agents.engine.run import Host
+        from airflow_managed_agents.journal.settings import shelf_for
         from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
         from airflow_managed_agents.journal.task_state import TaskStateStore
         from airflow_managed_agents.observe.metrics import Metrics
@@ -163,7 +164,8 @@ class BaseWorkflowOperator(BaseOperator):
         task = TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
         # Only Airflow's own runner calls back. A test that calls execute() has nothing more to fail the task.
         confirms = isinstance(ti, RuntimeTaskInstance) and not _cleared_on_success()
-        journal = Journal(TaskStateStore(accessor), task, ti.try_number, durable=self.durable, confirms=confirms)
+        store, shelf = TaskStateStore(accessor), shelf_for(task)
+        journal = Journal(store, task, ti.try_number, durable=self.durable, confirms=confirms, shelf=shelf)
         if confirms:
             self.on_success_callback = [lambda context: journal.confirm(), *self.on_success_callback]
         return replace(

@@ -31,6 +31,14 @@ class ToolInfo(TypedDict):
     schema: NotRequired[dict[str, Any]]
 
 
+@dataclass(slots=True, eq=False)
+class Stashed:
+    """In an event that was read back, it stands for a prompt or an answer that was left in the store."""
+
+    write: Any
+    row: int
+
+
 @_event
 class Event:
     """``at`` is seconds since the epoch. Unless it is given, the bus sets it."""
@@ -97,7 +105,8 @@ class CallStarted(CallEvent):
     kind = "call_started"
     scope: str = ""
     line: int | None = None
-    arguments: dict[str, Any] | None = None
+    #: A dict or ``None``, unless it is stashed.
+    arguments: Any = None
     #: For an at-most-once call whose ``arguments`` were masked: the digest of those that were sent.
     sent: str | None = None
     key: str | None = None
@@ -186,7 +195,7 @@ class GaveUp(CallEvent):
 
 @_event
 class Unmasked(Event):
-    """What the agent really said, for a masked answer. No observer is shown it, and it is not stored."""
+    """What the agent really said, for a masked answer. No observer is shown it, and it is stored only encrypted."""
 
     kind = "unmasked"
     call: str
@@ -204,6 +213,16 @@ class CallReplayed(CallEvent):
     seconds: float = 0.0
     input_tokens: int = 0
     output_tokens: int = 0
+
+
+@_event
+class Repeated(Event):
+    """The stored form of ``CallReplayed`` and ``Delivered`` events. Nothing outside ``journal/`` sees one."""
+
+    kind = "repeated"
+    #: Each range is a stream, how far the calls' numbers have shifted, a first position and a count.
+    calls: list[list[int]]
+    deliveries: list[list[int]]
 
 
 @_event
@@ -402,8 +421,8 @@ class Damaged(Event):
 
     kind = "damaged"
     problem: str
-    #: A later release wrote the part, and could read it.
-    too_new: bool = False
+    #: The part is whole: a later release wrote it, or reading it takes a key or a path that is not set.
+    out_of_reach: bool = False
 
 
 Observer = Callable[[Event], object]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable
+from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.replay import events as ev
@@ -20,7 +21,7 @@ class History:
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
         self.last_try: ev.RunStarted | None = None
-        self.succeeded = self.paused = False
+        self.succeeded = self.paused = self._drops_arguments = False
         self._forget()
         for event in events:
             self.apply(event)
@@ -28,8 +29,8 @@ class History:
     def _forget(self) -> None:
         self.first_try: ev.RunStarted | None = None
         self.damage: list[str] = []
-        #: What a later release wrote, if this one has met any of that.
-        self.too_new: str | None = None
+        #: Why a part that is whole cannot be read here, if one cannot.
+        self.out_of_reach: str | None = None
         #: By identity.
         self.records: dict[str, CallRecord] = {}
         self.conversations = Conversations(self.records)
@@ -103,7 +104,7 @@ class History:
                     self.held, self.unasked = {}, {}
             case ev.Damaged():
                 self.damage.append(event.problem)
-                self.too_new = self.too_new or (event.problem if event.too_new else None)
+                self.out_of_reach = self.out_of_reach or (event.problem if event.out_of_reach else None)
 
     def _begin_try(self, event: ev.RunStarted) -> None:
         if not event.resumed:
@@ -121,6 +122,8 @@ class History:
 
     def _start(self, event: ev.CallStarted) -> None:
         before = self.records.get(event.call)
+        if self._drops_arguments and not event.at_most_once:
+            event = replace(event, arguments=None)
         if event.conversation is not None and not event.reattached:
             self.conversations.add((event.scope, event.tool, event.conversation), event.call, event.parent)
         record = self.records[event.call] = CallRecord(event, sent_at=event.at)
@@ -157,11 +160,26 @@ class History:
     def _records_in(self, delivery: ev.Delivered) -> Iterable[CallRecord]:
         return filter(None, map(self.records.get, delivery.calls))
 
-    def drop_arguments(self, *, but: Container[str]) -> None:
-        """Free the recorded prompts. Replay needs none, and errors quote only those of at-most-once tools."""
+    def drop_arguments(self, *, but: Container[str]) -> list[CallRecord]:
+        """
+        Free the recorded prompts, from here on. Replay needs none, and errors quote only those of at-most-once tools.
+
+        Return the records whose prompt is needed, and stashed.
+        """
+        self._drops_arguments, stashed = True, []
         for record in self.records.values():
             if not record.start.at_most_once and self.renames.current(record.start.tool) not in but:
                 record.start.arguments = None
+            elif isinstance(record.start.arguments, ev.Stashed):
+                stashed.append(record)
+        return stashed
+
+    def stash(self, answered: ev.CallAnswered, place: ev.Stashed) -> None:
+        """
+        Free an answer that is stored. One that did not fit stays, so a stashed answer of this try is known to fit.
+        """
+        if (record := self.records.get(answered.call)) and record.ending is answered and not answered.misfit:
+            record.ending = replace(answered, answer=place, parts=None)
 
     def order(self, scope: str) -> list[ev.Delivered]:
         return self._orders[scope].to_repeat

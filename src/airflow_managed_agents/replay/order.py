@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from airflow_managed_agents.replay import events as ev
 
+#: All answers of a delivery are in memory together.
+_MOST_AT_ONCE = 4096
+
 
 @dataclass
 class RecordedOrder:
@@ -94,5 +97,5 @@ class DeliveryOrder:
                 self._recorded.appendleft(replace(head, calls=[c for c in head.calls if c not in self._ready]))
             self._ready.difference_update(here)
             return here, head
-        calls, self._unordered = self._unordered, []
+        calls, self._unordered = self._unordered[:_MOST_AT_ONCE], self._unordered[_MOST_AT_ONCE:]
         return (calls, None) if calls else None

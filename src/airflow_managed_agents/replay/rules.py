@@ -57,8 +57,8 @@ def open_try(history: History, try_number: int, max_tries: int, on_clear: ev.OnC
     made_again = last is not None and try_number <= last.try_number and not goes_on
     # A retry leaves max_tries alone; a clear raises it, and is the only way past it.
     cleared = made_again or (last is not None and (max_tries != last.max_tries or try_number > last.max_tries + 1))
-    if history.too_new:
-        return Opening("refuse", cleared, f"The journal is newer than this release: {history.too_new}.")
+    if history.out_of_reach:
+        return Opening("refuse", cleared, f"This worker cannot read the journal: {history.out_of_reach}.")
     if history.damage:
         action: Literal["refuse", "restart"] = "refuse" if guarded or history.holds_at_most_once else "restart"
         return Opening(action, cleared, f"The journal cannot be read whole: {history.damage[0]}.")

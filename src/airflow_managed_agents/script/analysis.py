@@ -92,6 +92,10 @@ class Analysis(Scopes):
         cancels = any(isinstance(node, ast.Attribute) and node.attr == "cancel" for node in self.nodes)
         return self.needs_tasks and (cancels or not _CANCELLERS.isdisjoint(self.origins.values()))
 
+    @property
+    def may_converse(self) -> bool:
+        return any(isinstance(node, ast.keyword) and node.arg in ("conversation", None) for node in self.nodes)
+
     def _is_plainly_awaited(self, call: ast.Call) -> bool:
         return isinstance(self.parents[call], ast.Await) and not call.keywords
 
