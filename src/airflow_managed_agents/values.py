@@ -7,6 +7,7 @@ from typing import Any
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 MAX_DEPTH = 100
+_LEAST_BYTES = 8
 
 
 class NotPlain(ValueError):
@@ -65,6 +66,17 @@ class Copier:
         raise NotPlain(
             f"{path} is of type {kind}, which JSON cannot hold. Convert it to a string, number, list or dict"
         )
+
+
+def size_of(value: Any, depth: int = 0) -> int:
+    """The least bytes that JSON data takes in the sandbox."""
+    if isinstance(value, str):
+        return len(value) + _LEAST_BYTES
+    if depth > MAX_DEPTH or not isinstance(value, dict | list | tuple):
+        return _LEAST_BYTES
+    return _LEAST_BYTES + sum(
+        size_of(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)
+    )
 
 
 def well_formed(text: str) -> str:

@@ -124,6 +124,14 @@ def test_a_timeout_before_a_side_effect_stands_for_good():
     assert (ask.prompts, ticket.prompts) == (["a"], ["late"])
 
 
+@pytest.mark.parametrize("seconds", ["0.5", "5"])
+def test_one_calls_recorded_timeout_ends_no_other_call(seconds):
+    source = script(last="first = await pick('x')\n[await limited(first), await last('x')][0]").replace("5", seconds)
+    tools = [FakeAgent("pick", ["a", "b"]), agent(faults={"a": NEVER}, delay=0.1), agent("last", {"x": Fail.OUTAGE})]
+    fails(task := Task(source, tools), TransientAgentError)
+    assert task.run() == "b#1"
+
+
 def test_an_edit_that_lifts_the_timeout_sends_the_call():
     task = Task(
         script(last=f"[{ALL}, await last('x')][0]"), [agent(faults={"a": NEVER}), agent("last", {"x": Fail.OUTAGE})]

@@ -4,9 +4,12 @@ import ast
 import asyncio
 import codecs
 import inspect
+import os
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 
 import pytest
@@ -322,6 +325,20 @@ def test_waiting_does_not_count_as_running():
         "await ask('a')", toolsets=[FakeAgent("ask", delay=1)], resource_limits={"max_duration_secs": 0.5}
     )
     assert workflow.run_sync() == "ask(a)"
+
+
+def test_time_in_which_the_worker_gets_no_processor_is_not_counted(monkeypatch):
+    def freeze(self, *args, **options):
+        session = checkout(self, *args, **options)
+        if "os_policy" in options:
+            threading.Timer(0.05, os.kill, (self._pid, signal.SIGSTOP)).start()
+            threading.Timer(4, os.kill, (self._pid, signal.SIGCONT)).start()
+        return session
+
+    checkout = Sandbox._checkout
+    monkeypatch.setattr(Sandbox, "_checkout", freeze)
+    source = "sum([n % 2 for n in range(2_000_000)])"
+    assert Workflow(source, toolsets=[], resource_limits={"max_duration_secs": 3}).run_sync() == 1_000_000
 
 
 def test_a_busy_worker_does_not_use_up_a_fan_outs_running_time(monkeypatch):

@@ -2,12 +2,13 @@
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from airflow_managed_agents.engine import explain, stashed
+from airflow_managed_agents.engine.appetite import Appetite
 from airflow_managed_agents.engine.broker import Broker, consumed
 from airflow_managed_agents.engine.budgets import FailureCount
 from airflow_managed_agents.engine.call import Call, State
@@ -23,7 +24,7 @@ from airflow_managed_agents.replay.identity import Identities, SleepId, digest, 
 from airflow_managed_agents.replay.order import DeliveryOrder
 from airflow_managed_agents.script.rewrite import Program
 from airflow_managed_agents.script.sandbox import Sandbox
-from airflow_managed_agents.script.steps import Raised, RawCall, Step
+from airflow_managed_agents.script.steps import Raised, RawCall, Sleep, Step
 from airflow_managed_agents.script.waits import Cancelled
 from airflow_managed_agents.text import counted, one_line
 from airflow_managed_agents.tools.base import CallArguments, Tool
@@ -52,6 +53,8 @@ class Driver:
         self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
         self._identities, self._names = Identities(scope.name), scope.catalog.names
         self._failures = FailureCount(scope.budget.options)
+        self._max_memory = scope.budget.options.limits.get("max_memory", math.inf)
+        self._appetite = Appetite(self._max_memory)
         #: The calls that this pass took from the budget, by tool.
         self.spent: Counter[str] = Counter()
         if scope.policy.durable or scope.policy.corrected:  # The edition decides which recorded order is repeated.
@@ -105,7 +108,7 @@ class Driver:
             await self._take(step)
             results = self._cancel(step.cancelled) if step.cancelled else {}
             if step.done and isinstance(results, dict):
-                return await self._conclude(step.result)
+                return await self._conclude(step.result is not None)
             if not results:
                 self._dispatcher.pump()
                 results = await (self._next_delivery() if step.blocked_for is None else self._block(step.blocked_for))
@@ -130,6 +133,8 @@ class Driver:
         number, origin = self._broker.failed_on.get(raised.message, (None, None))
         if (raised.kind, raised.message) == ("TimeoutError", "") and (call := self._timed_out):  # Airflow retries this.
             raised.kind, raised.message, number = "AgentFailed", str(explain.timed_out(call)), call.number
+        if raised.kind == "MemoryError" and self._appetite.advice:
+            raised.message = self._appetite.advice
         if origin:
             raised.lines = [*raised.lines, origin]
         line = raised.lines[-1] if raised.lines else None
@@ -140,12 +145,18 @@ class Driver:
 
     async def _take(self, step: Step) -> None:
         """Accept all of a step's calls or none, so that a wrong one costs nothing."""
+        self._appetite.asked(step.calls)
         bound = [(raw.slot, raw.line, *self._bind(raw)) for raw in consumed(step.calls)]
         self._scope.budget.check(Counter(tool for _, _, tool, _ in bound))
         calls = [self._new_call(*each) for each in consumed(bound)]
-        limited = [digest([call.name for call in calls])] if any(sleep.is_timeout for sleep in step.sleeps) else []
+        limited: defaultdict[int, list[str]] = defaultdict(list)
+        for slot, timeout in step.limits:
+            limited[timeout] += [call.name] if (call := self._timeouts.calls.get(slot)) else []
         for sleep in step.sleeps:
-            self._inbox.sleep(which := self._name_sleep(sleep.seconds, limited if sleep.is_timeout else []), sleep)
+            which = (
+                self._name_timeout(sleep, limited[sleep.slot]) if sleep.is_timeout else self._name_sleep(sleep.seconds)
+            )
+            self._inbox.sleep(which, sleep)
             if self._program.has_tasks:
                 self._timeouts.start(sleep, which.name)
         for slot, timeout in step.limits:
@@ -207,8 +218,13 @@ class Driver:
         self._bus.emit(ev.CallQueued(call=identity, number=number, tool=tool.name))
         return call
 
-    def _name_sleep(self, seconds: float, limited: Sequence[str] = ()) -> SleepId:
-        sleep = self._identities.sleep(seconds, limited)
+    def _name_timeout(self, timeout: Sleep, limited: Sequence[str]) -> SleepId:
+        as_a_sleep, own = self._identities.timeout(timeout.seconds, limited)
+        is_from_0_1 = as_a_sleep in self._history.sleeps.ended and not self._history.edited(self._scope.name)
+        return SleepId(as_a_sleep if is_from_0_1 else own, None)
+
+    def _name_sleep(self, seconds: float) -> SleepId:
+        sleep = self._identities.sleep(seconds)
         return self._history.sleeps.in_edited_script(sleep) if self._history.edited(self._scope.name) else sleep
 
     async def _block(self, seconds: float) -> _Results | Outcome:
@@ -247,6 +263,11 @@ class Driver:
                 return broker.waiting() or Failed(self._script.error(deadlock, None))
             await inbox.wait()
         await stashed.read(delivery.results, self._bus)
+        if news := self._appetite.answered(delivery.results):
+            advice, is_certain = news
+            if is_certain:
+                return Failed(self._script.error(f"MemoryError: {advice}", self._appetite.line), self._appetite.line)
+            self._bus.tell(f"{self._script.where(self._appetite.line)}: {advice}", warning=True)
         self._identities.delivered(delivery.names)
         if self._program.has_tasks:
             self._timeouts.end(delivery.results, delivered=True)
@@ -259,9 +280,9 @@ class Driver:
             await self._bus.commit()
         return delivery.results
 
-    async def _conclude(self, value: Any) -> Outcome:
-        self._broker.halt(Done(value), recall=False)
-        result = await explain.checked_result(self._script, self._sandbox, value)
+    async def _conclude(self, has_result: bool) -> Outcome:
+        self._broker.halt(Done(None), recall=False)
+        result = await explain.checked_result(self._script, self._sandbox, has_result, self._max_memory)
         if too_many := self._failures.add(0, [], final=True):
             return self._too_many(too_many)
         warnings = await explain.crashed_tasks(self._script, self._sandbox)

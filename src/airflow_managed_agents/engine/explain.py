@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from airflow_managed_agents.engine.bus import Bus
@@ -15,7 +14,9 @@ from airflow_managed_agents.exceptions import (
     ReplayError,
     ScriptError,
     TransientAgentError,
+    UnknownCall,
     UnknownOutcome,
+    with_reason,
 )
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.options import EXCEPTION_NAMES
@@ -24,12 +25,13 @@ from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Opening
 from airflow_managed_agents.script.findings import never_awaited
 from airflow_managed_agents.script.mistakes import field_as_attribute
+from airflow_managed_agents.script.result import take_result
 from airflow_managed_agents.script.rewrite.calls import STRAY_COROUTINE
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.script.steps import Raised
-from airflow_managed_agents.text import counted, one_line
-from airflow_managed_agents.values import NotPlain, to_plain
+from airflow_managed_agents.text import Quoting, composed, counted, one_line, quoted
+from airflow_managed_agents.values import NotPlain
 
 _MOST_CALLS = 20
 _MOST_FRAMES = 6
@@ -37,16 +39,18 @@ _MOST_FRAMES = 6
 
 def raised(script: Script, error: Raised) -> Exception:
     lines = list(dict.fromkeys(filter(script.is_authors, reversed(error.lines))))[:_MOST_FRAMES]
-    trace = "".join(map(script.quote, lines)) or script.quote(None)
+    trace = composed(*(_at(script, line) for line in lines or [None]))
     message = one_line(masked(error.message), 2000)
     if error.kind in ("AgentRejected", "AgentFailed"):
         kind = AgentRejected if error.kind == "AgentRejected" else AgentFailed
-        return kind(f"{message}\nThe script did not catch this {error.kind}.{trace}")
+        return kind(composed(Quoting(with_reason(message)), f"\nThe script did not catch this {error.kind}.", trace))
     hint = " Is an `await` missing?" if "coroutine" in message and "await" not in message else ""
     text = ": ".join(filter(None, (error.kind, message + hint)))
     if of_dict := re.fullmatch(r"AttributeError: 'dict' object has no attribute '(\w+)'", text):
         text = field_as_attribute(of_dict[1])
-    return ScriptError(text + trace, lines[0] if lines else None)
+    return ScriptError(
+        composed(Quoting(text, f"{error.kind}: ", Quoting(message + hint)), trace), lines[0] if lines else None
+    )
 
 
 def timed_out(call: Call) -> AgentFailed:
@@ -59,25 +63,17 @@ def stray_coroutine(script: Script, value: Any, used_on: int | None) -> ScriptEr
     return None
 
 
-async def checked_result(script: Script, sandbox: Sandbox, value: Any) -> Any:
+async def checked_result(script: Script, sandbox: Sandbox, has_one: bool, most_bytes: float) -> Any:
     """Return the finished script's value as JSON data, unless it left a call out or the value is not JSON."""
     last_line = script.tree.body[-1].lineno
     try:
         if lines := await sandbox.evaluate("_wf_ending_unawaited_lines()"):
             raise script.error(never_awaited("A call"), min(filter(None, lines), default=None))
-        try:
-            result = to_plain(value, "The result", strict=True)
-        except NotPlain:
-            with suppress(Raised):  # Then the first error stands.
-                value = await sandbox.evaluate("_wf_ending_converted_result()")
-            result = to_plain(value, "The result", strict=True)
-        await sandbox.evaluate("_wf_ending_check_result()")
+        return await take_result(sandbox, most_bytes) if has_one else None
     except NotPlain as error:
         raise script.error(f"TypeError: {one_line(str(error))}.", last_line) from None
     except Raised as error:
-        message = f"TypeError: The result cannot be JSON ({one_line(error.message)}). Convert it, as with list(...)."
-        raise script.error(message, last_line) from None
-    return result
+        raise script.error(f"The result could not be handed over. {one_line(str(error))}", last_line) from None
 
 
 async def crashed_tasks(script: Script, sandbox: Sandbox) -> list[str]:
@@ -96,9 +92,11 @@ async def crashed_tasks(script: Script, sandbox: Sandbox) -> list[str]:
 
 
 def reworded(keys: Sequence[str]) -> str:
-    return (
-        f"The answer to other arguments was given to {counted(len(keys), 'at-most-once call')} with a known key, such "
-        f"as {one_line(masked(keys[0]))!r}, and nothing was sent. If that is another action, it needs another key."
+    return composed(
+        f"The answer to other arguments was given to {counted(len(keys), 'at-most-once call')} with a known key, ",
+        "such as ",
+        quoted(repr(one_line(keys[0]))),
+        ", and nothing was sent. If that is another action, it needs another key.",
     )
 
 
@@ -109,9 +107,9 @@ def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
     error = failure or (parked[0].error if parked else None)
     # The calls that were left for an agent that is down share one error, which is noted for the first of them.
     if error and (call := next((call for call in parked if call.error is error), None)):
-        error.add_note(f"In call {call.number}, of {call.tool.name}{script.quote(call.line)}")
+        error.add_note(composed(f"In call {call.number}, of {call.tool.name}", _at(script, call.line)))
         if call.advice:
-            error.add_note(call.advice)
+            error.add_note(composed(call.advice))
     if unknown := [call for call in outcome.calls if call.state is State.UNKNOWN]:
         error = _unknown_outcome(unknown, bus)
         error.__cause__ = failure
@@ -120,19 +118,19 @@ def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
 
 def no_rerun(restart: Restart, unreplayable: str) -> TransientAgentError:
     _, tool, name = restart.conversations[0]
-    return TransientAgentError(
-        f"The conversation {one_line(name)!r} with {tool} has to start over, and so has the script. That is left to a "
+    rest = (
+        f" with {tool} has to start over, and so has the script. That is left to a "
         f"retry, since {unreplayable} has run and cannot be replayed. To start over within a try, mark every tool "
         "replayable=True or at_most_once=True. To avoid it, leave less time between turns."
     )
+    return TransientAgentError(composed("The conversation ", quoted(repr(one_line(name))), rest))
 
 
 def lost_too_often(conversation: Conversation, times: int) -> TransientAgentError:
     _, tool, name = conversation
     often = "twice" if times == 2 else f"{times} times"
-    return TransientAgentError(
-        f"The conversation {name!r} with {tool} was lost {often} in one try. Each of call_retries allows once more."
-    )
+    rest = f" with {tool} was lost {often} in one try. Each of call_retries allows once more."
+    return TransientAgentError(composed("The conversation ", quoted(repr(name)), rest))
 
 
 def unreadable_journal(opening: Opening, bus: Bus) -> ReplayError:
@@ -152,26 +150,44 @@ def _unknown_outcome(calls: Sequence[Call], bus: Bus) -> UnknownOutcome:
     for call in calls[:_MOST_CALLS]:
         start = (record := bus.history.records[call.identity]).start
         parts.append(
-            f"Call {call.number}, of {call.tool.name}{_keyed(start.key)}: {one_line(call.why or '')}\n"
-            f"  It was sent {_shown(start.arguments)}\n"
-            f"  If it happened:  {bus.command('settle', f'--call={call.identity}', '--answer', 'THE ANSWER')}"
+            composed(
+                f"Call {call.number}, of {call.tool.name}", _keyed(start.key), ": ", Quoting(one_line(call.why or ""))
+            )
         )
+        parts.append(composed("  It was sent ", _shown(start.arguments)))
+        parts.append(f"  If it happened:  {bus.command('settle', f'--call={call.identity}', '--answer', 'THE ANSWER')}")
         if not record.masked:
             parts.append(f"  To give it up:   {bus.command('settle', f'--call={call.identity}', '--fail')}")
             parts.append(f"  If it did not:   {bus.command('settle', f'--call={call.identity}', '--resend')}")
     if len(calls) > _MOST_CALLS:
         parts.append(f"For the others, see: {bus.command('show')}")
-    return UnknownOutcome("\n".join(parts))
+    return UnknownOutcome(composed(*parts, between="\n"), calls=[_unknown_call(call, bus) for call in calls])
+
+
+def _unknown_call(call: Call, bus: Bus) -> UnknownCall:
+    start = bus.history.records[call.identity].start
+    return UnknownCall(
+        call=call.identity,
+        number=call.number,
+        tool=call.tool.name,
+        line=call.line,
+        settle_command=bus.command("settle", f"--call={call.identity}"),
+        key=start.key,
+        arguments=start.arguments,
+        reason=call.why or "",
+    )
 
 
 def _diverged(held: Call, unmatched: Sequence[CallRecord], bus: Bus) -> ReplayError:
     parts = [
         f"The script asks for a new at-most-once call, but no longer for {counted(len(unmatched), 'call')} that an "
         "earlier try sent. It may be the same action in other words, so it is not sent.",
-        f"  Now:    {held.tool.name}{_keyed(held.key)} {_shown(masked(held.arguments))}",
+        composed(f"  Now:    {held.tool.name}", _keyed(held.key), " ", _shown(masked(held.arguments))),
     ]
     advice = "Otherwise undo the change to the script, its inputs or the agent. Then clear the task."
-    return ReplayError("\n".join([*parts, *_to_release(unmatched, "If this is another action", bus), advice]))
+    return ReplayError(
+        composed(*parts, *_to_release(unmatched, "If this is another action", bus), advice, between="\n")
+    )
 
 
 def forgotten(script: str, records: Sequence[CallRecord], bus: Bus) -> ReplayError:
@@ -180,20 +196,25 @@ def forgotten(script: str, records: Sequence[CallRecord], bus: Bus) -> ReplayErr
         "an earlier try. The model would go on without knowing of that, and might repeat it."
     )
     advice = "Otherwise undo the change to the tools. Then clear the task."
-    return ReplayError("\n".join([cause, *_to_release(records, "If it may be done again", bus), advice]))
+    return ReplayError(composed(cause, *_to_release(records, "If it may be done again", bus), advice, between="\n"))
 
 
 def _to_release(records: Sequence[CallRecord], condition: str, bus: Bus) -> Iterator[str]:
     for start in (record.start for record in records[:_MOST_CALLS]):
-        yield f"  Before: {start.tool}{_keyed(start.key)} {_shown(start.arguments)}"
+        yield composed(f"  Before: {start.tool}", _keyed(start.key), " ", _shown(start.arguments))
         yield f"    {condition}: {bus.command('settle', f'--call={start.call}', '--release')}"
     if len(records) > _MOST_CALLS:
         yield f"For the others, see: {bus.command('show')}"
 
 
 def _keyed(key: str | None) -> str:
-    return f", key {one_line(key)!r}" if key else ""
+    return composed(", key ", quoted(repr(one_line(key)))) if key else ""
+
+
+def _at(script: Script, line: int | None) -> Quoting:
+    """A script's line may hold a prompt."""
+    return Quoting(script.quote(line), f"\n  at {script.where(line)}")
 
 
 def _shown(arguments: Any) -> str:
-    return one_line(json.dumps(arguments, ensure_ascii=False), 1000)
+    return quoted(one_line(json.dumps(arguments, ensure_ascii=False), 1000))

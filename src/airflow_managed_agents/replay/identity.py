@@ -45,10 +45,19 @@ class Identities:
     def delivered(self, names: list[str]) -> None:
         self._last_result = next((name for name in names if not is_sleep(name)), self._last_result)
 
-    def sleep(self, seconds: float, limited: Sequence[str] = ()) -> SleepId:
-        """:param limited: For a timeout, what stands for the calls that were asked for with it."""
-        place = self._next(digest(self._scope, self._last_result, seconds, limited)) if seconds >= _LONG_SLEEP else None
+    def sleep(self, seconds: float) -> SleepId:
+        place = self._next(digest(self._scope, self._last_result, seconds, ())) if seconds >= _LONG_SLEEP else None
         return SleepId(self._next(f"sleep-{self._scope}-{seconds!r}"), place)
+
+    def timeout(self, seconds: float, limited: Sequence[str]) -> tuple[str, str]:
+        """
+        Return the name that release 0.1.0 gave a timeout, and its own.
+
+        It is known by the calls that it limits or, with none yet, by the last result. Were it known by its count, as a
+        sleep is, a script that takes another path would have one call's timeout end another call at once.
+        """
+        own = self._next(f"sleep-{digest(self._scope, seconds, limited or self._last_result)}")
+        return self._next(f"sleep-{self._scope}-{seconds!r}"), own
 
     def _next(self, content: str) -> str:
         # Most calls occur once. Counting under the first occurrence's name lets them share that one string.

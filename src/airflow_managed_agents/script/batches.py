@@ -9,14 +9,30 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from airflow_managed_agents.values import size_of
+
 #: The most calls in a batch.
 BATCH_SIZE = 64
 #: What crosses at once is in the sandbox's memory three times over, so a batch is only a small share of a fan-out.
 FEWEST_BATCHES = 32
+_PORTION = 2 * 2**20
 
 
 def slot(future: int, place: int = 0) -> int:
     return future * BATCH_SIZE + place
+
+
+def in_portions(results: Mapping[int, Any]) -> list[dict[int, Any]]:
+    """Split a delivery, in its order, so that the copies which are made of it on the way in stay small."""
+    portions: list[dict[int, Any]] = []
+    room = 0
+    for future, result in results.items():
+        if room <= 0:
+            portions.append({})
+            room = _PORTION
+        portions[-1][future] = result
+        room -= size_of(result)
+    return portions
 
 
 @dataclass(slots=True)

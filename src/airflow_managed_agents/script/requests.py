@@ -136,7 +136,7 @@ class Requests:
     ) -> Iterator[RawCall]:
         for number, row in zip(self._batches.open(future, len(rows)), rows, strict=True):
             split = len(row) - len(keywords)
-            yield RawCall(number, tool, _line(line), row[:split], dict(zip(keywords, row[split:], strict=True)))
+            yield RawCall(number, tool, _line(line), row[:split], dict(zip(keywords, row[split:], strict=True)), True)
 
 
 def _line(number: int) -> int | None:

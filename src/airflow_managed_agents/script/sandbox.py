@@ -7,10 +7,11 @@ so it is used from a thread, with one hop for each delivery.
 
 import asyncio
 import json
+import math
 import os
 import re
 import signal
-import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, Self, TypeVar
@@ -18,18 +19,18 @@ from typing import Any, NamedTuple, Self, TypeVar
 import pydantic_monty as monty
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
-from airflow_managed_agents.script.batches import BATCH_SIZE, FEWEST_BATCHES
+from airflow_managed_agents.script.batches import BATCH_SIZE, FEWEST_BATCHES, in_portions
 from airflow_managed_agents.script.requests import Printer, Requests
 from airflow_managed_agents.script.rewrite import FIRST_LINE, Program
+from airflow_managed_agents.script.running_time import RunningTime
 from airflow_managed_agents.script.steps import Moment, Raised, Step
 from airflow_managed_agents.script.waits import Cancelled
 from airflow_managed_agents.threads import SerialThread
 
 T = TypeVar("T")
 
-_SHORTEST_ROUND_TRIP = 100e-6
-#: The round trips that a call is allowed, with the locks and timeouts around it.
-_TRIPS_AMONG_TASKS = 20
+#: Monty's limit on wall time is this many times ours. It ends a spinning worker whose task was killed.
+_LAST_RESORT = 10
 _SCRIPT_FEED = "<python-input-1>"
 #: The built-in exception that each of ours travels as. See ``runtime/errors.py``.
 _CARRIERS = {AgentRejected: "IsADirectoryError", AgentFailed: "NotADirectoryError", Cancelled: "KeyboardInterrupt"}
@@ -65,12 +66,12 @@ class Sandbox:
         pool: monty.Monty | None = None,
     ) -> None:
         self._limits, self._thread, self._borrowed = limits, thread, pool
-        self._max_sleep = float("inf") if max_sleep is None else max_sleep
+        self._max_sleep = math.inf if max_sleep is None else max_sleep
         self._pid: int | None = None
         self._busy = False
         self._sessions = ExitStack()
         self._state: Any = None
-        self._printer = Printer()
+        self._printer, self._time = Printer(), RunningTime(None, 0)
 
     async def __aenter__(self) -> Self:
         self._pool = self._borrowed or monty.Monty(min_processes=0, max_processes=1).__enter__()
@@ -105,14 +106,15 @@ class Sandbox:
                 os_policy={"datetime": "call_host", "sleep": "call_host", "random_start": {"seed": seed}},
                 assert_message_annotations=False,
             )
+            self._time = RunningTime(self._pid, self._limits.get("max_duration_secs", math.inf))
             given = {"seed": seed, "fewest_batches": self.fewest_batches, "batch_size": BATCH_SIZE}
             session.feed_run(program.prelude, inputs=program.given | {f"_wf_host_{n}": v for n, v in given.items()})
             return session.feed_start(
                 program.source, inputs=inputs, print_callback=lambda _, text: self._printer.write(text)
             )
 
-        self._program, self._requests, self._seconds, self._free_trips = program, Requests(self._printer), 0.0, 0
-        self._trips_for_a_call = _TRIPS_AMONG_TASKS if program.has_tasks else 1
+        self._program, self._requests = program, Requests(self._printer)
+        self._undelivered: deque[dict[int, Any]] = deque()
         return await self._on_thread(self._advance, feed, now, room)
 
     async def deliver(self, results: Mapping[int, Any], now: Moment, room: int) -> Step:
@@ -124,7 +126,8 @@ class Sandbox:
         def resume() -> Any:
             if isinstance(self._state, monty.FunctionSnapshot):
                 return self._state.resume({"return_value": None})
-            return self._resume(self._state, ended)
+            self._undelivered += in_portions(ended)
+            return self._state
 
         return await self._on_thread(self._advance, resume, now, room)
 
@@ -151,6 +154,7 @@ class Sandbox:
 
     def _close(self) -> None:
         self._state = None
+        self._time.stop()
         with suppress(monty.MontyError):
             self._sessions.close()
         if not self._borrowed:
@@ -158,11 +162,12 @@ class Sandbox:
 
     def _checkout(self, **options: Any) -> monty.MontySession:
         self._pid = self._state = None
+        self._time.stop()
         self._sessions.close()
-        memory = self._limits.get("max_memory")
+        memory, seconds = self._limits.get("max_memory"), self._limits.get("max_duration_secs")
         limits: monty.ResourceLimits = {
             "max_memory": int(memory) if memory and not options.get("type_check") else None,
-            "max_feed_duration_secs": self._limits.get("max_duration_secs"),
+            "max_feed_duration_secs": seconds and max(seconds * _LAST_RESORT, 30),
             "max_suspensions": 2**62,
         }
         self._session = self._sessions.enter_context(self._pool.checkout(limits=limits, **options))
@@ -206,30 +211,23 @@ class Sandbox:
 
     def _advance(self, resume: Callable[[], Any], now: Moment, room: int) -> Step:
         step, requests = Step(), self._requests
-        limit = self._limits.get("max_duration_secs", float("inf"))
         try:
             state = resume()
-            while step.blocked_for is None and not step.raised and len(step.calls) <= room and self._seconds <= limit:
-                asked, began = len(step.calls), time.monotonic()
+            while step.blocked_for is None and not (step.raised or self._time.is_up) and len(step.calls) <= room:
+                asked = len(step.calls)
                 if (following := self._answer(state, step, now)) is None:
                     break
                 state = following
-                # Monty's own clock leaves out round trips to the host, and a loop that reads the time or sleeps is
-                # mostly those. Those of calls are not counted: max_calls bounds them, and a busy worker makes them
-                # slow.
-                self._free_trips += (len(step.calls) - asked) * self._trips_for_a_call - 1
-                if self._free_trips < 0:
-                    self._free_trips = 0
-                    self._seconds += max(time.monotonic() - began, _SHORTEST_ROUND_TRIP)
+                self._time.count_round_trip(len(step.calls) - asked)
                 if requests.slept > self._max_sleep:
                     break
             self._state = state
             requests.end(step)
-            if self._max_sleep < float("inf") and isinstance(state, monty.FutureSnapshot):
+            if self._max_sleep < math.inf and isinstance(state, monty.FutureSnapshot):
                 requests.slept += requests.waits.idle_for
             if isinstance(state, monty.MontyComplete):
                 step.done, step.result = True, state.output
-            elif self._seconds > limit:
+            elif self._time.is_up:
                 step.raised = self._out_of_time()
             elif requests.slept > self._max_sleep:
                 step.raised = Raised("TimeoutError", f"the script's sleeps add up to over {self._max_sleep:g} s.")
@@ -250,6 +248,8 @@ class Sandbox:
             return state.resume(answer) if answer else state.resume_not_handled()
         if isinstance(state, monty.NameLookupSnapshot):
             return state.resume()
+        if isinstance(state, monty.FutureSnapshot) and self._undelivered:
+            return self._resume(state, self._undelivered.popleft())
         if isinstance(state, monty.FutureSnapshot) and (ready := self._requests.waits.ready):
             self._requests.waits.ready = {}
             return self._resume(state, ready)
@@ -265,12 +265,12 @@ class Sandbox:
         return Raised(
             "TimeoutError",
             f"the script itself ran for more than {self._limits.get('max_duration_secs', 0):g} s, waiting "
-            "excluded. Look for an endless loop, or raise resource_limits['max_duration_secs'].",
+            "and a busy machine excluded. Look for an endless loop, or raise resource_limits['max_duration_secs'].",
             lines,
         )
 
     def _explain(self, error: monty.MontyError) -> Raised:
-        if isinstance(error, monty.MontyCrashedError) and error.timed_out:
+        if isinstance(error, monty.MontyCrashedError) and (error.timed_out or self._time.is_up):
             return self._out_of_time()
         if isinstance(error, monty.MontyCrashedError):  # Its text is the worker's own, and may hold the host's paths.
             return Raised("RuntimeError", "the sandbox crashed. Look for very deep nesting or a very large value.")

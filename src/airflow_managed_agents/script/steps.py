@@ -13,6 +13,7 @@ class RawCall(NamedTuple):
     line: int | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    in_batch: bool = False
 
 
 class Sleep(NamedTuple):

@@ -8,16 +8,19 @@ from typing import Any
 
 from .calls import unstarted
 
-_results: list[Any] = [None]
+#: What is yet to be handed over, last first: a path, a value, and where in that to go on.
+_pieces: list[tuple[tuple[Any, ...], Any, int]] = []
+#: The items of a piece. Handing a value over copies it several times, so a large result goes in many.
+_PIECE = 100
 #: Of those that ``create_task`` made.
 failed_tasks: list[Any] = []
 #: A cancelled task leaves coroutines unstarted, and rightly so.
 any_cancelled = [False]
 
 
-def result(value: Any) -> Any:
-    _results[0] = value
-    return value
+def result(value: Any) -> bool:
+    _pieces[:] = [((0,), value, 0)]
+    return True
 
 
 def task(line: int, made: Any) -> Any:
@@ -34,13 +37,45 @@ def crashed_tasks() -> list[tuple[int, str]]:
     return [(made._line, type(made._error).__name__) for made in failed_tasks if made._unread]
 
 
-def check_result() -> None:
-    """Monty turns what it cannot hand over into its repr, so the result is tested while it is still inside."""
-    json.dumps(_results)
+def next_piece() -> Any:
+    """A path, a value, whether that begins what is at the path or adds to it, and why it is no JSON, if it is none."""
+    if not _pieces:
+        return None
+    path, value, first = _pieces.pop()
+    if isinstance(value, dict) and len(value) > _PIECE:
+        value = _Items(value)
+    if isinstance(value, (list, tuple, _Items)):
+        if first + _PIECE < len(items := value.items if isinstance(value, _Items) else value):
+            _pieces.append((path, value, first + _PIECE))
+        part = items[first : first + _PIECE]
+        value = dict(part) if isinstance(value, _Items) else list(part)
+    if isinstance(value, (dict, list)) and len(path) < 4:
+        value = value.copy()
+        keys: Any = list(value) if isinstance(value, dict) else range(len(value))
+        for key in keys:
+            if isinstance(value[key], (dict, list, tuple)) and len(value[key]) > _PIECE and type(key) in (str, int):
+                _pieces.append(((*path, key if isinstance(value, dict) else key + first), value[key], 0))
+                value[key] = None
+    if problem := _why_not_json(value):
+        try:
+            problem = _why_not_json(value := _as_data(value))
+        except (RecursionError, ValueError):
+            return path, value, not first, problem
+    return path, value, not first, problem
 
 
-def converted_result() -> Any:
-    return result(_as_data(_results[0]))
+class _Items:
+    def __init__(self, mapping: dict[Any, Any]) -> None:
+        self.items = list(mapping.items())
+
+
+def _why_not_json(value: Any) -> str | None:
+    """Monty turns what it cannot hand over into its repr, so a value is tested while it is still inside."""
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        return str(error)
+    return None
 
 
 def _as_data(value: Any) -> Any:
