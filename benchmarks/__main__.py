@@ -14,6 +14,8 @@ from benchmarks.rig import Rig
 from benchmarks.scenarios import SCENARIOS
 
 _RESULTS = ROOT / "benchmarks" / "results"
+#: The scenarios with a section of their own in the docs, and a figure that only their table has.
+_APART = {"quota": "goodput", "journal": "reads"}
 
 
 @click.command(epilog="\b\n" + "\n".join(f"{name:8}{scenario.__doc__}" for name, scenario in SCENARIOS.items()))
@@ -23,8 +25,8 @@ _RESULTS = ROOT / "benchmarks" / "results"
 @click.option("--update-docs", is_flag=True, help="Rewrite the figures and the plot of docs/performance.md.")
 def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: bool) -> None:
     """Run the named scenarios, or all. The exit status is 1 if a contender did not finish, whatever the targets."""
-    if update_docs and (quick or names not in ((), ("quota",))):
-        raise click.UsageError("--update-docs needs a whole run or `quota` alone, without --quick.")
+    if update_docs and (quick or not _APART.keys() >= set(names)):
+        raise click.UsageError("--update-docs needs a whole run, or only `quota` and `journal`, without --quick.")
     if sys.platform != "linux":
         raise click.UsageError("The benchmarks read CPU and memory as Linux reports them. Run them on Linux.")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
@@ -49,9 +51,10 @@ def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: 
 
 def _update_docs(about: dict[str, str], tables: list[Table]) -> None:
     page = ROOT / "docs" / "performance.md"
-    (quota,) = (table for table in tables if "goodput" in table.figures)
-    report.update_quota_figures(page, about, quota)
-    if others := [table for table in tables if table is not quota]:
+    for scenario, figure in _APART.items():
+        for table in (table for table in tables if figure in table.figures):
+            report.update_section(page, about, scenario, table)
+    if others := [table for table in tables if set(_APART.values()).isdisjoint(table.figures)]:
         plot.draw(others, ROOT / "docs" / "images" / "performance.png")
         report.update_page(page, about, others)
 

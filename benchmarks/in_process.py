@@ -52,11 +52,12 @@ def _trial(contender: str, work: Work, folder: Path, pipe: Connection) -> None:
         set_up(contender, replace(work, calls=10), Path(tempfile.mkdtemp(dir=folder)))()  # Lazy imports and caches.
         job = set_up(contender, work, folder)
         gc.freeze()  # As Airflow's executor does: otherwise a full collection walks all of Airflow's imports.
-        provider.InstantAgent.calls = 0
+        provider.InstantAgent.calls = provider.Reads.count = 0
         answers, sample = measure(job)
         work.check(answers)
         if contender == "durable":
-            sample |= {"sent": provider.InstantAgent.calls, "journal": provider.store_in(folder).size() / 1e6}
+            sample |= {"sent": provider.InstantAgent.calls, "reads": provider.Reads.count}
+            sample |= {"journal": provider.store_in(folder).size() / 1e6}
         pipe.send(sample)
     except Exception as error:
         pipe.send(Unfinished(f"{type(error).__name__}: {error}"))

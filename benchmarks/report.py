@@ -17,6 +17,7 @@ FIGURES = {
     "task": ("Task duration, s", ",.2f"),
     "cpu_a_call": ("CPU a call, µs", ",.0f"),
     "memory": ("Peak memory, MB", ",.0f"),
+    "reads": ("Reads", ",.0f"),
     "journal": ("Journal, MB", ",.1f"),
     "in_flight": ("Most in flight", ",.0f"),
     "writes": ("Store writes", ",.0f"),
@@ -64,7 +65,7 @@ def targets(tables: list[Table], style: str) -> str:
 
 
 def update_page(page: Path, about: dict[str, str], tables: list[Table]) -> None:
-    """Rewrite the figures of every scenario but ``quota``."""
+    """Rewrite the figures of the scenarios that have no section of their own."""
     parts = [
         "![The first column of each table below, as bars](images/performance.png)",
         "### Targets",
@@ -74,8 +75,8 @@ def update_page(page: Path, about: dict[str, str], tables: list[Table]) -> None:
     _rewrite(page, _BEGIN.format(""), about, parts)
 
 
-def update_quota_figures(page: Path, about: dict[str, str], table: Table) -> None:
-    _rewrite(page, _BEGIN.format("quota "), about, [targets([table], "github"), figures(table, "github")])
+def update_section(page: Path, about: dict[str, str], scenario: str, table: Table) -> None:
+    _rewrite(page, _BEGIN.format(f"{scenario} "), about, [targets([table], "github"), figures(table, "github")])
 
 
 def _rewrite(page: Path, marker: str, about: dict[str, str], parts: list[str]) -> None:

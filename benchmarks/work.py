@@ -1,6 +1,8 @@
 """The job that every contender is given."""
 
 import asyncio
+import itertools
+import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -54,3 +56,39 @@ class Work:
     def check(self, answers: list[str]) -> None:
         if list(answers) != list(map(answer, self.prompts)):
             raise ValueError(f"The answers are wrong or out of order: {str(answers)[:200]}")
+
+
+@dataclass(frozen=True)
+class WordyWork(Work):
+    """
+    Prompts of 2 KB and answers of 6 KB, in chunks of 1,000 or one after another. The script keeps each answer's end.
+
+    :param objects: Whether there is a ``journal_path``.
+    """
+
+    objects: bool = False
+    encrypted: bool = False
+
+    def script(self, start: int = 0, stop: int | None = None, *, argument: str = "prompt") -> str:
+        size = 1 if self.concurrency == 1 else 1000
+        return f"""
+            import asyncio
+            text, ends = {prose("prompts", 20_000)!r}, []
+            for first in range(0, {self.calls}, {size}):
+                numbers = range(first, min(first + {size}, {self.calls}))
+                prompts = [f"{{n}}:" + text[n * 7919 % 18_000 :][:2000] for n in numbers]
+                ends += [said[-16:] for said in await asyncio.gather(*[ask(prompt) for prompt in prompts])]
+            ends"""
+
+    def check(self, answers: list[str]) -> None:
+        if answers != [prose(str(number), 6000)[-16:] for number in range(self.calls)]:
+            raise ValueError(f"The answers are wrong or out of order: {str(answers)[:200]}")
+
+
+_WORDS = ["".join(random.Random(n).choices("etaoinshrdlucmfw", k=2 + n % 8)) for n in range(3000)]
+_WEIGHTS = list(itertools.accumulate(1 / rank for rank in range(1, len(_WORDS) + 1)))
+
+
+def prose(seed: str, length: int) -> str:
+    """Made-up words, as frequent as a language's, so that the text compresses about as prose does."""
+    return " ".join(random.Random(seed).choices(_WORDS, cum_weights=_WEIGHTS, k=length // 4))[:length]

@@ -6,9 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from airflow.sdk import ObjectStoragePath
+from cryptography.fernet import Fernet, MultiFernet
+
 from airflow_managed_agents import BaseManagedAgentToolset, Workflow
 from airflow_managed_agents.engine.run import Host, run_script
 from airflow_managed_agents.journal import streams
+from airflow_managed_agents.journal.object_storage import ObjectFolder
+from airflow_managed_agents.journal.shelf import PLAIN, Shelf
 from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
 from airflow_managed_agents.options import Options, as_entries
 from airflow_managed_agents.script.source import Script
@@ -17,7 +22,7 @@ from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
 from benchmarks.contenders import Job
 from benchmarks.contenders.transport import ARN
-from benchmarks.work import Work, answer
+from benchmarks.work import WordyWork, Work, answer, prose
 
 
 class InstantAgent(BaseManagedAgentToolset):
@@ -29,7 +34,19 @@ class InstantAgent(BaseManagedAgentToolset):
 
     async def invoke(self, prompt: str) -> str:
         InstantAgent.calls += 1
-        return answer(prompt)
+        return prose(prompt.partition(":")[0], 6000) if len(prompt) > 1000 else answer(prompt)
+
+
+class Reads:
+    """Of keys and of objects."""
+
+    count = 0
+
+
+class CountedFolder(ObjectFolder):
+    def get(self, name: str, *, kept: bool) -> bytes | None:
+        Reads.count += 1
+        return super().get(name, kept=kept)
 
 
 class SqliteStore:
@@ -41,6 +58,7 @@ class SqliteStore:
         self._database.execute("CREATE TABLE IF NOT EXISTS state (key TEXT PRIMARY KEY, value TEXT)")
 
     def get(self, key: str) -> Any:
+        Reads.count += 1
         row = self._database.execute("SELECT value FROM state WHERE key = ?", [key]).fetchone()
         return row and json.loads(row[0])
 
@@ -80,7 +98,11 @@ def durable(work: Work, folder: Path) -> Job:
     """What the operator does, over the folder's store. Given the same folder again, it is the next try."""
     store = store_in(folder)
     try_number = streams.last_try(store.keys()) + 1
-    journal = Journal(store, TaskInstanceKey("bench", "run", "review"), try_number, durable=True)
+    task, shelf = TaskInstanceKey("bench", "run", "review"), PLAIN
+    if isinstance(work, WordyWork):
+        objects = CountedFolder(ObjectStoragePath(folder.as_uri()), task) if work.objects else None
+        shelf = Shelf(objects, MultiFernet([Fernet(b"0" * 43 + b"=")]) if work.encrypted else None)
+    journal = Journal(store, task, try_number, durable=True, shelf=shelf)
     host = Host(journal=journal, durable=True, try_number=try_number, on_clear="resume")
     entries = as_entries([toolset(work)], durable=True)
     options = Options(max_calls=work.calls, max_concurrency=work.concurrency)

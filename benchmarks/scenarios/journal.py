@@ -1,0 +1,44 @@
+"""A journal of real text: prompts of 2 KB and answers of 6 KB."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from benchmarks import in_process
+from benchmarks.meter import Sample
+from benchmarks.results import Table, Target, Unfinished, collect
+from benchmarks.rig import Rig
+from benchmarks.work import WordyWork
+
+
+def journal(rig: Rig) -> list[Table]:
+    """Memory, database size and reads with real text sizes, with and without journal_path."""
+    chunks = WordyWork(rig.calls(50_000), agent="instant", objects=True)
+    chain = WordyWork(rig.calls(10_000), agent="instant", concurrency=1, objects=True)
+    two, three = ("first try", "replay"), ("first try", "first resume", "second resume")
+    runs = {
+        f"{chunks.calls:,} in chunks": (chunks, two),
+        f"{chunks.calls:,} in chunks, encrypted": (replace(chunks, encrypted=True), two),
+        f"{chunks.calls:,} in chunks, no journal_path": (replace(chunks, objects=False), two),
+        f"A chain of {chain.calls:,}": (chain, three),
+        f"A chain of {chain.calls:,}, no journal_path": (replace(chain, objects=False), three),
+    }
+    folders: dict[WordyWork, Path] = {}
+
+    def trial(work: WordyWork, kind: str) -> Sample:
+        if kind == "first try":
+            folders[work] = rig.folder()
+        sample = in_process.run("durable", work, folders[work])
+        if sample["sent"] != (work.calls if kind == "first try" else 0):
+            raise Unfinished(f"it sent {sample['sent']:,} calls")
+        return sample
+
+    trials = {f"{name}: {kind}": partial(trial, work, kind) for name, (work, kinds) in runs.items() for kind in kinds}
+    rows = {row.label: row for row in collect(trials, 1)}
+    in_chunks, _, _, in_a_chain, _ = runs
+    targets = [
+        *(Target(f"Peak MB in chunks, {kind}", rows[f"{in_chunks}: {kind}"].median("memory"), 350) for kind in two),
+        Target("MB in the database after both", rows[f"{in_chunks}: replay"].median("journal"), 5),
+        Target("Reads of a chain's second resume", rows[f"{in_a_chain}: second resume"].median("reads"), 200),
+    ]
+    return [Table("A large journal", ["memory", "journal", "reads", "wall"], list(rows.values()), targets)]
