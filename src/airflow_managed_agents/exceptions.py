@@ -1,5 +1,7 @@
 """How a call fails, and why else a run ends. The type says whether rephrasing or retrying can help."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -101,8 +103,31 @@ class BudgetExceeded(WorkflowError):
     """The script asked for more than ``max_calls`` or ``max_tokens`` allows."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class UnknownCall:
+    """
+    A call that waits to be settled. Its ``repr`` leaves out what may be private.
+
+    :param call: Its identity, which ``managed-agents settle --call`` takes.
+    :param settle_command: That command for this call, less ``--answer``, ``--resend`` or ``--fail``.
+    """
+
+    call: str
+    number: int
+    tool: str
+    line: int | None
+    settle_command: str
+    key: str | None = field(repr=False)
+    arguments: dict[str, Any] | None = field(repr=False)
+    reason: str = field(repr=False)
+
+
 class UnknownOutcome(WorkflowError):
-    """An at-most-once call may or may not have had its effect. A person must settle it."""
+    """An at-most-once call may or may not have had its effect. A person must settle each of ``calls``."""
+
+    def __init__(self, *args: object, calls: Sequence[UnknownCall] = ()) -> None:
+        super().__init__(*args)
+        self.calls = tuple(calls)
 
 
 class ReplayError(WorkflowError):

@@ -1,12 +1,38 @@
 """Keeps words from scripts, agents and vendors from passing as the log's own."""
 
 import re
+from typing import Self
 
 from airflow_managed_agents.masking import masked
 
 # Airflow's UI folds the log wherever one of these stands in a line.
 _FOLD_MARK = re.compile(r"::(?=(?:end)?group::)|##(?=\[(?:end)?group\])")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+WITHHELD = "[withheld]"
+
+
+class Quoting(str):
+    """Masked text that may quote data. While the journal is encrypted, only its outline is logged."""
+
+    #: Texts that quote no data, and ``Quoting`` ones. With none, the outline is what can be saved of the text.
+    parts: tuple[str, ...]
+
+    def __new__(cls, text: str, *outline: str) -> Self:
+        self = super().__new__(cls, masked(text))
+        self.parts = outline
+        return self
+
+
+def composed(*parts: str, between: str = "") -> Quoting:
+    """Join texts. A part that is no ``Quoting`` must quote no data."""
+    spaced = [piece for part in parts for piece in (between, part)][1:]
+    return Quoting("".join(spaced), *spaced)
+
+
+def quoted(data: str) -> Quoting:
+    """A prompt, a key or a name, of which the outline says nothing."""
+    return Quoting(data, WITHHELD)
 
 
 def one_line(text: str, limit: int = 500) -> str:

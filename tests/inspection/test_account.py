@@ -28,14 +28,14 @@ def statuses(task):
 @pytest.mark.parametrize(
     ("events", "counts"),
     [
-        ([story.started(), story.ANSWERED], Counts(sent=1)),
+        ([story.started(), story.ANSWERED], Counts(sent=1, answered=1)),
         ([story.started()], Counts()),
         ([story.started(), story.NAMED], Counts(sent=1)),
-        ([story.started(), story.NAMED, story.ANSWERED], Counts(sent=1)),
-        ([story.started(reattached=True), story.NAMED, story.ANSWERED], Counts(reattached=1)),
+        ([story.started(), story.NAMED, story.ANSWERED], Counts(sent=1, answered=1)),
+        ([story.started(reattached=True), story.NAMED, story.ANSWERED], Counts(reattached=1, answered=1)),
         (
             [story.started(reattached=True), story.failed("lost", "yes"), story.started(), story.ANSWERED],
-            Counts(sent=1),
+            Counts(sent=1, answered=1),
         ),
         ([story.started(), story.failed("throttled", "no")], Counts(throttled=1)),
         ([story.started(), story.failed("unsent", "no")], Counts()),

@@ -223,5 +223,5 @@ def test_a_throttled_call_is_one_row_and_a_corrected_script_keeps_the_failed_one
     one = fold(1, events, durable=True, running=False)
     (row,) = one.calls
     assert (row.state, row.throttles, row.error, row.request_id, row.scope) == ("sent", 1, None, "r-1", "2")
-    assert one.account.by_tool == {"ask": Counts(sent=1, throttled=1, input_tokens=3, output_tokens=4)}
+    assert one.account.by_tool == {"ask": Counts(sent=1, answered=1, throttled=1, input_tokens=3, output_tokens=4)}
     assert ([script.failing_line for script in one.scripts], one.script_of(row)) == ([1, None, None], 1)

@@ -24,6 +24,7 @@ from airflow_managed_agents.masking import masked
 from airflow_managed_agents.options import Options, WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.text import Quoting, composed
 from airflow_managed_agents.tools.agent import classify_model_error
 from airflow_managed_agents.toolsets.failures import Bucket
 
@@ -121,11 +122,11 @@ class Dialogue:
             if isinstance(error, pai.UnexpectedModelBehavior) and not isinstance(error, pai.ModelAPIError):
                 await turns.forget_last()
             if isinstance(error, pai.ToolRetriesExceeded):
-                raise WorkflowError(
-                    f"The model wrote no working script within max_retries={self.settings.max_retries}. The last "
-                    f"error was: {workbench.last_error or error}"
-                ) from None
+                cause = f"The model wrote no working script within max_retries={self.settings.max_retries}."
+                last = Quoting(str(workbench.last_error or error))
+                raise WorkflowError(composed(cause, " The last error was: ", last)) from None
             if classify_model_error(error).bucket is not Bucket.TRANSIENT:
-                raise WorkflowError(f"The model's run failed: {type(error).__name__}: {error}") from error
+                text = composed(f"The model's run failed: {type(error).__name__}: ", Quoting(str(error)))
+                raise WorkflowError(text) from error
             raise
         return result.output

@@ -10,6 +10,7 @@ from typing import Any
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.exceptions import ReplayError
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.text import composed
 
 _BASIS = "dialogue"
 
@@ -29,9 +30,11 @@ class Memory:
         elif change := self._change(basis, task):
             if run.bus.history.holds_at_most_once:
                 raise ReplayError(
-                    f"{change} since the last try, so the model would plan anew, and might repeat the at-most-once "
-                    "calls that were made. Undo the change, or check what the agents have done and discard the "
-                    f"journal. Then clear the task.\n  {run.bus.command('reset')}"
+                    composed(
+                        f"{change} since the last try, so the model would plan anew, and might repeat the at-most-once "
+                        "calls that were made. Undo the change, or check what the agents have done and discard the "
+                        f"journal. Then clear the task.\n  {run.bus.command('reset')}"
+                    )
                 )
             run.bus.tell(f"{change} since the last try, so the model is asked afresh.", warning=True)
             basis = {"number": basis["number"] + 1, "task": task, "agents": {}}

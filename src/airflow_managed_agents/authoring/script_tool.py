@@ -11,6 +11,7 @@ from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.text import Quoting, composed
 from airflow_managed_agents.tools.base import CallArguments, Tool
 from airflow_managed_agents.tools.function import FunctionTool
 from airflow_managed_agents.tools.prompt import PromptTool
@@ -98,5 +99,5 @@ class ScriptTool(ToolWrapper):
         # A failed call is logged in its own words, but a misfit only in those returned here. So log what is cut.
         if isinstance(ending, ev.CallAnswered) and text != str(result) and str(result) not in self._logged:
             self._logged.add(str(result))
-            self._bus.tell(f"{self.name}: {result}", warning=True)
+            self._bus.tell(composed(f"{self.name}: ", Quoting(str(result))), warning=True)
         return type(result)(text, reached=result.reached)

@@ -14,6 +14,7 @@ from airflow_managed_agents.authoring.report import CallSummary
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.text import composed, quoted
 from airflow_managed_agents.tools.agent import AgentTool
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
@@ -66,7 +67,9 @@ class Transcripts:
         if why is None:
             call.handle = transcript.last.handle
             return
-        text = f"The conversation {name!r} with {tool.name} starts over from its first turn: {why}."
+        text = composed(
+            "The conversation ", quoted(repr(name)), f" with {tool.name} starts over from its first turn: {why}."
+        )
         self._bus.tell(text, warning=True)
         handle = None
         for position, prompt in enumerate(transcript.prompts):

@@ -21,12 +21,11 @@ from airflow_managed_agents.authoring.transcripts import Transcripts
 from airflow_managed_agents.engine.run import Host, Run, open_run
 from airflow_managed_agents.exceptions import ScriptError, TransientAgentError
 from airflow_managed_agents.masking import masked
-from airflow_managed_agents.observe.log import Logger
 from airflow_managed_agents.options import Options, WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.script.source import MAX_SCRIPT_BYTES
-from airflow_managed_agents.text import one_line
+from airflow_managed_agents.text import WITHHELD, Quoting, composed, one_line
 from airflow_managed_agents.tools.agent import AgentOptions
 from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.values import well_formed
@@ -35,10 +34,10 @@ from airflow_managed_agents.values import well_formed
 class Workbench:
     """Made by :func:`open_workbench`. Its methods are called one at a time, in the order of the model's tool calls."""
 
-    def __init__(self, run: Run, logger: Logger, memory: Memory, gate: Gate | None, helpers: AgentOptions) -> None:
+    def __init__(self, run: Run, host: Host, memory: Memory, gate: Gate | None, helpers: AgentOptions) -> None:
         self.run, self.memory, self._helper_options, self._end_run = run.scope, memory, helpers, run.end
         self._corrections, self._transcripts = Corrections(), Transcripts(run.scope)
-        self._log, self._gate = logger, gate
+        self._host, self._gate = host, gate
         self._jobs: list[Job] = []
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._readings = 0
@@ -166,15 +165,18 @@ class Workbench:
             f"# {helper['name']} is an agent with instructions={helper['instructions']!r}" for helper in job.helpers
         ]
         lines += job.code[:MAX_SCRIPT_BYTES].split("\n")
+        if self._host.private:  # A model copies the prompt's data into its script.
+            lines = [WITHHELD]
         # One record, so that it can be copied whole. Indented, so that no line of it can pass for the log's own.
-        self._log.info("%s", "\n".join(f"    {one_line(line, len(line))}" for line in lines))
+        self._host.logger.info("%s", "\n".join(f"    {one_line(line, len(line))}" for line in lines))
 
     def _tell_ending(self, job: Job, report: Report) -> None:
         if report.status == "succeeded":
             self.run.bus.tell(f"Script {job.number} succeeded.")
         else:
             verdict = {"refused": "was refused", "failed": "failed", "over_budget": "met the budget"}[report.status]
-            self.run.bus.tell(f"Script {job.number} {verdict}: {' '.join(report.error.split())}", warning=True)
+            error = Quoting(" ".join(report.error.split()))
+            self.run.bus.tell(composed(f"Script {job.number} {verdict}: ", error), warning=True)
 
     async def pause(self) -> None:
         """End the run as one that goes on when a person has approved its script."""
@@ -236,8 +238,10 @@ async def open_workbench(
         total_usage=ctx.usage if settings.forward_usage else None,
     )
     agents = helpers if settings.inherit_model else replace(helpers, model=None)
+    # No person has chosen what a model's script prints.
+    host = replace(host, logs_prints=not host.private)
     async with open_run(entries, options, host, partial(Catalog, ctx=ctx, agents=agents)) as run:
-        workbench = Workbench(run, host.logger, Memory(run.scope, task), gate, helpers)
+        workbench = Workbench(run, host, Memory(run.scope, task), gate, helpers)
         try:
             yield workbench
             await workbench.finish()

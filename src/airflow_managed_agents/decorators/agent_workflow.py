@@ -30,7 +30,7 @@ class _AgentWorkflowDecoratedOperator(DecoratedOperator, BaseWorkflowOperator):
         super().__init__(python_callable=python_callable, op_args=op_args, op_kwargs=op_kwargs, **kwargs)
 
     def execute(self, context: Context) -> Any:
-        return self._run_blocking(self._run(context))
+        return self._with_usage(context, lambda: self._run_blocking(self._run(context)))
 
     async def _run(self, context: Context) -> Any:
         from airflow_managed_agents.engine.run import open_run  # Dag files need no engine to be parsed.

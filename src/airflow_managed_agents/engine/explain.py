@@ -39,7 +39,7 @@ _MOST_FRAMES = 6
 
 def raised(script: Script, error: Raised) -> Exception:
     lines = list(dict.fromkeys(filter(script.is_authors, reversed(error.lines))))[:_MOST_FRAMES]
-    trace = composed(*(_at(script, line) for line in lines or [None]))
+    trace = composed(*(_at(script, line) for line in lines)) or _at(script, None)
     message = one_line(masked(error.message), 2000)
     if error.kind in ("AgentRejected", "AgentFailed"):
         kind = AgentRejected if error.kind == "AgentRejected" else AgentFailed

@@ -21,6 +21,7 @@ from airflow_managed_agents.script.inputs import check_inputs
 from airflow_managed_agents.script.rewrite import rewrite
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.script.steps import Raised
+from airflow_managed_agents.text import Quoting, composed
 
 
 async def findings(scope: Scope, script: Script, inputs: Mapping[str, Any], stubs: str | None = None) -> list[Finding]:
@@ -41,12 +42,17 @@ async def play(
     bus, source = scope.bus, masked(script.source)
     started = partial(ev.ScriptStarted, scope=scope.name, filename=script.filename, first_line=script.first_line)
     bus.emit(started(source=source))
-    plain_inputs = check_inputs(inputs, scope.catalog.names, scope.budget.options.limits, bus.tell)
+    plain_inputs = check_inputs(
+        inputs,
+        scope.catalog.names,
+        scope.budget.options.limits,
+        lambda text, warning: bus.tell(Quoting(text), warning=warning),
+    )
     found = await findings(scope, script, plain_inputs) if check else []
     if certain := [finding for finding in found if finding.certain]:
         raise preflight.refusal(script, certain)
     for finding in found:
-        bus.tell(f"{script.where(finding.line)}: {finding.message}", warning=True)
+        bus.tell(composed(f"{script.where(finding.line)}: ", Quoting(finding.message)), warning=True)
     program = rewrite(script, scope.catalog.names, plain_inputs, found)
     used, policy = analyse(script.tree).free_names, scope.policy
     may_start_over = analyse(script.tree).may_converse or any(tool.shared for tool in scope.catalog.tools.values())

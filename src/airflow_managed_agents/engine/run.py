@@ -6,7 +6,7 @@ import logging
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,11 @@ from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.exceptions import JournalUnavailable
 from airflow_managed_agents.inspection.progress import Gauge
 from airflow_managed_agents.journal.recorder import Recorder
+from airflow_managed_agents.journal.settings import encrypts
 from airflow_managed_agents.journal.store import Journal
 from airflow_managed_agents.masking import mask_error, masked
 from airflow_managed_agents.observe.log import Logger, RunLog
+from airflow_managed_agents.observe.privacy import withholding
 from airflow_managed_agents.options import Options, WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
@@ -47,6 +49,8 @@ class Host:
     :param journal: Keeps the run's record, and with ``durable`` also what a later try replays.
     :param context: What each ``WorkflowTool.when`` is called with.
     :param check_catalog: Raises if the host cannot run these tools, and returns any warnings to log.
+    :param private: The log and the run's error quote no data. Events, and so the journal, still do.
+    :param logs_prints: Whether what a script prints is logged.
     """
 
     journal: Journal | None = None
@@ -59,6 +63,8 @@ class Host:
     observers: Sequence[ev.Observer] = ()
     check_catalog: Callable[[Catalog], Sequence[str]] | None = None
     machine: Machine = Machine()  # noqa: RUF009
+    private: bool = field(default_factory=encrypts)
+    logs_prints: bool = True
 
 
 class Run:
@@ -97,12 +103,13 @@ class Run:
                 history = await self._recorder.load(
                     host.max_tries + 1 if catalog.at_most_once else 0, whole=not self._frugal
                 )
-        observers: list[ev.Observer] = [RunLog(host.logger), gauge, *host.observers]
+        log = RunLog(host.logger, private=host.private, prints=host.logs_prints)
+        observers: list[ev.Observer] = [log, gauge, *host.observers]
         if on_event := options.on_event:
-            observers.append(lambda event: on_event(copy.deepcopy(event)))
+            observers.append(partial(self._pass_on, on_event))
         bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now), Budget(options)
         self._stopper = SessionStopper(partial(bus.tell, warning=True))
-        sender = Sender(bus, budget, machine, self._stopper, durable=host.durable)
+        sender = Sender(bus, budget, machine, self._stopper, durable=host.durable, private=host.private)
         dispatcher = Dispatcher(bus, budget, sender, machine.chance.random)
         policy = Policy(durable=host.durable)
         self.scope = Scope(
@@ -115,6 +122,10 @@ class Run:
         # that try's writes, so one write comes before any call.
         await bus.commit()
         resources.callback(asyncio.create_task(self._report_progress(gauge)).cancel)
+
+    def _pass_on(self, on_event: ev.Observer, event: ev.Event) -> None:
+        with withholding(self._host.private):
+            on_event(copy.deepcopy(event))
 
     async def _report_progress(self, gauge: Gauge) -> None:
         while not self._ended:
@@ -223,7 +234,8 @@ async def open_run(
             retryable = classify_by_type(error).bucket is Bucket.TRANSIENT
             wait = run.scope.dispatcher.retry_after if retryable else None
             await run.end(ev.RunEnded(outcome="failed", error=text[:8000], retryable=retryable, retry_after=wait))
-            raise
+            with withholding(host.private):
+                raise
         except BaseException:
             await run.end(ev.RunEnded(outcome="stopped", retryable=True))
             raise

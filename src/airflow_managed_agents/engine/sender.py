@@ -20,8 +20,10 @@ from airflow_managed_agents.exceptions import (
     with_reason,
 )
 from airflow_managed_agents.masking import masked
+from airflow_managed_agents.observe.privacy import outline_of
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import call_id, digest
+from airflow_managed_agents.text import Quoting, composed
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
@@ -42,8 +44,17 @@ _ABANDONED: dict[str, Any] = {"outcome": "abandoned", "reached": "maybe"}
 class Sender:
     """Serves every script of one run."""
 
-    def __init__(self, bus: Bus, budget: Budget, machine: Machine, stopper: SessionStopper, *, durable: bool) -> None:
-        self._stopper = stopper
+    def __init__(
+        self,
+        bus: Bus,
+        budget: Budget,
+        machine: Machine,
+        stopper: SessionStopper,
+        *,
+        durable: bool,
+        private: bool = False,
+    ) -> None:
+        self._stopper, self._private = stopper, private
         self._bus, self._budget, self._machine, self.durable = bus, budget, machine, durable
         self.resending = Resending(budget.options, machine.chance.random)
         self._trusted_until = machine.now() + _TRUSTED_SECONDS
@@ -159,7 +170,10 @@ class Sender:
             lane.advice = self.resending.advice(call, failure)
         if outcome == "transient":
             call.met_outage, call.advice = not call.probe, lane.advice + self._way_out(call, failure)
-        details = {"outcome": outcome, "reached": failure.reached.value, "error": masked(text)[:_LONGEST_ERROR]}
+        text = masked(text)[:_LONGEST_ERROR]
+        if self._private and call.error:
+            text = Quoting(text, f"{type(error).__name__}: {outline_of(call.error)}")
+        details = {"outcome": outcome, "reached": failure.reached.value, "error": text}
         kept = outcome == "terminal" and self._keeps_run(call, agent_call, error)
         throttle = outcome == "transient" and failure.throttled
         ending = self._end(call, agent_call, ev.CallFailed, seconds, **details, run_kept=kept, throttle=throttle)
@@ -204,7 +218,7 @@ class Sender:
         **rest: Any,
     ) -> ev.CallAnswered | ev.CallFailed:
         for warning in agent_call.warnings:
-            self._bus.tell(f"Call {call.number} ({call.tool.name}): {warning}", warning=True)
+            self._bus.tell(composed(f"Call {call.number} ({call.tool.name}): ", Quoting(warning)), warning=True)
         self._budget.tokens += agent_call.input_tokens + agent_call.output_tokens
         turn = agent_call.in_conversation
         for session in () if turn else agent_call.used:

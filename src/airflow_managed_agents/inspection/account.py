@@ -1,7 +1,8 @@
-"""The one count of a run's calls. The log, the page, ``show`` and the metrics read it. Nothing here does I/O."""
+"""The one count of a run's calls. The log, the page, ``show``, the metrics and the usage XCom read it. No I/O."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from tabulate import tabulate
 
@@ -30,14 +31,15 @@ _RARE = ("reattached", "throttled", "resent", "gave_up")
 class Counts:
     """
     ``sent`` is the requests that reached an agent, or may have. One counts when the vendor names its run or when it
-    ends, so a request that was in flight when its worker was killed is missing. ``rejected`` and ``failed`` say how
-    sends ended, and ``throttled`` counts the refusals that were waited out. ``resent`` is the sends that
-    ``call_retries`` allowed, and ``gave_up`` the calls that ``give_up_after`` ended.
+    ends, so a request that was in flight when its worker was killed is missing. ``answered``, ``rejected`` and
+    ``failed`` say how sends ended, and ``throttled`` counts the refusals that were waited out. ``resent`` is the sends
+    that ``call_retries`` allowed, and ``gave_up`` the calls that ``give_up_after`` ended.
     """
 
     sent: int = 0
     reattached: int = 0
     replayed: int = 0
+    answered: int = 0
     rejected: int = 0
     failed: int = 0
     throttled: int = 0
@@ -92,9 +94,9 @@ class Account:
                 self._counted.add(event.call)
                 return self.in_flight[event.call].tool, {"sent": 1}
             case ev.TurnRepeated():
-                return event.tool, {"sent": 1, **_cost(event)}
+                return event.tool, {"sent": 1, "answered": 1, **_cost(event)}
             case ev.ModelTurn():
-                return MODEL, _saving(event) if event.replayed else {"sent": 1, **_cost(event)}
+                return MODEL, _saving(event) if event.replayed else {"sent": 1, "answered": 1, **_cost(event)}
         return None
 
     def _ending(self, start: ev.CallStarted, event: ev.CallAnswered | ev.CallFailed) -> dict[str, float]:
@@ -105,7 +107,7 @@ class Account:
             added["sent"] = 1
         if start.reattached and event.outcome != "lost":
             added["reattached"] = 1
-        if event.outcome in ("rejected", "throttled"):
+        if event.outcome in ("answered", "rejected", "throttled"):
             added[event.outcome] = 1
         elif event.outcome in ("failed", "transient", "terminal"):
             added["failed"] = 1
@@ -118,6 +120,45 @@ class Account:
         cells = [(one_line(tool, 300), *(getattr(row, name) for name in names)) for tool, row in rows.items()]
         headers = ["tool", *(name.replace("reattached", "re-attached").replace("_", " ") for name in names)]
         yield from tabulate(cells, headers, floatfmt=",.1f", intfmt=",").split("\n") if rows else ()
+
+
+class Usage:
+    """An observer that counts a try's events, on top of those of the task instance's earlier tries."""
+
+    def __init__(self) -> None:
+        self._account = Account()
+        self._model: str | None = None
+        self.knows_earlier = False
+        self._whole = True
+
+    def __call__(self, event: ev.Event) -> None:
+        self._account.apply(event)
+        if isinstance(event, ev.ModelTurn) and not (event.replayed and self._model):
+            self._model = event.model
+
+    def add_earlier(self, tries: Iterable[Iterable[ev.Event]] | None) -> None:
+        """Take what each try has stored, or ``None`` if that cannot be read. Only the last may have stored nothing."""
+        self.knows_earlier, self._whole = True, tries is not None
+        last: ev.Event | None = ev.RunEnded(outcome="stopped")
+        for events in tries or ():
+            self._whole &= last is not None
+            last = None
+            for event in events:
+                self(event)
+                self._whole &= not isinstance(event, ev.Damaged)
+                last = event if isinstance(event, ev.RunStarted | ev.RunEnded) else last
+            self._whole &= not isinstance(last, ev.RunStarted)
+            self._account.in_flight.clear()
+
+    def as_data(self) -> dict[str, Any]:
+        rows = {tool: counts.as_data() for tool, counts in self._account.by_tool.items()}
+        model = rows.pop(MODEL, None)
+        return {
+            "total": total([self._account]).as_data(),
+            "tools": rows,
+            "model": model and {"name": self._model, **model},
+            "complete": self.knows_earlier and self._whole,
+        }
 
 
 def total(accounts: Iterable[Account]) -> Counts:

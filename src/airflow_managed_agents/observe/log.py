@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, total
 from airflow_managed_agents.inspection.progress import in_words
+from airflow_managed_agents.observe.privacy import outline
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.text import WITHHELD, Quoting, counted, one_line
 
 _UNFOLDED_CALLS = 20
 
@@ -21,10 +22,15 @@ class Logger(Protocol):
 
 
 class RunLog:
-    """An observer that logs a line for each finished call, and a table at the end."""
+    """
+    An observer that logs a line for each finished call, and a table at the end.
 
-    def __init__(self, logger: Logger) -> None:
-        self._log = logger
+    :param private: Of a text that may quote data, log only the outline.
+    :param prints: Whether to log what a script prints.
+    """
+
+    def __init__(self, logger: Logger, *, private: bool = False, prints: bool = True) -> None:
+        self._log, self._private, self._prints = logger, private, prints
         self._began = 0.0
         self._agents: dict[str, str] = {}
         self._account = Account()
@@ -45,6 +51,8 @@ class RunLog:
                 self._call_replayed(event)
             case ev.Delivered():
                 self._failures += event.failures
+            case ev.Printed() if not self._prints:
+                pass
             case ev.Printed(level=None):
                 self._print(event.text)
             case ev.Printed(level=int(level)):
@@ -54,14 +62,17 @@ class RunLog:
             case ev.CallsCancelled():
                 self._cancelled(event)
             case ev.Notice():
-                self._say(one_line(event.text, 2000), warning=event.warning)
+                text = self._shown(event.text) if isinstance(event.text, Quoting) else event.text
+                self._say(one_line(text, 2000), warning=event.warning)
             case ev.ConversationRestarted():
-                text = f"The conversation {event.conversation!r} with {event.tool} starts over: {event.why}."
+                name = WITHHELD if self._private else repr(event.conversation)
+                text = f"The conversation {name} with {event.tool} starts over: {event.why}."
                 self._say(one_line(text), warning=True)
             case ev.OutcomeUnknown():
-                self._say(f"#{event.number} {event.tool}: outcome unknown: {one_line(event.reason)}", warning=True)
+                reason = one_line(self._shown(event.reason))
+                self._say(f"#{event.number} {event.tool}: outcome unknown: {reason}", warning=True)
             case ev.GaveUp():
-                self._say(f"#{event.number} {event.tool}: {one_line(event.error)}", warning=True)
+                self._say(f"#{event.number} {event.tool}: {one_line(self._shown(event.error))}", warning=True)
             case ev.ModelTurn():
                 tokens = counted(event.input_tokens + event.output_tokens, "token")
                 self._say(f"Model turn {event.number} {'replayed' if event.replayed else 'sent'}, {tokens}.")
@@ -72,6 +83,9 @@ class RunLog:
             case ev.RunEnded():
                 self._run_ended(event)
         self._account.apply(event)
+
+    def _shown(self, text: str) -> str:
+        return outline(text) if self._private else text
 
     def _run_started(self, event: ev.RunStarted) -> None:
         self._began = event.at
@@ -87,6 +101,7 @@ class RunLog:
         outcome, error = event.outcome, event.error if isinstance(event, ev.CallFailed) else event.misfit or ""
         if start is None or outcome == "unsent":
             return
+        error = self._shown(error)
         tokens = event.input_tokens + event.output_tokens
         how = "re-attached" if start.reattached else "sent"
         if start.probe or start.resend:

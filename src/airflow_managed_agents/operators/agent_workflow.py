@@ -59,6 +59,9 @@ class AgentWorkflowOperator(BaseWorkflowOperator):
         return mapped
 
     def execute(self, context: Context) -> Any:
+        return self._with_usage(context, lambda: self._run_script(context))
+
+    def _run_script(self, context: Context) -> Any:
         from airflow_managed_agents.engine.run import run_script  # Dag files need no engine to be parsed.
 
         dag = self.get_dag()

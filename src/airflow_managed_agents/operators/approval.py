@@ -7,6 +7,7 @@ is stored once, outside the journal (which ``managed-agents reset`` deletes), an
 
 import json
 import re
+import sys
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -18,7 +19,9 @@ from airflow.sdk.execution_time.comms import CreateHITLDetailPayload
 from airflow_managed_agents.authoring.gate import PROPOSAL, Proposal
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.journal import format
-from airflow_managed_agents.journal.damage import Unreadable
+from airflow_managed_agents.journal.damage import OutOfReach, Unreadable
+from airflow_managed_agents.journal.settings import shelf_for
+from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.journal.task_state import TaskStateStore
 from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.text import one_line
@@ -37,10 +40,15 @@ class Approval:
         if ti is None or accessor is None:
             raise WorkflowError("require_approval=True needs Airflow's task state store. Run the task through Airflow.")
         self._ti, self._store = ti, TaskStateStore(accessor)
+        self._shelf = shelf_for(TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id))
         self.proposal: Proposal | None = None
         if (stored := self._store.get(_PROPOSAL)) is not None:
             try:
-                self.proposal = PROPOSAL.decode(json.loads(format.unseal(stored)["proposal"]))
+                content = format.unseal(stored)
+                text = content["proposal"] if "proposal" in content else self._shelf.get([content])
+                self.proposal = PROPOSAL.decode(json.loads(text))
+            except OutOfReach as error:
+                raise WorkflowError(f"The script that was put up for approval {error}. Then clear the task.") from None
             except Unreadable as error:
                 raise WorkflowError(f"The script that was put up for approval {error}. {_NEW_RUN}") from None
 
@@ -51,13 +59,20 @@ class Approval:
 
     def propose(self, proposal: Proposal) -> None:
         # As text, since the store does not give every JSON value back as it was.
-        self._store.set(_PROPOSAL, format.seal({"proposal": json.dumps(PROPOSAL.encode(proposal))}), keep=True)
+        text = json.dumps(PROPOSAL.encode(proposal))
+        if self._shelf.encrypts:
+            # In one part, and never as an object, which a reset would delete.
+            (part,) = self._shelf.put(text.encode(), keep=True, part_size=sys.maxsize, object_size=sys.maxsize)
+            sealed = format.seal(part, version=2)
+        else:
+            sealed = format.seal({"proposal": text})
+        self._store.set(_PROPOSAL, sealed, keep=True)
         self.proposal = proposal
 
     def ask(self, method_name: str, timeout: timedelta | None) -> NoReturn:
         """Open the request, and free the worker until it is answered."""
         assert self.proposal is not None
-        body = _body(self.proposal)
+        body = _body(self.proposal, private=self._shelf.encrypts)
         # The SDK's upsert_hitl_detail sends the same, but drops the reply, which says what the person will see.
         shown = task_runner.SUPERVISOR_COMMS.send(
             CreateHITLDetailPayload(
@@ -101,11 +116,13 @@ def _mark(proposal: Proposal) -> str:
     return digest(proposal.code, proposal.helpers)
 
 
-def _body(proposal: Proposal) -> str:
+def _body(proposal: Proposal, *, private: bool) -> str:
+    """Airflow stores this as plain text. The script must be in it, since that is what the person approves."""
     parts = ["Exactly this script will run, and no other.", _fenced(proposal.code, "python")]
     for helper in proposal.helpers:
         parts += [f"It defines the agent `{helper['name']}`, with these instructions:", _fenced(helper["instructions"])]
-    parts += ["It may call:", _fenced("\n".join(proposal.tools)), "The model was asked:", _fenced(proposal.prompt)]
+    parts += ["It may call:", _fenced("\n".join(proposal.tools))]
+    parts += [] if private else ["The model was asked:", _fenced(proposal.prompt)]
     return "\n\n".join([*parts, f"Script `{_mark(proposal)}`"])
 
 

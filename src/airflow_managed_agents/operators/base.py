@@ -1,6 +1,6 @@
 """What the operators share: options, templated toolsets, the journal, stopping, and which errors skip retries."""
 
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
@@ -9,9 +9,9 @@ from airflow.sdk import BaseOperator, Context
 from airflow.sdk.bases import operator
 from airflow.sdk.configuration import conf
 from airflow.sdk.definitions.mappedoperator import MappedOperator
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
 
-from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.exceptions import JournalUnavailable, WorkflowError
 from airflow_managed_agents.operators.retry_after import NoSoonerThan
 from airflow_managed_agents.operators.xcom_row import XComRow, has_jinja
 from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries, picked
@@ -22,10 +22,14 @@ from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 if TYPE_CHECKING:
     from airflow_managed_agents.engine.run import Host
+    from airflow_managed_agents.inspection.account import Usage
+    from airflow_managed_agents.operators.usage import CountingJournal
     from airflow_managed_agents.tools.catalog import Catalog
 
 #: The arguments that hold clients, locks or functions. They can be neither deep-copied nor serialized.
 _LIVE_ARGUMENTS = ("toolsets", "on_event")
+#: The template fields that are settings. Any other may hold a prompt or an input.
+_PUBLIC_FIELDS = ("llm_conn_id", "model_id", "usage_limits")
 _DATABASE_BACKEND = "airflow.state.metastore.MetastoreBackend"
 
 
@@ -63,6 +67,7 @@ class BaseWorkflowOperator(BaseOperator):
     shallow_copy_attrs: ClassVar[Sequence[str]] = _LIVE_ARGUMENTS  # type: ignore[misc]
     ui_color = "#dcebfa"
     _mapped_arguments: _Live | None = None
+    _usage: "Usage | None" = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Only here are a map index's arguments as Airflow gave them, before a subclass or default_args has added any.
@@ -127,6 +132,33 @@ class BaseWorkflowOperator(BaseOperator):
     def _options(self) -> Options:
         return picked(Options, vars(self)).check_for(durable=self.durable)
 
+    def _with_usage(self, context: Context, work: Callable[[], Any]) -> Any:
+        """Do a try's work, and then publish what the task instance has used, however that ended."""
+        from airflow_managed_agents.inspection.account import Usage
+
+        self._usage, result, publishes = Usage(), None, True
+        try:
+            result = work()
+        except (TaskAwaitingInput, JournalUnavailable):
+            # Airflow takes each XCom once. It is left to the rest of this try, or to a worker that has replaced this.
+            publishes = False
+            raise
+        finally:
+            if publishes:
+                self._publish_usage(context, result)
+        return result
+
+    def _publish_usage(self, context: Context, result: Any) -> None:
+        from airflow_managed_agents.operators.usage import KEY, publish
+
+        assert self._usage
+        try:
+            if not (self._usage.knows_earlier or self._killed) and (journal := self._journal(context)):
+                journal.count_earlier()
+            publish(self._usage, self, context, result)
+        except Exception as error:  # The work has been paid for, and its result or its own error matters more.
+            self.log.warning("The XCom %s could not be stored: %r", KEY, error)
+
     def _run_blocking(self, main: Coroutine[Any, Any, Any]) -> Any:
         """Run a workflow to its end, and turn an error that no retry can mend into Airflow's own."""
         self._runner = runner = BlockingRunner[Any]()
@@ -145,28 +177,20 @@ class BaseWorkflowOperator(BaseOperator):
 
     def _host(self, context: Context) -> "Host":
         # Imported here, so that parsing a Dag file loads neither the engine nor Monty.
-        from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
-
         from airflow_managed_agents.engine.run import Host
-        from airflow_managed_agents.journal.settings import shelf_for
-        from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
-        from airflow_managed_agents.journal.task_state import TaskStateStore
         from airflow_managed_agents.observe.metrics import Metrics
         from airflow_managed_agents.observe.spans import Spans
 
         observers: list[Observer] = [Metrics(), Spans(f"{self.dag_id}.{self.task_id}"), self._pass_on_retry_after]
+        observers += [self._usage] if self._usage else []
         host = Host(context=context, logger=self.log, observers=observers)
-        ti, accessor = context.get("ti"), context.get("task_state_store")
-        if ti is None or accessor is None:
+        if (journal := self._journal(context)) is None:
             if self.durable:
                 raise WorkflowError("durable=True needs Airflow's task state store. Run the task through Airflow.")
             return host
-        task = TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
-        # Only Airflow's own runner calls back. A test that calls execute() has nothing more to fail the task.
-        confirms = isinstance(ti, RuntimeTaskInstance) and not _cleared_on_success()
-        store, shelf = TaskStateStore(accessor), shelf_for(task)
-        journal = Journal(store, task, ti.try_number, durable=self.durable, confirms=confirms, shelf=shelf)
-        if confirms:
+        if not self.durable:
+            journal.count_earlier()
+        if _confirms(ti := context["ti"]):
             self.on_success_callback = [lambda context: journal.confirm(), *self.on_success_callback]
         return replace(
             host,
@@ -177,6 +201,20 @@ class BaseWorkflowOperator(BaseOperator):
             on_clear=self.on_clear,
             check_catalog=_check_deployment,
         )
+
+    def _journal(self, context: Context) -> "CountingJournal | None":
+        from airflow_managed_agents.inspection.account import Usage
+        from airflow_managed_agents.journal.settings import shelf_for
+        from airflow_managed_agents.journal.store import TaskInstanceKey
+        from airflow_managed_agents.journal.task_state import TaskStateStore
+        from airflow_managed_agents.operators.usage import CountingJournal
+
+        ti, accessor = context.get("ti"), context.get("task_state_store")
+        if ti is None or accessor is None:
+            return None
+        task = TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
+        given = self._usage or Usage(), TaskStateStore(accessor), task, ti.try_number
+        return CountingJournal(*given, durable=self.durable, confirms=_confirms(ti), shelf=shelf_for(task))
 
     def _pass_on_retry_after(self, event: Event) -> None:
         # Airflow reads the policy from this very object, once the task has raised.
@@ -191,6 +229,8 @@ class BaseWorkflowOperator(BaseOperator):
         jinja_env: jinja2.Environment,
         seen_oids: set[int],
     ) -> None:
+        from airflow_managed_agents.journal.settings import encrypts
+
         # This hook, unlike render_template_fields, also runs for a mapped task. `toolsets` is no template field,
         # since its repr would change the Dag's hash at every parse.
         row = self._xcom_row(context) if parent is self else None
@@ -202,7 +242,10 @@ class BaseWorkflowOperator(BaseOperator):
                     "one, move it to partial(), or render it in the upstream task.",
                     name,
                 )
-        super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+        if parent is self and encrypts():
+            self._render_privately(list(template_fields), context, jinja_env, seen_oids)
+        else:
+            super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
 
         def render(toolset: object) -> None:
             names = leaves.template_fields(toolset)
@@ -214,12 +257,39 @@ class BaseWorkflowOperator(BaseOperator):
         if parent is self:
             self.toolsets = [replace(e, tool=leaves.with_templates(e.tool, render)) for e in self._entries()]
 
+    def _render_privately(
+        self, names: list[str], context: Context, jinja_env: jinja2.Environment, seen_oids: set[int]
+    ) -> None:
+        """Airflow would log a value that fails to render, and store every field that ``template_fields`` names."""
+        from airflow_managed_agents.observe.privacy import withholding
+
+        for name, value in self._iter_templated_fields(self, names):
+            try:
+                with withholding(True):
+                    if callable(value):
+                        setattr(self, name, value(context=context, jinja_env=jinja_env))
+                    else:
+                        setattr(self, name, self.render_template(value, context, jinja_env, seen_oids))
+            except Exception as error:
+                error.add_note(f"While rendering {name}.")
+                raise
+        if hidden := [name for name in names if name not in (*_PUBLIC_FIELDS, "withheld")]:
+            self.withheld = f"{', '.join(hidden)}: not stored while [managed_agents] encryption_keys is set."
+            self.template_fields = (*(name for name in names if name in _PUBLIC_FIELDS), "withheld")
+
     def _xcom_row(self, context: Context) -> XComRow | None:
         dag, map_index = self.get_dag(), getattr(context.get("ti"), "map_index", None)
         mapped = dag.task_dict.get(self.task_id) if dag else None
         if not (self._mapped_arguments and isinstance(mapped, MappedOperator)) or map_index is None or map_index < 0:
             return None
         return XComRow(mapped, self._mapped_arguments.value, map_index)
+
+
+def _confirms(ti: object) -> bool:
+    """Only Airflow's own runner calls back. A test that calls ``execute`` has nothing more to fail the task."""
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    return isinstance(ti, RuntimeTaskInstance) and not _cleared_on_success()
 
 
 def _cleared_on_success() -> bool:

@@ -18,6 +18,7 @@ from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.operators.base import BaseWorkflowOperator
 from airflow_managed_agents.options import picked
+from airflow_managed_agents.text import composed, quoted
 from airflow_managed_agents.toolsets.common_ai import coerce_usage_limits
 
 if TYPE_CHECKING:
@@ -107,16 +108,22 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
         refuse_nesting(self._entries())
 
     def execute(self, context: Context) -> Any:
+        return self._with_usage(context, lambda: self._begin(context))
+
+    def _begin(self, context: Context) -> Any:
         # Imported here, so that parsing a Dag file loads neither the engine nor Monty.
         from airflow_managed_agents.authoring.gate import Gate, Proposal
+        from airflow_managed_agents.journal.settings import encrypts
+        from airflow_managed_agents.observe.privacy import withholding
         from airflow_managed_agents.operators.approval import Approval
 
-        if not self.require_approval:
-            return self._converse(context, self._prompt(context), None)
-        approval = Approval(context)
-        if approval.granted:
+        approval = Approval(context) if self.require_approval else None
+        if approval and approval.granted:
             return self._run_approved(context, approval)
-        prompt = self._prompt(context)
+        with withholding(encrypts()):
+            prompt = self._prompt(context)
+        if approval is None:
+            return self._converse(context, prompt, None)
         approval.refuse_another_prompt(masked(prompt))
         if approval.proposal is None:
             if not isinstance(output := self._converse(context, prompt, Gate(None)), Proposal):
@@ -126,6 +133,9 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
 
     def execute_complete(self, context: Context, script: str, event: dict[str, Any]) -> Any:
         """Go on once a person has answered. ``script`` identifies what they were shown."""
+        return self._with_usage(context, lambda: self._go_on(context, script, event))
+
+    def _go_on(self, context: Context, script: str, event: dict[str, Any]) -> Any:
         from airflow_managed_agents.operators.approval import Approval
 
         approval = Approval(context)
@@ -141,7 +151,8 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
 
     def _prompt(self, context: Context) -> str:
         if not isinstance(self.prompt, str) or not self.prompt.strip():
-            raise WorkflowError(f"The prompt must be a string that is not blank, not {self.prompt!r:.100}.")
+            given = quoted(f"{self.prompt!r:.100}")
+            raise WorkflowError(composed("The prompt must be a string that is not blank, not ", given, "."))
         return self.prompt
 
     def _converse(self, context: Context, prompt: str, gate: "Gate | None") -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from airflow_managed_agents.masking import masked
-from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.text import Quoting, composed, counted, one_line
 from airflow_managed_agents.toolsets.failures import Failure
 
 _AT_ONCE = 32
@@ -102,8 +102,11 @@ class SessionStopper:
         if agent.tool_name not in self._warned:
             self._warned.add(agent.tool_name)
             self._warn(
-                f"A session of {agent.tool_name} could not be stopped. {_COST} Allow the connection to stop "
-                f"sessions, or set end_sessions=False. {type(error).__name__}: {one_line(masked(str(error)), 500)}"
+                composed(
+                    f"A session of {agent.tool_name} could not be stopped. {_COST} Allow the connection to stop "
+                    f"sessions, or set end_sessions=False. {type(error).__name__}: ",
+                    Quoting(one_line(masked(str(error)), 500)),
+                )
             )
 
     def _leave(self, agent: Keeper) -> None:

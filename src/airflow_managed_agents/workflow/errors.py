@@ -5,8 +5,17 @@ from airflow_managed_agents.exceptions import (
     JournalUnavailable,
     ReplayError,
     ScriptError,
+    UnknownCall,
     UnknownOutcome,
     WorkflowError,
 )
 
-__all__ = ["BudgetExceeded", "JournalUnavailable", "ReplayError", "ScriptError", "UnknownOutcome", "WorkflowError"]
+__all__ = [
+    "BudgetExceeded",
+    "JournalUnavailable",
+    "ReplayError",
+    "ScriptError",
+    "UnknownCall",
+    "UnknownOutcome",
+    "WorkflowError",
+]
