@@ -116,6 +116,14 @@ def test_a_failure_keeps_its_type_and_place_but_no_data(ti, script, agent, kind,
     assert MARKER in journal(ti)
 
 
+def test_a_gather_that_is_too_large_still_says_what_it_needs(ti):
+    script = "import asyncio\nawait asyncio.gather(*[ask(str(n)) for n in range(900)])"
+    ask = FakeAgent("ask", lambda prompt: prompt + MARKER * 20_000)
+    ti.define_script(script, toolsets=[ask], resource_limits={"max_memory": 20 * 2**20})
+    error = ti.fail(ScriptError, match=r"MemoryError: .* about [\d,]+ MB")
+    said(ti, error)
+
+
 def test_a_vendors_error_keeps_its_fix(ti, add_connection):
     server = AgentCoreServer(lambda prompt: prompt)
     server.errors.append(GatewayError(403, "AccessDeniedException", f"no {MARKER}"))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_managed_agents.script.steps import RawCall
+from airflow_managed_agents.text import composed
 from airflow_managed_agents.values import size_of
 
 #: Fewer calls than this are no gather to speak of, and fewer answers predict nothing.
@@ -68,7 +69,7 @@ class Appetite:
         if (gather := self._large) is None:
             return ""
         needs = "needs" if gather.keeps_all else "needs, if the script keeps them all,"
-        return (
+        return composed(
             f"Judging by {gather.answers:,} of its {gather.calls:,} answers, this gather {needs} about "
             f"{gather.predicted * _MARGIN / 2**20:,.0f} MB, and resource_limits['max_memory'] is "
             f"{self._limit / 2**20:,.0f} MB. Raise that, gather in chunks, or use AgentForEachOperator."

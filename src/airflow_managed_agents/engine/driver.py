@@ -26,7 +26,7 @@ from airflow_managed_agents.script.rewrite import Program
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.script.steps import Raised, RawCall, Sleep, Step
 from airflow_managed_agents.script.waits import Cancelled
-from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.text import composed, counted, one_line
 from airflow_managed_agents.tools.base import CallArguments, Tool
 
 # How long a stopped task waits for an at-most-once call to be stored, and for the others to be cancelled.
@@ -266,7 +266,8 @@ class Driver:
         if news := self._appetite.answered(delivery.results):
             advice, is_certain = news
             if is_certain:
-                return Failed(self._script.error(f"MemoryError: {advice}", self._appetite.line), self._appetite.line)
+                line = self._appetite.line
+                return Failed(self._script.error(composed("MemoryError: ", advice), line), line)
             self._bus.tell(f"{self._script.where(self._appetite.line)}: {advice}", warning=True)
         self._identities.delivered(delivery.names)
         if self._program.has_tasks:

@@ -39,18 +39,17 @@ _MOST_FRAMES = 6
 
 def raised(script: Script, error: Raised) -> Exception:
     lines = list(dict.fromkeys(filter(script.is_authors, reversed(error.lines))))[:_MOST_FRAMES]
-    trace = composed(*(_at(script, line) for line in lines)) or _at(script, None)
+    trace = composed(*map(script.quote, lines)) or script.quote(None)
     message = one_line(masked(error.message), 2000)
     if error.kind in ("AgentRejected", "AgentFailed"):
         kind = AgentRejected if error.kind == "AgentRejected" else AgentFailed
         return kind(composed(Quoting(with_reason(message)), f"\nThe script did not catch this {error.kind}.", trace))
     hint = " Is an `await` missing?" if "coroutine" in message and "await" not in message else ""
+    said = error.message if isinstance(error.message, Quoting) else Quoting(message + hint)
     text = ": ".join(filter(None, (error.kind, message + hint)))
     if of_dict := re.fullmatch(r"AttributeError: 'dict' object has no attribute '(\w+)'", text):
         text = field_as_attribute(of_dict[1])
-    return ScriptError(
-        composed(Quoting(text, f"{error.kind}: ", Quoting(message + hint)), trace), lines[0] if lines else None
-    )
+    return ScriptError(composed(Quoting(text, f"{error.kind}: ", said), trace), lines[0] if lines else None)
 
 
 def timed_out(call: Call) -> AgentFailed:
@@ -107,7 +106,7 @@ def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
     error = failure or (parked[0].error if parked else None)
     # The calls that were left for an agent that is down share one error, which is noted for the first of them.
     if error and (call := next((call for call in parked if call.error is error), None)):
-        error.add_note(composed(f"In call {call.number}, of {call.tool.name}", _at(script, call.line)))
+        error.add_note(composed(f"In call {call.number}, of {call.tool.name}", script.quote(call.line)))
         if call.advice:
             error.add_note(composed(call.advice))
     if unknown := [call for call in outcome.calls if call.state is State.UNKNOWN]:
@@ -209,11 +208,6 @@ def _to_release(records: Sequence[CallRecord], condition: str, bus: Bus) -> Iter
 
 def _keyed(key: str | None) -> str:
     return composed(", key ", quoted(repr(one_line(key)))) if key else ""
-
-
-def _at(script: Script, line: int | None) -> Quoting:
-    """A script's line may hold a prompt."""
-    return Quoting(script.quote(line), f"\n  at {script.where(line)}")
 
 
 def _shown(arguments: Any) -> str:

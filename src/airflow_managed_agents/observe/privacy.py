@@ -89,7 +89,7 @@ def outline_of(error: BaseException) -> str:
         return str(error)
     text = outline(str(error))
     if isinstance(error, ScriptError) and error.line:
-        text += f"\n  at {error.script.where(error.line) if error.script else f'line {error.line} of the script'}"
+        text += f"\n  at line {error.line} of the script"
     status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
     return f"HTTP {status} {text}" if isinstance(status, int) and not _STATUS.search(text) else text
 

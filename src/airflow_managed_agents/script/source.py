@@ -17,7 +17,7 @@ from pathlib import Path
 
 from airflow_managed_agents.exceptions import ScriptError
 from airflow_managed_agents.masking import masked
-from airflow_managed_agents.text import one_line
+from airflow_managed_agents.text import Quoting, composed, one_line
 
 MAX_SCRIPT_BYTES = 2**20
 #: Starts the script that is made of a decorated function.
@@ -128,10 +128,12 @@ class Script:
         """The place and the text of a line, for the end of a message."""
         lines = self.source.split("\n")
         text = f": {one_line(masked(lines[line - 1]).strip(), 160)}" if line and self.is_authors(line) else ""
-        return f"\n  at {self.where(line)}{text}"
+        place = f"\n  at {self.where(line)}"
+        return Quoting(place + text, place)
 
     def error(self, message: str, line: int | None) -> ScriptError:
-        error = ScriptError(message + self.quote(line), line)
+        said = message if isinstance(message, Quoting) else Quoting(message)
+        error = ScriptError(composed(said, self.quote(line)), line)
         error.script, error.problem = self, message
         return error
 
