@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENDORS := amazon,snowflake,azure,google,a2a,demo
 PINNED := --constraints constraints.txt
+COMPILE := .venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate
 PYTEST := pytest -n 2 --dist loadgroup
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
@@ -16,6 +17,13 @@ define environment
 	@$(1)/bin/uv pip install --quiet --system-certs --python $(1) $(3)
 endef
 
+# $(call s3,ENVIRONMENT)
+# s3fs needs an older botocore than the other tests use. So it goes into a folder that only tests/s3 puts on the path.
+define s3
+	@rm -rf $(1)/s3
+	@$(1)/bin/uv pip install --quiet --system-certs --python $(1) --target $(1)/s3 --no-deps -r constraints-s3.txt
+endef
+
 # $(call debian,PROGRAM THAT MUST EXIST,PACKAGES)
 define debian
 	@ls $(1) >/dev/null 2>&1 || { echo "Installing Debian's $(2) ..."; $(SUDO) apt-get update -qq && \
@@ -27,7 +35,7 @@ endef
 demo: .venv-demo/ready
 	@.venv-demo/bin/managed-agents demo $(ARGS)
 
-test: lint browser
+test: lint browser .venv/s3/ready
 	.venv/bin/$(PYTEST)
 
 quick: lint
@@ -52,18 +60,24 @@ test-versions: test-on-3.12 test-on-3.13 test-on-lowest
 
 test-on-lowest: browser
 	$(call environment,.venv-lowest,$(PYTHON),--resolution lowest-direct -e ".[$(VENDORS)]" --group test)
+	$(call s3,.venv-lowest)
 	.venv-lowest/bin/$(PYTEST) $(ARGS)
 
 test-on-3.%: browser
 	$(call environment,.venv-3.$*,python3.$*,-e ".[$(VENDORS)]" --group test)
+	$(call s3,.venv-3.$*)
 	.venv-3.$*/bin/$(PYTEST) $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
+# The second file has only what s3fs and moto add to the first, or need in another version.
 constraints: .venv/ready
-	.venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group test --group cluster --output-file constraints.txt pyproject.toml
+	$(COMPILE) --all-extras --group test --group cluster --output-file constraints.txt pyproject.toml
+	grep -Ev '^(boto3|botocore|s3transfer|python-dateutil|wrapt)==' constraints.txt | \
+		$(COMPILE) --constraints - --group s3 --output-file constraints-s3.txt
+	awk -F '[ ;]' 'NR == FNR { pinned[$$1]; next } !($$1 in pinned)' constraints.txt constraints-s3.txt > .venv/pins
+	mv .venv/pins constraints-s3.txt
 
 # What the newest agent frameworks emit. The guard and the dummy project keep their clients from looking for a cloud.
 recordings:
@@ -73,6 +87,10 @@ recordings:
 
 .venv/ready: pyproject.toml constraints.txt
 	$(call environment,.venv,$(PYTHON),$(PINNED) -e ".[$(VENDORS)]" --group test)
+	@touch $@
+
+.venv/s3/ready: constraints-s3.txt | .venv/ready
+	$(call s3,.venv)
 	@touch $@
 
 .venv-demo/ready: pyproject.toml constraints.txt

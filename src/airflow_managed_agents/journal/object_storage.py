@@ -1,7 +1,8 @@
 """A task instance's objects, beneath ``[managed_agents] journal_path``."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -9,27 +10,36 @@ from airflow.sdk import ObjectStoragePath
 
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.text import one_line
 from airflow_managed_agents.threads import supervisor_lock
+
+LOCAL = ("", "file", "local")
 
 
 class ObjectFolder:
     """It uses the path's file system directly, since the path's own methods report each object to lineage."""
 
     def __init__(self, root: ObjectStoragePath, task: TaskInstanceKey) -> None:
-        self._root, self._is_local = root, root.protocol in ("", "file", "local")
+        self._root, self._is_local = root, root.protocol in LOCAL
         # A run's id is anybody's text, so it is in no path.
         self._own = digest(task.dag_id, task.run_id, task.task_id, task.map_index)
         self.place = digest(root.protocol or "file", root.path.rstrip("/"))[:6]
 
     def get(self, name: str, *, kept: bool) -> bytes | None:
-        try:
-            return bytes(self._files.cat_file(f"{self._folder(kept)}/{name}"))
-        except FileNotFoundError:
-            return None
+        with self._explained():
+            files = self._files
+            try:
+                # Without a start, s3fs first asks for the size: a second request, which a stale listing can answer.
+                return bytes(files.cat_file(f"{self._folder(kept)}/{name}", start=0))
+            except FileNotFoundError as error:
+                if self._lacks_only_the_object(error):
+                    return None
+                raise
 
     def put(self, name: str, data: bytes, *, kept: bool) -> None:
         if not self._is_local:
-            self._files.pipe_file(f"{self._folder(kept)}/{name}", data)
+            with self._explained():
+                self._files.pipe_file(f"{self._folder(kept)}/{name}", data)
             return
         os.makedirs(self._folder(kept), exist_ok=True)
         with open(f"{self._folder(kept)}/{name}", "xb") as file:
@@ -42,6 +52,37 @@ class ObjectFolder:
             self._files.invalidate_cache(folder)
             with suppress(FileNotFoundError):
                 self._files.rm(folder, recursive=True)
+        if self.has_objects():  # s3fs passes over the objects that it may not delete.
+            raise PermissionError("Some of the task's objects were not deleted.")
+
+    def has_objects(self) -> bool:
+        self._files.invalidate_cache()
+        return any(self._files.exists(self._folder(kept)) for kept in (False, True))
+
+    def is_absent(self) -> bool:
+        """Whether the path is a local one that holds no task's objects, as when it is not mounted on this machine."""
+        return self._is_local and not any(os.path.isdir(os.path.dirname(self._folder(kept))) for kept in (False, True))
+
+    def _lacks_only_the_object(self, error: FileNotFoundError) -> bool:
+        """A missing bucket raises the same error. Taken for an expired object, it would have every call sent again."""
+        if self._is_local:
+            return True
+        if isinstance(reply := getattr(error.__cause__, "response", None), dict):
+            return bool(reply.get("Error", {}).get("Code") == "NoSuchKey")
+        return bool(self._files.exists(self._root.bucket))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each file system has errors of its own.
+            if self._is_local:
+                raise
+            cause = one_line(f"{type(error).__name__}: {error}")
+            raise OSError(
+                f"The bucket {self._root.bucket} of [managed_agents] journal_path cannot be used ({cause}). "
+                "Check that it exists, and the endpoint and credentials of its connection."
+            ) from error
 
     def _folder(self, kept: bool) -> str:
         return f"{self._root.path.rstrip('/')}/{'kept' if kept else 'expiring'}/{self._own}"

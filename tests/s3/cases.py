@@ -1,0 +1,183 @@
+"""Whole tries through Airflow's ``aws`` connection and s3fs, against moto's S3 server. ``test_s3.py`` runs these."""
+
+import asyncio
+import json
+import socket
+import uuid
+from contextlib import contextmanager
+from dataclasses import replace
+
+import boto3
+import botocore
+import pytest
+import requests
+from moto.server import ThreadedMotoServer
+
+from airflow_managed_agents.exceptions import TransientAgentError
+from airflow_managed_agents.journal import settings
+from airflow_managed_agents.testing import Fail, FakeAgent
+from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.calling import Caller
+from airflow_managed_agents.workflow.errors import JournalUnavailable
+from tests.engine.cast import agent, fails
+from tests.journal.test_shelf import CHAIN, finishes_unpaid, text_for
+from tests.s3.test_s3 import PACKAGES
+from tests.support.agentcore import served, toolset
+from tests.support.tries import KEY, Task
+
+
+class S3:
+    def __init__(self):
+        self.port = 0
+        self.start()
+        self.url = f"http://127.0.0.1:{self.port}"
+        keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy-secret"}
+        self.client = boto3.client("s3", endpoint_url=self.url, region_name="us-east-1", **keys)
+        self.bucket = None
+
+    def start(self):
+        self.server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
+        self.server.start()
+        self.port = self.server.get_host_and_port()[1]
+
+    def keys(self):
+        return {item["Key"] for item in self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])}
+
+    @contextmanager
+    def down(self):
+        self.server.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def without_the_bucket(self):
+        saved = {key: self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read() for key in self.keys()}
+        for key in saved:
+            self.client.delete_object(Bucket=self.bucket, Key=key)
+        self.client.delete_bucket(Bucket=self.bucket)
+        yield
+        self.client.create_bucket(Bucket=self.bucket)
+        for key, data in saved.items():
+            self.client.put_object(Bucket=self.bucket, Key=key, Body=data)
+
+    @contextmanager
+    def refusing(self):
+        """moto checks credentials after this many requests, and it knows none."""
+        requests.post(f"{self.url}/moto-api/reset-auth", data=b"0").raise_for_status()
+        try:
+            yield
+        finally:
+            requests.post(f"{self.url}/moto-api/reset-auth", data=b"inf").raise_for_status()
+
+
+@pytest.fixture(scope="module")
+def running():
+    yield (s3 := S3())
+    s3.server.stop()
+
+
+@pytest.fixture
+def s3(running, add_connection, monkeypatch):
+    running.bucket = f"journals-{uuid.uuid4().hex}"
+    running.client.create_bucket(Bucket=running.bucket)
+    extra = {"endpoint_url": running.url, "region_name": "us-east-1", "config_kwargs": {"retries": {"max_attempts": 0}}}
+    add_connection("store", conn_type="aws", login="dummy", password="dummy-secret", extra=extra)
+    monkeypatch.setenv("AIRFLOW__MANAGED_AGENTS__JOURNAL_PATH", f"s3://store@{running.bucket}/team/a")
+    return running
+
+
+def new_task(key=KEY, **mode):
+    task = Task(CHAIN, [FakeAgent("ask", text_for, **mode or {"replayable": True}), agent("last", {"x": Fail.OUTAGE})])
+    task.shelf, task.inputs = settings.shelf_for(key), {"count": 3}
+    return task
+
+
+def halfway(key=KEY, **mode):
+    fails(task := new_task(key, **mode), TransientAgentError, task.inputs)
+    return task
+
+
+@pytest.mark.parametrize(("mode", "prefix"), [("replayable", "expiring"), ("at_most_once", "kept")])
+def test_a_retry_replays_from_objects_under_the_prefix_of_its_mode(s3, mode, prefix):
+    task = halfway(**{mode: True})
+    assert {key.rsplit("/", 2)[0] for key in s3.keys()} == {f"team/a/{prefix}"}
+    assert len(s3.keys()) == sum("object" in value for value in task.store.values.values())
+    assert len(json.dumps(task.store.values)) < 3 * len(text_for(""))
+    task.shelf = settings.shelf_for(KEY)
+    finishes_unpaid(task)
+
+
+def test_delete_all_removes_this_task_instances_objects_and_no_others(s3):
+    others = [halfway(replace(KEY, map_index=0)), halfway(replace(KEY, run_id="manual__10"), at_most_once=True)]
+    theirs = s3.keys()
+    halfway(at_most_once=True)
+    objects = halfway().shelf.objects
+    assert {key.split("/")[2] for key in s3.keys() - theirs} == {"kept", "expiring"}
+    objects.delete_all()
+    assert s3.keys() == theirs
+    objects.delete_all()
+    for task in others:
+        finishes_unpaid(task)
+
+
+def test_a_delete_that_the_bucket_refuses_is_an_error(s3):
+    objects = halfway().shelf.objects
+    rule = {"Effect": "Deny", "Principal": "*", "Action": "s3:DeleteObject", "Resource": f"arn:aws:s3:::{s3.bucket}/*"}
+    s3.client.put_bucket_policy(Bucket=s3.bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+    with pytest.raises(PermissionError, match="were not deleted"):
+        objects.delete_all()
+
+
+def test_an_expired_object_is_damage(s3):
+    task = halfway()
+    for key in s3.keys():
+        s3.client.delete_object(Bucket=s3.bucket, Key=key)
+    task.run(task.inputs)
+    assert "which is missing or has expired" in task.of("notice")[0].text
+    assert len(task.toolsets[0].calls) == 6
+
+
+TROUBLES = pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [(S3.down, "Could not connect"), (S3.without_the_bucket, "bucket does not exist"), (S3.refusing, "Access Key Id")],
+)
+
+
+def stops(task, s3, verb, cause):
+    said = f"could not be {verb}.*{s3.bucket} of .managed_agents. journal_path.*{cause}.*Check that it exists"
+    assert "dummy-secret" not in str(fails(task, JournalUnavailable, task.inputs, match=said))
+
+
+@TROUBLES
+def test_trouble_with_the_store_is_no_damage(s3, trouble, cause):
+    task = halfway()
+    with trouble(s3):
+        stops(task, s3, "read", cause)
+    finishes_unpaid(task)
+
+
+@TROUBLES
+def test_a_call_whose_start_cannot_be_stored_is_not_sent(s3, trouble, cause):
+    task = new_task(at_most_once=True)
+    task.script, task.inputs = "await ask(text)", {"text": text_for("a")}
+    with trouble(s3):
+        stops(task, s3, "written", cause)
+    assert task.toolsets[0].calls == []
+
+
+def test_agentcore_answers_and_keeps_its_connection_alive_on_this_botocore(add_connection, monkeypatch):
+    def connect(sock, address, connect=socket.socket.connect):
+        sockets.append(sock)
+        connect(sock, address)
+
+    assert botocore.__file__.startswith(str(PACKAGES))
+    with served(add_connection) as server:
+        sockets, hosted = [], toolset()
+        monkeypatch.setattr(socket.socket, "connect", connect)
+        assert "hello" in asyncio.run(Caller(hosted).send("hello", AgentCall()))
+        (sock,) = sockets
+        assert (server.requests, bool(sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))) == (1, True)
+        if hasattr(socket, "TCP_KEEPIDLE"):
+            assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 60
