@@ -40,7 +40,7 @@ class S3:
         self.server.start()
         self.port = self.server.get_host_and_port()[1]
 
-    def keys(self):
+    def names(self):
         return {item["Key"] for item in self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])}
 
     @contextmanager
@@ -53,7 +53,7 @@ class S3:
 
     @contextmanager
     def without_the_bucket(self):
-        saved = {key: self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read() for key in self.keys()}
+        saved = {key: self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read() for key in self.names()}
         for key in saved:
             self.client.delete_object(Bucket=self.bucket, Key=key)
         self.client.delete_bucket(Bucket=self.bucket)
@@ -102,8 +102,8 @@ def halfway(key=KEY, **mode):
 @pytest.mark.parametrize(("mode", "prefix"), [("replayable", "expiring"), ("at_most_once", "kept")])
 def test_a_retry_replays_from_objects_under_the_prefix_of_its_mode(s3, mode, prefix):
     task = halfway(**{mode: True})
-    assert {key.rsplit("/", 2)[0] for key in s3.keys()} == {f"team/a/{prefix}"}
-    assert len(s3.keys()) == sum("object" in value for value in task.store.values.values())
+    assert {key.rsplit("/", 2)[0] for key in s3.names()} == {f"team/a/{prefix}"}
+    assert len(s3.names()) == sum("object" in value for value in task.store.values.values())
     assert len(json.dumps(task.store.values)) < 3 * len(text_for(""))
     task.shelf = settings.shelf_for(KEY)
     finishes_unpaid(task)
@@ -111,12 +111,12 @@ def test_a_retry_replays_from_objects_under_the_prefix_of_its_mode(s3, mode, pre
 
 def test_delete_all_removes_this_task_instances_objects_and_no_others(s3):
     others = [halfway(replace(KEY, map_index=0)), halfway(replace(KEY, run_id="manual__10"), at_most_once=True)]
-    theirs = s3.keys()
+    theirs = s3.names()
     halfway(at_most_once=True)
     objects = halfway().shelf.objects
-    assert {key.split("/")[2] for key in s3.keys() - theirs} == {"kept", "expiring"}
+    assert {key.split("/")[2] for key in s3.names() - theirs} == {"kept", "expiring"}
     objects.delete_all()
-    assert s3.keys() == theirs
+    assert s3.names() == theirs
     objects.delete_all()
     for task in others:
         finishes_unpaid(task)
@@ -132,7 +132,7 @@ def test_a_delete_that_the_bucket_refuses_is_an_error(s3):
 
 def test_an_expired_object_is_damage(s3):
     task = halfway()
-    for key in s3.keys():
+    for key in s3.names():
         s3.client.delete_object(Bucket=s3.bucket, Key=key)
     task.run(task.inputs)
     assert "which is missing or has expired" in task.of("notice")[0].text
