@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents._rig.loopback import serve
-from airflow_managed_agents.cli import main, rest
+from airflow_managed_agents.cli import main, rest, served
 from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.testing.fake_agent import FakeAgent
@@ -48,6 +48,17 @@ def unknown_call(task):
     return f"--call={json.loads(on(task, 'show', '--json').stdout)['unknown'][0]}"
 
 
+def without_the_plugin(monkeypatch):
+    """Airflow answers for a path that nothing is mounted at as it would for the plugin's."""
+    monkeypatch.setattr(served, "_ROUTES", "/not-installed/api")
+
+
+@pytest.fixture(params=["plugin", "no plugin"])
+def either_way(request, monkeypatch):
+    if request.param == "no plugin":
+        without_the_plugin(monkeypatch)
+
+
 @pytest.fixture
 def stopped(airflow):
     local, tickets = stopped_on_a_ticket()
@@ -74,7 +85,7 @@ def test_help_lists_every_command_and_imports_none():
     assert re.findall(r"^  (\w+) ", output, re.MULTILINE) == ["demo", "check", "show", "settle", "reset"]
 
 
-def test_the_command_that_show_prints_settles_the_call(stopped):
+def test_the_command_that_show_prints_settles_the_call(stopped, either_way):
     task, local, tickets = stopped
     shown = on(task, "show").stdout
     assert "line 2: ticket = await open_ticket(finding)" in shown
@@ -127,17 +138,19 @@ def test_show_tells_resends_and_probes_from_the_scripts_calls(airflow):
 
 def test_show_gives_the_pace_of_a_running_try(airflow, monkeypatch):
     task = copy_to_airflow(airflow, paced_until_killed().store.values)
+    without_the_plugin(monkeypatch)
     monkeypatch.setattr(rest.RemoteTask, "state", lambda self: TaskState("running", 1, 9))
     assert re.search(r"Pace: .* of requests refused. About .* left", on(task, "show").stdout)
 
 
 def test_a_settlement_that_another_overwrote_is_not_reported_as_done(stopped, monkeypatch):
+    without_the_plugin(monkeypatch)
     keep = rest.RemoteTask.keep
     monkeypatch.setattr(rest.RemoteTask, "keep", lambda self, key, value: keep(self, key, {**value, "data": "theirs"}))
     assert "this was lost" in refusal(on(stopped[0], "settle", unknown_call(stopped[0]), "--resend"))
 
 
-def test_reset_asks_first_and_leaves_other_keys(stopped, monkeypatch):
+def test_reset_asks_first_and_leaves_other_keys(stopped, monkeypatch, either_way):
     task, before = stopped[0], stored_in(stopped[0])
     monkeypatch.setattr(rest, "_PAGE", 2)
     for typed in "n\n", "":
@@ -149,7 +162,7 @@ def test_reset_asks_first_and_leaves_other_keys(stopped, monkeypatch):
     assert "Nothing is recorded" in on(task, "show").stdout
 
 
-def test_a_task_that_is_about_to_run_is_left_alone(airflow, stopped):
+def test_a_task_that_is_about_to_run_is_left_alone(airflow, stopped, either_way):
     task = stopped[0]
     before, call = stored_in(task), unknown_call(task)
     airflow.api.call("PATCH", "/dags/run_page_blank", json={"is_paused": True})
@@ -162,12 +175,23 @@ def test_a_task_that_is_about_to_run_is_left_alone(airflow, stopped):
     assert stored_in(task) == before
 
 
-def test_an_agent_cannot_drive_the_terminal(untouched):
+def test_an_agent_cannot_drive_the_terminal(untouched, either_way):
     for options in [], ["--all"], ["--json"]:
         output = on(untouched, "show", *options).stdout
         assert "rm -rf" in output
         assert output.replace("\n", "").isprintable()
         assert not re.search(r"^\s*If it happened: +rm", output, re.MULTILINE)
+
+
+def test_show_prints_the_same_with_and_without_the_plugin(untouched, monkeypatch):
+    def printed():
+        run = ["show", "--dag=run_page_blank", f"--run={untouched.run.run_id}", "--json"]
+        of_the_run = invoke(*run, url=untouched.run.api.url, token=untouched.run.api.token).stdout
+        return [*(on(untouched, "show", *options).stdout for options in ([], ["--all"], ["--json"])), of_the_run]
+
+    with_it = printed()
+    without_the_plugin(monkeypatch)
+    assert (printed(), all(with_it)) == (with_it, True)
 
 
 def test_json_is_strict_and_has_every_call(airflow):
@@ -193,7 +217,7 @@ def test_a_mapped_task_needs_its_index(airflow):
     assert [bool(stored_in(run.task("each", index))) for index in (0, 1)] == [False, True]
 
 
-def test_airflows_refusals_name_the_fix(airflow, untouched):
+def test_airflows_refusals_name_the_fix(airflow, untouched, either_way):
     viewer = airflow.client("viewer")
     assert on(untouched, "show", client=viewer).exit_code == 0
     assert "may not edit" in refusal(on(untouched, "settle", unknown_call(untouched), "--resend", client=viewer))
@@ -201,6 +225,8 @@ def test_airflows_refusals_name_the_fix(airflow, untouched):
     assert "did not accept the token" in refusal(on(untouched, "show", token="dummy"))
     for wrong in "--task=nope", "--task=..", "--run=a?b#c", "--dag=nope", "--map-index=4":
         assert "Airflow has no task" in refusal(on(untouched, "show", wrong))
+    for wrong in ("--dag=run_page_blank", "--run=nope"), ("--dag=nope", "--run=nope"):
+        assert "Airflow has no run" in refusal(invoke("show", *wrong, url=airflow.url, token=airflow.api.token))
     assert "does not answer as Airflow" in refusal(on(untouched, "show", url=f"{airflow.url}/wrong"))
 
 
@@ -211,7 +237,7 @@ def test_the_address_falls_back_to_airflows_own_setting(airflow, untouched):
     assert json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout)["unknown"]
 
 
-def test_a_custom_backend_is_named(airflow):
+def test_a_custom_backend_is_named(airflow, either_way):
     task = copy_to_airflow(airflow, {"managed-agents/try-1/0": {"__airflow_state_ref__": "s3://bucket/1"}})
     assert "state_store_backend" in refusal(on(task, "show"))
     assert "state_store_backend" in refusal(on(task, "settle", "--call=a.0", "--resend"))
@@ -230,6 +256,11 @@ def test_a_custom_backend_is_named(airflow):
 def test_other_replies_are_explained(response, said):
     with serve(response) as port:
         assert said in refusal(invoke("show", *SOME_TASK, url=f"http://127.0.0.1:{port}", token="dummy"))
+
+
+def test_json_that_the_server_cuts_short_is_a_failure():
+    with serve(JSONResponse({"journal_version": "1"})) as port:
+        assert "cut short" in refusal(invoke("show", *SOME_TASK, "--json", url=f"http://127.0.0.1:{port}", token="x"))
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Dags for the tests of the run page and of show, settle and reset."""
 
+import os
+
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
 
@@ -49,6 +51,16 @@ with DAG("run_page_mapped"):
     AgentWorkflowOperator.partial(
         task_id="each", toolsets=[FakeAgent("ask", replayable=True)], durable=True, script="await ask(region)"
     ).expand(inputs=[{"region": "north"}, {"region": "south"}])
+
+with DAG("run_page_private"):
+    AgentWorkflowOperator.partial(
+        task_id="each",
+        toolsets=[agent("ask_analyst", replayable=True), agent("open_ticket", at_most_once=True)],
+        durable=True,
+        script="await open_ticket(await ask_analyst(claim), key='claim')",
+        # The workers that all tests share have no [managed_agents] section.
+        pre_execute=lambda context: os.environ.update(context["dag_run"].conf),
+    ).expand(inputs=[{"claim": "fine"}, {"claim": "lost"}])
 
 # The scheduler ends this task with no worker. Tests give it a journal that the engine wrote in their own process.
 with DAG("run_page_blank"):

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 
 import httpx
 import pytest
+from cryptography.fernet import Fernet
 from playwright.sync_api import expect, sync_playwright
 
 from airflow_managed_agents._rig.airflow_client import AirflowClient, wait_until
@@ -48,9 +49,24 @@ def tab(browser):
 
 
 @pytest.fixture(scope="package")
-def prefixed(airflow, tmp_path_factory):
-    """Clients, by user, of an API server under ``/team/airflow`` that has permissions per Dag."""
-    yield from api_server(airflow, tmp_path_factory.mktemp("prefixed"))
+def private(tmp_path_factory):
+    """The ``[managed_agents]`` section of the ``prefixed`` server, as variables."""
+    return {
+        "AIRFLOW__MANAGED_AGENTS__JOURNAL_PATH": tmp_path_factory.mktemp("objects").as_uri(),
+        "AIRFLOW__MANAGED_AGENTS__ENCRYPTION_KEYS": Fernet.generate_key().decode(),
+    }
+
+
+@pytest.fixture(scope="package")
+def prefixed_folder(tmp_path_factory):
+    """What the ``prefixed`` server prints is in its file ``out``."""
+    return tmp_path_factory.mktemp("prefixed")
+
+
+@pytest.fixture(scope="package")
+def prefixed(airflow, prefixed_folder, private):
+    """Clients, by user, of an API server under ``/team/airflow`` that has permissions per Dag, keys and a path."""
+    yield from api_server(airflow, prefixed_folder, **private)
 
 
 @pytest.fixture

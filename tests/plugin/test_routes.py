@@ -16,6 +16,7 @@ from tests.replay.story import began
 from tests.support.recorded import copy_to_airflow, stopped_on_a_ticket, stored_in
 
 FROM_THE_PAGE = {"X-Requested-With": "managed-agents"}
+FOR_COMMANDS = ("/version", "/report", "/waiting", "/export", "/reset")
 
 
 def route(task):
@@ -50,7 +51,8 @@ def test_loading_the_plugin_imports_no_web_app_and_no_engine():
 
 
 def test_no_login_gets_401_from_every_route(airflow, untouched):
-    for path in "/managed-agents/", "/managed-agents/static/main.js", route(untouched) + "/tries/1/calls/0":
+    reads = [route(untouched) + path for path in ("/tries/1/calls/0", *FOR_COMMANDS)]
+    for path in "/managed-agents/", "/managed-agents/static/main.js", *reads:
         assert httpx.get(airflow.url + path, trust_env=False).status_code == 401
         assert airflow.api.send("GET", path).status_code == 200
     url = airflow.url + route(untouched)
@@ -64,7 +66,7 @@ def test_a_user_without_the_dag_gets_403(prefixed, untouched):
     assert outsider.send("POST", route(untouched) + "/tries/1/search", json={"text": "odd"}).status_code == 403
     assert prefixed["admin"].send("GET", route(untouched)).status_code == 200
     assert outsider.send("GET", "/managed-agents/api/dags/run_page_mapped/runs/x/tasks/y").status_code == 404
-    for path in "", "?dag_id=run_page_mapped", "/tries/1/calls/0":
+    for path in "", "?dag_id=run_page_mapped", "/tries/1/calls/0", *FOR_COMMANDS:
         assert outsider.send("GET", route(untouched) + path).status_code == 403
     for verb, body in changes(untouched).items():
         assert outsider.send("POST", f"{route(untouched)}/{verb}", json=body, headers=FROM_THE_PAGE).status_code == 403

@@ -23,7 +23,10 @@ class _Api(BaseHTTPRequestHandler):
             TASK: {"state": task.state, "try_number": task.ti.try_number, "max_tries": task.ti.max_tries},
             f"{TASK}/state-store": {"task_state_store": entries, "total_entries": len(entries)},
         }
-        self._reply(replies[urlsplit(self.path).path])
+        if (path := urlsplit(self.path).path) in replies:
+            self._reply(replies[path])
+        else:  # This server lacks the plugin.
+            self.send_error(404)
 
     def do_PUT(self):
         key = unquote(urlsplit(self.path).path.removeprefix(f"{TASK}/state-store/"))

@@ -21,7 +21,10 @@ def pinned(release, name):
     ("release", "section"), [(release, section) for release in RELEASES for section in pinned(release, "surface")]
 )
 def test_the_public_surface(release, section, monkeypatch):
-    assert broken(pinned(release, "surface")[section], SECTIONS[section](monkeypatch)) == []
+    expected = pinned(release, "surface")[section]
+    if (release, section) == ("0.1.0", "commands"):
+        expected["show"]["required"].remove("--task")  # Without it, show now lists a Dag run.
+    assert broken(expected, SECTIONS[section](monkeypatch)) == []
 
 
 @pytest.mark.parametrize("case", CASES)

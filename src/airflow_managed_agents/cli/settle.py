@@ -1,14 +1,12 @@
 """``managed-agents settle``."""
 
-import time
-
 import click
 
 from airflow_managed_agents.cli.rest import RemoteTask
+from airflow_managed_agents.cli.served import journal_of
 from airflow_managed_agents.cli.task_options import task_options
-from airflow_managed_agents.inspection import view
-from airflow_managed_agents.inspection.settle import ONE_ANSWER, Action, parse_json, settlement
-from airflow_managed_agents.text import counted
+from airflow_managed_agents.inspection.settle import ONE_ANSWER, Action, parse_json
+from airflow_managed_agents.text import counted, one_line
 
 _DONE = {
     "answer": "settled: the script will get your answer, and nothing is sent",
@@ -22,7 +20,7 @@ _DONE = {
 
 
 @click.command()
-@task_options
+@task_options()
 @click.option(
     "--call",
     "calls",
@@ -59,23 +57,17 @@ def settle(
         raise click.UsageError(ONE_ANSWER)
     value = answer if answer_json is None else parse_json(answer_json)
 
-    state = task.state()
-    parts = settlement(view.read(task.values(), state), calls, action, value, by=task.user, at=time.time())
-    for key, part in parts.items():
-        task.keep(key, part)
-
-    # The REST API has no transactions, so look for whoever else may have acted meanwhile.
-    values = task.values()
-    if any(values.get(key) != part for key, part in parts.items()):
-        raise click.ClickException("Somebody changed the journal at the same moment, so this was lost. Run it again.")
+    journal = journal_of(task)
+    left_alone = journal.settle(calls, action, value)
     subject = f"Call {calls[0]} is" if number == 1 else f"{number:,} calls are"
     it, them = ("it", "it") if number == 1 else ("each", "them")
     click.echo(f"{subject} {_DONE[action].format(it=it, them=them)}.")
-    if task.state() != state:
+    if not left_alone:
         click.echo(f"The task was cleared meanwhile. If that try stops on {them} again, clear the task once more.")
         return
-    after = view.read(values, state)
-    if left := after.unknown:
+    after = journal.waiting()
+    if left := after["unknown"]:
         click.echo(f"The outcome of {counted(len(left), 'more call')} is unknown. See: {task.key.command('show')}")
     else:
-        click.echo(f"Clear the task in Airflow to go on. {after.next_try.summary if after.next_try else ''}".strip())
+        summary = after["next_try"]["summary"] if after["next_try"] else ""
+        click.echo(f"Clear the task in Airflow to go on. {one_line(summary, len(summary))}".strip())

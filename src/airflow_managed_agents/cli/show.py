@@ -1,166 +1,65 @@
 """``managed-agents show``."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 import click
-from tabulate import tabulate
 
 from airflow_managed_agents.cli.rest import RemoteTask
+from airflow_managed_agents.cli.served import journal_of
 from airflow_managed_agents.cli.task_options import task_options
-from airflow_managed_agents.inspection.account import cost_in_words
-from airflow_managed_agents.inspection.progress import in_words
-from airflow_managed_agents.inspection.settle import PLACEHOLDER, Refused, unanswered
-from airflow_managed_agents.inspection.tries import CallRow, Totals, Try
-from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, NOTHING_STORED, View, read
-from airflow_managed_agents.journal.store import TaskInstanceKey
-from airflow_managed_agents.script.source import place_of
+from airflow_managed_agents.inspection.report import heading
+from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.text import counted, one_line
-
-_MOST_CALLS = 50
 
 
 @click.command()
-@task_options
+@task_options(needs_task=False)
 @click.option("--all", "every", is_flag=True, help="List every call of every try.")
 @click.option("--json", "as_json", is_flag=True, help="Print everything as JSON, with prompts and answers.")
 def show(task: RemoteTask, every: bool, as_json: bool) -> None:
-    """Show a task instance's calls, what they cost, and what the next try will do."""
-    state = task.state()
-    view = read(task.values(), state)
-    if view.custom_backend:
-        raise Refused(CUSTOM_BACKEND)
-    if as_json:
-        # NaN and infinity are spelled as strings: an answer may hold them, and JSON may not.
-        data = json.loads(json.dumps(_as_data(view, task.key)), parse_constant=lambda name: str(float(name)))
-        click.echo(json.dumps(data, indent=2))
+    """
+    Show a task instance's calls, what they cost, and what the next try will do.
+
+    Without --task, list what waits to be settled in the Dag run.
+    """
+    if not task.key.task_id:
+        _show_run(task, every, as_json)
+    elif as_json:
+        for text in journal_of(task).export():
+            click.echo(text, nl=False)
     else:
-        # Whatever a line holds, no agent gets to move the cursor or start a line of its own.
-        click.echo("\n".join(one_line(line, len(line)) for line in _report(view, task.key, every)))
+        _print(journal_of(task).report(every))
 
 
-def _report(view: View, key: TaskInstanceKey, every: bool) -> Iterator[str]:
-    index = f"[{key.map_index}]" if key.map_index >= 0 else ""
-    yield f"{key.dag_id} / {key.run_id} / {key.task_id}{index}: {view.task.state or 'no state'}"
-    if not view.tries and not view.damage:
-        yield NOTHING_STORED
-    yield from (f"Damaged: {problem}" for problem in view.damage)
-    for one in view.tries:
-        yield ""
-        yield from _try_report(one, every=every, last=one is view.tries[-1])
-    if (totals := view.totals).replayed:
-        saved = cost_in_words(totals.saved_seconds, totals.saved_tokens)
-        yield from ("", f"Replay saved {counted(totals.replayed, 'call')}: {saved}.")
-    if view.next_try:
-        yield from ("", view.next_try.summary)
-    if view.task.state == "failed" and (failed := unanswered(view)):
-        call = f"--call={failed[0] if len(failed) == 1 else 'ID'}"
-        yield f"To give up on a call that keeps failing: {key.command('settle', call, '--fail')}"
-    for row in view.unknown if every else view.unknown[:_MOST_CALLS]:
-        call = f"--call={row.call}"
-        yield ""
-        yield f"Unknown outcome: call {row.number}, of {row.tool}: {one_line(row.error or '')}"
-        yield f"  It was sent {_shown(row.arguments)}"
-        yield f"  If it happened:  {key.command('settle', call, '--answer', PLACEHOLDER)}"
-        if schema := view.schema(row.tool):
-            yield f"    The answer must fit {json.dumps(schema)}"
-        if not view.history.records[row.call].masked:
-            yield f"  If it did not:   {key.command('settle', call, '--resend')}"
-            yield f"  If it did not, and is not to be sent: {key.command('settle', call, '--fail')}"
-    if not every and len(view.unknown) > _MOST_CALLS:
-        yield f"--all lists the other {len(view.unknown) - _MOST_CALLS:,} unknown outcomes."
-    for before, now in view.holds if every else view.holds[:_MOST_CALLS]:
-        yield from ("", f"Held: call {now.number}, of {now.tool}, may be a recorded one in other words.")
-        yield f"  Before: {before.tool} {_shown(before.arguments, before.key)}"
-        yield f"  Now:    {now.tool} {_shown(now.arguments, now.key)}"
-        yield f"  If it is another action: {key.command('settle', f'--call={before.call}', '--release')}"
-    if not every and len(view.holds) > _MOST_CALLS:
-        yield f"--all lists the other {len(view.holds) - _MOST_CALLS:,} calls that hold new ones back."
+def _show_run(run: RemoteTask, every: bool, as_json: bool) -> None:
+    waiting: list[dict[str, Any]] = []
+    unread: list[dict[str, Any]] = []
+    instances = [(task, state) for task, state in run.started_in_run() if state != "success"]
+    for task, state in instances:
+        which = {**asdict(task.key), "state": state}
+        try:
+            found = journal_of(task).waiting(every)
+        except Refused as refusal:  # One journal that cannot be read must not hide the others.
+            unread.append({**which, "why": str(refusal)})
+            lines = [str(refusal)]
+        else:
+            lines = found.pop("lines")
+            waiting += [which | found] if lines else []
+        if lines and not as_json:
+            _print([heading(task.key, state), *lines, ""])
+    if as_json:
+        click.echo(json.dumps({"waiting": waiting, "unreadable": unread}, indent=2))
+    elif waiting:
+        click.echo(f"Something waits to be settled in {counted(len(waiting), 'task instance')}.")
+    elif not unread:
+        click.echo("Nothing waits to be settled in this Dag run.")
+    if unread:
+        raise Refused(f"The list may lack something: {counted(len(unread), 'journal')} could not be read.")
 
 
-def _shown(arguments: Any, key: str | None = None) -> str:
-    return one_line(json.dumps(arguments, ensure_ascii=False), 1000) + (f", key {key!r}" if key else "")
-
-
-def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
-    kind = "not durable" if not one.durable else "resumed" if one.resumed else "durable"
-    yield f"Try {one.number} ({kind}): {one.outcome}, {one.ended_at - one.started_at:,.1f} s"
-    if one.error:
-        yield "  " + one_line(one.error.partition("\n")[0])
-    if one.wait_in_words:
-        yield f"  {one.wait_in_words}"
-    if one.progress:
-        yield f"  {in_words(one.progress)}"
-    for script in one.scripts:
-        lines = script.source.split("\n")
-        if (line := script.failing_line) and 0 < line <= len(lines):
-            file, number = place_of(line, script.source, script.filename, script.first_line)
-            yield f"  at {file}, line {number}: {one_line(lines[line - 1].strip())}"
-        if script.cause:
-            yield f"  {script.cause}"
-    yield from (f"  {line}" for line in one.account.table())
-    if not (every or last):
-        return
-    rows = one.calls
-    if not every and len(rows) > _MOST_CALLS:
-        rows = [row for row in rows if row.state not in ("sent", "replayed") and not row.probe][:_MOST_CALLS]
-    if rows:
-        yield ""
-        headers_of_calls = ("#", "tool", "state", "seconds", "tokens", "call", "request id", "note")
-        yield from _table(map(_cells, sorted(rows, key=lambda row: row.number)), headers_of_calls, "rllrrlll")
-    if len(rows) < len(one.calls):
-        yield f"  --all lists the other {counted(len(one.calls) - len(rows), 'call')}."
-
-
-def _cells(row: CallRow) -> Sequence[str]:
-    notes = [f"settled ({row.settled.action})"] if row.settled else []
-    if row.why not in (None, "new") and not row.reattached:
-        notes.append(f"sent again ({row.why})")
-    if row.probe:
-        notes.append(f"not the script's call, {'answered' if row.state in ('sent', 'rejected') else 'no answer'}")
-    if row.earlier_sends:
-        last = row.earlier_sends[-1]
-        cause = "" if row.error else f" ({one_line(last.error or last.outcome, 100)})"
-        notes.append(f"after {counted(len(row.earlier_sends), 'failed send')}{cause}")
-    if row.strikes and not row.gave_up:
-        notes.append(f"{counted(row.strikes, 'failure')} towards give_up_after")
-    notes += [one_line(row.error, 100)] if row.error else []
-    cost = f"{row.seconds:.2f}", f"{row.input_tokens + row.output_tokens:,}"
-    state = row.status.replace("_", " ").replace("reattached", "re-attached").replace("gave up", "given up")
-    return str(row.number), row.tool, state, *cost, row.call, row.request_id or "", "; ".join(notes)
-
-
-def _table(rows: Iterable[Sequence[str]], headers: Sequence[str], alignment: str) -> Iterator[str]:
-    cells = [[one_line(cell, 300) for cell in row] for row in rows]
-    columns = [{"l": "left", "r": "right"}[letter] for letter in alignment]
-    table = tabulate(cells, headers, colalign=columns, disable_numparse=True)
-    return (f"  {line}" for line in table.split("\n"))
-
-
-def _as_data(view: View, key: TaskInstanceKey) -> dict[str, Any]:
-    tries = []
-    for one in view.tries:
-        data = {**asdict(one), "totals": asdict(Totals.of(one.calls))}
-        data["account"] = {tool: counts.as_data() for tool, counts in one.account.by_tool.items()}
-        for row, call in zip(data["calls"], one.calls, strict=True):
-            del row["revision"]
-            row["status"] = call.status
-        rows, data["calls"], data["probes"] = data["calls"], [], []
-        for row in rows:
-            data["probes" if row.pop("probe") else "calls"].append(row)
-        tries.append(data)
-    return {
-        **asdict(key),
-        "state": view.task.state,
-        "totals": asdict(Totals.of(row for one in view.tries for row in one.calls)),
-        "account": view.totals.as_data(),
-        "next_try": view.next_try and {"action": view.next_try.action, "summary": view.next_try.summary},
-        "unknown": [row.call for row in view.unknown],
-        "unanswered": unanswered(view),
-        "given_up": view.written_off,
-        "holds": [{"recorded": before.call, "held": now.call} for before, now in view.holds],
-        "damage": view.damage,
-        "tries": tries,
-    }
+def _print(lines: Iterable[str]) -> None:
+    # Whatever a line holds, no agent gets to move the cursor or start a line of its own.
+    click.echo("\n".join(one_line(line, len(line)) for line in lines))

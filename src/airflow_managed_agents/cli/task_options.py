@@ -9,33 +9,39 @@ from typing import Any
 import click
 import httpx
 
-from airflow_managed_agents.cli.rest import RemoteTask
+from airflow_managed_agents.cli.rest import Api, RemoteTask
 from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.journal.store import TaskInstanceKey
 
 _URL, _TOKEN = "MANAGED_AGENTS_URL", "MANAGED_AGENTS_TOKEN"
+_Command = Callable[..., None]
 
 
-def task_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options, and call ``command`` with the ``RemoteTask`` that they name."""
+def task_options(*, needs_task: bool = True) -> Callable[[_Command], _Command]:
+    """Add the options, and call the command with the ``RemoteTask`` that they name. With no task, its id is empty."""
+    return functools.partial(_with_options, needs_task=needs_task)
 
+
+def _with_options(command: _Command, needs_task: bool) -> _Command:
     @click.option("--dag", required=True, metavar="DAG_ID", help="The Dag's id.")
     @click.option("--run", required=True, metavar="RUN_ID", help="The Dag run's id.")
-    @click.option("--task", required=True, metavar="TASK_ID", help="The task's id.")
+    @click.option("--task", required=needs_task, metavar="TASK_ID", help="The task's id.")
     @click.option("--map-index", type=click.IntRange(min=-1), default=-1, metavar="N", help="For a mapped task.")
     @click.option("--url", envvar=_URL, show_envvar=True, help="Airflow's address. By default, its [api] base_url.")
     @click.option("--token", envvar=[_TOKEN, "AIRFLOW_CLI_TOKEN"], show_envvar=True, help="Your Airflow API token.")
     @functools.wraps(command)
     def connected(
-        dag: str, run: str, task: str, map_index: int, url: str | None, token: str | None, **rest: Any
+        dag: str, run: str, task: str | None, map_index: int, url: str | None, token: str | None, **rest: Any
     ) -> None:
-        if not (dag and run and task):
+        if "" in (dag, run, task):
             raise click.UsageError("--dag, --run and --task cannot be empty.")
+        if task is None and map_index >= 0:
+            raise click.UsageError("--map-index needs --task.")
         url = _checked_url(url or _configured_url())
-        key = TaskInstanceKey(dag, run, task, map_index)
-        with closing(RemoteTask(url, _checked_token(token), key)) as remote:
+        key = TaskInstanceKey(dag, run, task or "", map_index)
+        with closing(Api(url, _checked_token(token))) as api:
             try:
-                command(remote, **rest)
+                command(RemoteTask(api, key), **rest)
             except Refused as refusal:
                 raise click.ClickException(str(refusal)) from None
 

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from airflow_managed_agents.inspection.forecast import NOT_DURABLE, conversation_of, mode_of
-from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, NOTHING_STORED, TaskState, View
+from airflow_managed_agents.inspection.view import NOTHING_STORED, TaskState, View
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.record import CallRecord
@@ -31,6 +31,11 @@ def check_at_rest(task: TaskState) -> None:
     if not task.at_rest:
         state = "is running" if task.state == "running" else f"is about to run (state: {task.state or 'none'})"
         raise Refused(f"The task {state}, so its journal is left alone. Wait for it to end, or mark it failed.")
+
+
+def check_readable(view: View) -> None:
+    if view.unreadable:
+        raise Refused(view.unreadable)
 
 
 def parse_json(text: str) -> Any:
@@ -99,6 +104,11 @@ def keys_to_reset(keys: Iterable[str]) -> list[str]:
 def what_reset_forgets(view: View) -> str:
     if view.custom_backend:
         return "A reset forgets the journal, and leaves its values in the custom state store backend."
+    if view.out_of_reach:
+        return (
+            f"{view.unreadable} A reset forgets it unread, so any at-most-once calls in it will happen again. It "
+            "deletes no objects but those beneath the journal_path that the API server has."
+        )
     records = view.history.records.values()
     guarded = sum((record.start.at_most_once or record.flagged) and not record.never_arrived for record in records)
     text = f"A reset forgets {counted(len(records), 'recorded call')}, and the next try sends every call again."
@@ -112,11 +122,8 @@ def what_reset_forgets(view: View) -> str:
 
 
 def _check_journal(view: View) -> None:
-    if view.custom_backend:
-        raise Refused(CUSTOM_BACKEND)
+    check_readable(view)
     check_at_rest(view.task)
-    if view.history.out_of_reach:
-        raise Refused(f"The journal cannot be read here: {one_line(view.history.out_of_reach)}.")
     if view.history.damage:
         raise Refused(
             f"The journal cannot be read whole ({one_line(view.history.damage[0])}), so no try would resume it. "

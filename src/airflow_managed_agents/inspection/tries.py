@@ -55,7 +55,8 @@ class CallRow:
     throttles: int = 0
     reached: str | None = None
     error: str | None = None
-    arguments: dict[str, Any] | None = None
+    #: A dict or ``None``. Like the answer, it may be stashed: see ``texts``.
+    arguments: Any = None
     answer: Any = None
     #: The answer's citations, tables and files.
     parts: dict[str, Any] | None = None
@@ -199,14 +200,34 @@ class Try:
 
 
 def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -> Try:
+    return Fold(number, durable=durable, running=running).take(events)
+
+
+class Fold:
     """``running`` is Airflow's word that this very try is still going."""
-    found = Try(number=number, durable=durable, outcome="running" if running else "interrupted")
-    rows: dict[int, CallRow] = {}
-    failures: dict[int, ev.CallFailed] = {}
-    scripts: dict[str, ScriptRun] = {}
-    for position, event in enumerate(events, 1):
-        if isinstance(event, ev.Damaged | ev.Delivered):  # Neither one's time is of this try.
-            continue
+
+    def __init__(self, number: int, *, durable: bool, running: bool) -> None:
+        self.found = Try(number=number, durable=durable, outcome="running" if running else "interrupted")
+        self._running, self._position = running, 0
+        self._rows: dict[int, CallRow] = {}
+        self._failures: dict[int, ev.CallFailed] = {}
+        self._scripts: dict[str, ScriptRun] = {}
+
+    def take(self, events: Iterable[ev.Event]) -> Try:
+        """Add the events that follow those which it has."""
+        for event in events:
+            self._position += 1
+            if not isinstance(event, ev.Damaged | ev.Delivered):  # Neither one's time is of this try.
+                self._apply(event)
+        if self.found.outcome == "running":
+            for row in self.found.calls:
+                if row.outcome == "throttled":
+                    row.state = "in_flight"
+        return self.found
+
+    def _apply(self, event: ev.Event) -> None:
+        found, running = self.found, self._running
+        rows, failures, scripts = self._rows, self._failures, self._scripts
         found.started_at, found.ended_at = found.started_at or event.at, max(found.ended_at, event.at)
         found.account.apply(event)
         match event:
@@ -214,7 +235,7 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
                 if (row := rows.get(event.number)) is None:
                     row = CallRow(call=event.call, number=event.number, tool=event.tool, at=event.at)
                     found.calls.append(rows.setdefault(event.number, row))
-                row.revision = position
+                row.revision = self._position
                 if isinstance(event, ev.CallFailed):
                     failures[event.number] = event
                 elif isinstance(event, ev.CallStarted) and (failure := failures.pop(event.number, None)):
@@ -222,7 +243,9 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
                 _update(row, event)
             case ev.RunStarted():
                 # A task that waited for a person goes on under the same try, and counts its calls anew.
-                rows, failures, found.progress = {}, {}, None
+                rows.clear()
+                failures.clear()
+                found.progress = None
                 found.resumed, found.tools = event.resumed, event.tools
                 found.outcome, found.error = "running" if running else "interrupted", None
             case ev.ScriptStarted():
@@ -246,11 +269,6 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
             case ev.RunEnded():
                 found.outcome, found.error, found.retryable = event.outcome, event.error, event.retryable
                 found.retry_after, found.progress = event.retry_after, None
-    if found.outcome == "running":
-        for row in found.calls:
-            if row.outcome == "throttled":
-                row.state = "in_flight"
-    return found
 
 
 def _note_earlier_send(row: CallRow, failure: ev.CallFailed) -> None:

@@ -1,19 +1,22 @@
-"""What a person sees of a task instance's stored keys, on the run page and in ``show``. Nothing here does I/O."""
+"""What a person sees of a task instance's stored keys, on the run page and in ``show``."""
 
 from collections import defaultdict, deque
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.inspection.account import Counts, total
 from airflow_managed_agents.inspection.forecast import NOT_DURABLE, Forecast, forecast, mode_of
-from airflow_managed_agents.inspection.tries import CallRow, Try, fold
+from airflow_managed_agents.inspection.texts import whole
+from airflow_managed_agents.inspection.tries import CallRow, CallState, Fold, Try
 from airflow_managed_agents.journal import streams
+from airflow_managed_agents.journal.bodies import Bodies
 from airflow_managed_agents.journal.shelf import PLAIN, Shelf
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.text import one_line
 
 CUSTOM_BACKEND = (
     "This task's record is kept in a custom [workers] state_store_backend. Airflow's API holds only references to "
@@ -23,8 +26,11 @@ NOTHING_STORED = (
     "Nothing is recorded: the task has not run a workflow, or its record was reset or has expired. If the API server "
     "has a custom [state_store] backend, Airflow's REST API cannot see the record: use the task's Agent calls tab."
 )
+_WHERE_TO_MEND = "Airflow's API server needs the same provider and [managed_agents] settings as the workers."
 _REFERENCE = "__airflow_state_ref__"
 _AT_REST = ("success", "failed", "skipped", "upstream_failed", "removed")
+#: These change what the events before them mean.
+_TURNING_POINTS = (ev.RunStarted, ev.RunEnded, ev.Damaged)
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class View:
     unknown: list[CallRow] = field(default_factory=list)
     holds: list[Hold] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
+    #: Why a part that is whole cannot be read here. The rest of the view is then not to be shown.
+    out_of_reach: str | None = None
     #: The values are references into a custom backend, so nothing else here is filled in.
     custom_backend: bool = False
     history: History = field(default_factory=History)
@@ -75,6 +83,13 @@ class View:
     @cached_property
     def holding_calls(self) -> set[str]:
         return {hold.before.call for hold in self.holds}
+
+    @property
+    def unreadable(self) -> str | None:
+        """Why the record can be neither shown nor settled, if it cannot."""
+        if self.out_of_reach:
+            return f"The journal cannot be read here: {one_line(self.out_of_reach)}. {_WHERE_TO_MEND}"
+        return CUSTOM_BACKEND if self.custom_backend else None
 
     @property
     def written_off(self) -> list[str]:
@@ -108,56 +123,139 @@ class View:
         return call in self._guarded[scope]
 
 
+def is_reference(value: Any) -> bool:
+    """Whether a stored value only points into a custom ``[workers] state_store_backend``."""
+    return isinstance(value, dict) and _REFERENCE in value
+
+
 def read(values: Mapping[str, Any], task: TaskState, shelf: Shelf = PLAIN) -> View:
     """``values`` are the task instance's keys in the state store. Those of others are passed over."""
-    ours = (value for key, value in values.items() if key.startswith(streams.PREFIX))
-    if any(isinstance(value, dict) and _REFERENCE in value for value in ours):
+    if any(is_reference(value) for key, value in values.items() if key.startswith(streams.PREFIX)):
         return View(task, custom_backend=True)
-    stored = streams.read(values.get, streams.last_try(values), shelf)
-    view = View(task, shelf=shelf, next_settlement=stored.settlements.parts)
-    view.last_stream = max((number for number, stream in stored.tries.items() if stream.parts), default=0)
-    settled = [event for event in stored.settlements.events if isinstance(event, ev.Settled)]
-    latest = view.latest
-    for number, stream in stored.tries.items():
-        events = stream.events
+    return Reading(streams.read(values.get, streams.last_try(values), shelf), task).view
+
+
+class Reading:
+    """Makes the ``view`` of what is stored, and keeps it up to date while a try runs."""
+
+    def __init__(self, stored: streams.Stored, task: TaskState) -> None:
+        view = self.view = View(task, shelf=stored.bodies.shelf, next_settlement=stored.settlements.parts)
+        view.last_stream = max((number for number, stream in stored.tries.items() if stream.parts), default=0)
+        self._lengths = _lengths(stored)
+        self._running: Fold | None = None
+        #: What rows held before the history's verdicts were added, which further events can overturn.
+        self._amended: list[tuple[CallRow, CallState, str | None]] = []
+        settled = [event for event in stored.settlements if isinstance(event, ev.Settled)]
+        for number, stream in stored.tries.items():
+            self._add_try(number, stream, [event for event in settled if event.after_try == number])
+        _settle_earlier_rows(view.tries)
+        view.history = History(stored.for_replay())
+        _note_unread(view, stored)
+        self._conclude(stored.bodies)
+
+    def follow(self, stored: streams.Stored, task: TaskState) -> bool:
+        """
+        Add what the running try has stored since. If anything else has happened, return ``False`` and add nothing.
+
+        No part that was read before may have changed.
+        """
+        view, lengths, number = self.view, _lengths(stored), self.view.last_stream
+        if not self._running or task != view.task or lengths | {number: self._lengths[number]} != self._lengths:
+            return False
+        stream = stored.tries[number]
+        events = replace(stream, content=stream.content[self._lengths[number] :]).events
+        if view.damage or view.out_of_reach or any(isinstance(event, _TURNING_POINTS) for event in events):
+            return False
+        while self._amended:
+            row, state, error = self._amended.pop()
+            row.state, row.error, row.strikes = state, error, None
+        known = len(self._running.found.calls)
+        if self._running.take(events).durable:
+            _link(self._running.found.calls[known:], view.latest)
+            for event in events:
+                view.history.apply(event)
+        self.view, self._lengths = replace(view, unknown=[]), lengths
+        self._conclude(stored.bodies)
+        return True
+
+    def _add_try(self, number: int, stream: streams.Stream, settled: list[ev.Settled]) -> None:
+        view, task, events = self.view, self.view.task, stream.events
         if not all(isinstance(event, ev.Damaged) for event in events):
             own = any(isinstance(event, ev.RunStarted) and event.try_number == task.try_number for event in events)
             running = task.state == "running" and own and number == view.last_stream
-            view.tries.append(fold(number, events, durable=stream.durable, running=running))
-            _link(view.tries[-1], latest)
+            fold = Fold(number, durable=stream.durable, running=running)
+            view.tries.append(one := fold.take(events))
+            self._running = fold if one.outcome == "running" else None
+            if one.durable:
+                if not one.resumed:
+                    view.latest.clear()
+                _link(one.calls, view.latest)
         for event in settled:
-            if event.after_try == number and event.call in latest:
-                row = latest[event.call]
+            if row := view.latest.get(event.call):
                 row.settled = row.settled if row.settled and event.action == "release" else event
-    _settle_earlier_rows(view.tries)
+
+    def _conclude(self, bodies: Bodies) -> None:
+        view, task = self.view, self.view.task
+        self._explain_failures()
+        if view.tries and not view.tries[-1].durable:
+            view.next_try = NOT_DURABLE
+        elif view.tries or view.damage or view.out_of_reach:
+            last = view.history.last_try
+            # A task at rest needs a clear to run again, and one that has had it has a new max_tries.
+            cleared = task.at_rest or (last is not None and last.max_tries != task.max_tries)
+            view.next_try = forecast(view.history, cleared=cleared)
+            self._find_unknown(view.next_try)
+            view.holds = _holds(view.history, view.latest, bodies)
+        if self._running:
+            view.next_try = None
+        for one in view.tries:
+            one.mark_failing_lines()
+
+    def _explain_failures(self) -> None:
+        """Add to each failed call's latest row what only the history knows."""
+        history = self.view.history
+        for call, record in history.records.items():
+            if not isinstance(record.ending, ev.CallFailed) or (row := self.view.latest.get(call)) is None:
+                continue
+            self._amended.append((row, row.state, row.error))
+            if record.written_off:
+                row.error = record.ending.error if row.state == "replayed" else row.error
+            elif record.outages and mode_of(history, record) == "replayable":
+                row.strikes = history.strikes.count(record.start.tool, call)
+
+    def _find_unknown(self, next_try: Forecast) -> None:
+        view = self.view
+        going = {id(row) for row in self._running.found.calls if row.state == "in_flight"} if self._running else ()
+        for call, (step, why) in next_try.calls.items():
+            if step != "settle" or (row := view.latest.get(call)) is None or id(row) in going:
+                continue
+            record = view.history.records[call]
+            if record.masked and not record.flagged:  # Its own try had the answer, and no other has needed it.
+                continue
+            self._amended.append((row, row.state, row.error))
+            row.state, row.error = "unknown", row.error or why
+            view.unknown.append(row)
+
+
+def _lengths(stored: streams.Stored) -> dict[int, int]:
+    return {number: len(stream.content) for number, stream in {0: stored.settlements, **stored.tries}.items()}
+
+
+def _note_unread(view: View, stored: streams.Stored) -> None:
+    """A part that is out of reach is whole, so it is never listed as damage."""
     for stream in (*stored.tries.values(), stored.settlements):
-        view.damage += [event.problem for event in stream if isinstance(event, ev.Damaged)]
-    view.history = History(stored.for_replay())
-    _explain_failures(view)
-
-    if view.tries and not view.tries[-1].durable:
-        view.next_try = NOT_DURABLE
-    elif view.tries or view.damage:
-        last = view.history.last_try
-        # A task at rest needs a clear to run again, and one that has had it has a new max_tries.
-        cleared = task.at_rest or (last is not None and last.max_tries != task.max_tries)
-        view.next_try = forecast(view.history, cleared=cleared)
-        _find_unknown(view, view.next_try, latest)
-        view.holds = _holds(view.history, latest)
-    if view.tries and view.tries[-1].outcome == "running":
-        view.next_try = None
-    for one in view.tries:
-        one.mark_failing_lines()
-    return view
+        unread = [event for event in stream.content if isinstance(event, ev.Damaged)]
+        view.damage += [event.problem for event in unread if not event.out_of_reach]
+        if problem := next((event.problem for event in unread if event.out_of_reach), None):
+            if view.history.out_of_reach or stream is stored.tries.get(view.last_stream) or not view.tries:
+                view.out_of_reach = view.out_of_reach or view.history.out_of_reach or problem
+            else:
+                view.tries[-1].warnings.append(f"An earlier try, which no replay needs, cannot be read: {problem}.")
 
 
-def _link(one: Try, latest: dict[str, CallRow]) -> None:
+def _link(rows: list[CallRow], latest: dict[str, CallRow]) -> None:
     """Give each call that was not sent in this try the prompt and answer of the row that it came from."""
-    if not one.durable:
-        return
-    if not one.resumed:
-        latest.clear()
-    for row in one.calls:
+    for row in rows:
         if (source := latest.get(row.call)) and row.arguments is None:
             row.arguments, row.key, row.conversation = source.arguments, source.key, source.conversation
             row.request_id, row.fallback, row.answer = source.request_id, source.fallback, source.answer
@@ -183,19 +281,7 @@ def _settle_earlier_rows(tries: list[Try]) -> None:
             row.settled = settled[row.call]
 
 
-def _explain_failures(view: View) -> None:
-    """Add to each failed call's latest row what only the history knows."""
-    history = view.history
-    for call, record in history.records.items():
-        if not isinstance(record.ending, ev.CallFailed) or (row := view.latest.get(call)) is None:
-            continue
-        if record.written_off:
-            row.error = record.ending.error if row.state == "replayed" else row.error
-        elif record.outages and mode_of(history, record) == "replayable":
-            row.strikes = history.strikes.count(record.start.tool, call)
-
-
-def _holds(history: History, latest: Mapping[str, CallRow]) -> list[Hold]:
+def _holds(history: History, latest: Mapping[str, CallRow], bodies: Bodies) -> list[Hold]:
     """Each holder is paired with a held call of its own: by its arguments, or else its line, or else its place."""
     held = [call for calls in history.held.values() for call in calls]
     alike: defaultdict[object, deque[ev.CallHeld]] = defaultdict(deque)
@@ -203,20 +289,8 @@ def _holds(history: History, latest: Mapping[str, CallRow]) -> list[Hold]:
         for feature in (digest(call.arguments), call.line):
             alike[feature].append(call)
     holds = []
-    for place, before in enumerate(filter(None, (latest.get(record.start.call) for record in history.holders))):
-        match = alike[digest(before.arguments)] or alike[before.line]
+    rows = list(filter(None, (latest.get(record.start.call) for record in history.holders)))
+    for place, (before, with_texts) in enumerate(zip(rows, whole(rows, bodies), strict=True)):
+        match = alike[digest(with_texts.arguments)] or alike[before.line]
         holds.append(Hold(before, match.popleft() if match else held[min(place, len(held) - 1)]))
     return holds
-
-
-def _find_unknown(view: View, next_try: Forecast, latest: Mapping[str, CallRow]) -> None:
-    going = {id(row) for one in view.tries if one.outcome == "running" for row in one.calls}
-    for call, (step, why) in next_try.calls.items():
-        row = latest.get(call)
-        if step != "settle" or row is None or (row.state == "in_flight" and id(row) in going):
-            continue
-        record = view.history.records[call]
-        if record.masked and not record.flagged:  # Its own try had the answer, and no other has needed it.
-            continue
-        row.state, row.error = "unknown", row.error or why
-        view.unknown.append(row)

@@ -209,7 +209,7 @@ class Reader:
                     # A write whose last parts are absent was torn, and never happened.
                     write = [*write, part] if part.get("index") else [part]
                     if len(write) == part.get("count", -1):
-                        stream.content += self._events(name, index + 1, write, merger)
+                        stream.content += self.events_in(name, index + 1, write, merger)
                     elif "count" not in part:
                         raise Unreadable("is damaged")
                 except Unreadable as error:
@@ -219,7 +219,8 @@ class Reader:
         if missing and missing[0] < expected:
             stream.content.append(_lost(name, missing[0]))
 
-    def _events(self, name: str, end: int, parts: list[dict[str, Any]], merger: Merger | None) -> list[ev.Event]:
+    def events_in(self, name: str, end: int, parts: list[dict[str, Any]], merger: Merger | None) -> list[ev.Event]:
+        """Decode the write whose parts come just before part ``end``."""
         rows = format.unpack(parts, self._bodies.shelf)
         events, places = format.events_of(rows, self._names), []
         if not self._bodies.is_resident(rows.size):

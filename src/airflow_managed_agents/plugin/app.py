@@ -1,9 +1,10 @@
-"""The page's routes. Each asks for the permission that Airflow's own route to the state store does."""
+"""The routes of the page and the commands. Each asks for the permission that Airflow's state store does."""
 
+import io
 import json
 import time
 import zlib
-from functools import lru_cache
+from collections.abc import Iterator
 from importlib.resources import files
 from typing import Annotated, Any, Literal
 
@@ -11,20 +12,29 @@ from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessE
 from airflow.api_fastapi.common.db.common import SessionDep
 from airflow.api_fastapi.core_api.security import GetUserDep, get_user, requires_access_dag
 from airflow.utils.session import create_session
-from fastapi import Body, Depends, FastAPI, HTTPException, Query, Request, Response
-from pydantic import BaseModel, ConfigDict
+from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
 
-from airflow_managed_agents.inspection import settle, view
+from airflow_managed_agents.inspection import export, report, settle, view
+from airflow_managed_agents.inspection.texts import whole
 from airflow_managed_agents.inspection.tries import Try
+from airflow_managed_agents.journal.bodies import Bodies
+from airflow_managed_agents.journal.damage import Unreadable
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.plugin import payload
 from airflow_managed_agents.plugin.database import StoredTask, stored_task
+from airflow_managed_agents.plugin.search import search
+from airflow_managed_agents.plugin.shelves import Unavailable, has_objects, shelf_for
+from airflow_managed_agents.plugin.views import Views
 
 _TASK = "/api/dags/{dag_id}/runs/{run_id}/tasks/{task_id}"
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _ASSETS = {asset.name: asset for asset in files(__package__).joinpath("static").iterdir()}
 #: MySQL holds 64 KB in a row of the audit log. The journal names every call.
 _MOST_AUDITED = 1000
+#: Characters of a stream that are sent together, since each piece costs a change of threads.
+_PIECE = 2**20
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; base-uri 'none'; "
@@ -39,12 +49,19 @@ _may_settle = requires_access_dag("PUT", DagAccessEntity.TASK_INSTANCE)
 _may_reset = requires_access_dag("DELETE", DagAccessEntity.TASK_INSTANCE)
 
 app = FastAPI(title="Managed agents", openapi_url=None, dependencies=[Depends(get_user)])
+_views = Views()
 
 
 class _Change(BaseModel):
     model_config = ConfigDict(extra="forbid")
     #: The version that the person saw when they decided.
     version: str
+
+
+class _Search(BaseModel):
+    text: str = Field(max_length=1000)
+    start: int = Field(default=0, ge=0)
+    since: int = 0
 
 
 class _Settlement(_Change):
@@ -62,6 +79,7 @@ def _stored_task(
 
 
 _Task = Annotated[StoredTask, Depends(_stored_task)]
+_Every = Annotated[bool, Query(alias="all")]
 
 
 def _from_this_site(request: Request) -> None:
@@ -72,7 +90,8 @@ def _from_this_site(request: Request) -> None:
 
 
 @app.exception_handler(settle.Refused)
-def _refused(request: Request, refusal: settle.Refused) -> Response:
+@app.exception_handler(Unavailable)
+def _refused(request: Request, refusal: Exception) -> Response:
     return _json({"detail": str(refusal)}, status_code=409)
 
 
@@ -87,7 +106,7 @@ def overview(
 ) -> Response:
     """Answers 204, having read no part of the journal, if the caller's version is still the current one."""
     state = _state(task)
-    if (version := task.version(state)) == unless_version:
+    if unless_version and task.version(state) == unless_version:
         return Response(status_code=204, headers=_HEADERS)
     may = {}
     for verb, check in ("settle", _may_settle), ("reset", _may_reset):
@@ -96,40 +115,109 @@ def overview(
             may[verb] = True
         except HTTPException:
             may[verb] = False
-    data = payload.overview(_view(task.key, state, version), try_number, since)
+    with _views.open(task, state, recheck=not unless_version) as (found, version, bodies):
+        data = payload.overview(found, try_number, since, bodies)
     return _json({"version": version, "now": time.time(), "may": may, **data})
 
 
 @app.get(_TASK + "/tries/{try_number}/calls/{index}", dependencies=[Depends(_may_read)])
 def call_details(task: _Task, try_number: int, index: int) -> Response:
-    found, one = _try(task, try_number)
-    if not 0 <= index < len(one.calls):
-        raise HTTPException(404, "The record has no such call. It may have been reset.")
-    return _json({**payload.details(found, one.calls[index]), "script": one.script_of(one.calls[index])})
+    with _views.open(task, _state(task), recheck=False) as (found, _, bodies):
+        one = _try(found, try_number)
+        if not 0 <= index < len(one.calls):
+            raise HTTPException(404, "The record has no such call. It may have been reset.")
+        (row,) = whole([one.calls[index]], bodies)
+        return _json({**payload.details(found, row), "script": one.script_of(row)})
 
 
 # Not a GET, whose query would put a part of a prompt into access logs.
 @app.post(_TASK + "/tries/{try_number}/search", dependencies=[Depends(_may_read)])
-def search_calls(task: _Task, try_number: int, text: Annotated[str, Body(embed=True, max_length=1000)]) -> Response:
-    return _json(payload.search(_try(task, try_number)[1], text))
+def search_calls(task: _Task, try_number: int, body: _Search) -> Response:
+    with _views.open(task, _state(task), recheck=False) as (found, _, bodies):
+        return _json(search(_try(found, try_number), body.text, bodies, body.start, body.since))
+
+
+@app.get(_TASK + "/version", dependencies=[Depends(_may_read)])
+def journal_version(task: _Task) -> Response:
+    """By this the commands also learn that the server has their routes."""
+    return _json({"journal_version": task.version(_state(task))})
+
+
+@app.get(_TASK + "/report", dependencies=[Depends(_may_read)])
+def report_in_lines(task: _Task, every: _Every = False) -> Response:
+    with _views.open(task, _state(task)) as (found, _, bodies):
+        settle.check_readable(found)
+        return _json({"lines": list(report.report(found, task.key, bodies, every=every))})
+
+
+@app.get(_TASK + "/waiting", dependencies=[Depends(_may_read)])
+def what_waits(task: _Task, every: _Every = False) -> Response:
+    with _views.open(task, _state(task)) as (found, _, bodies):
+        settle.check_readable(found)
+        return _json(report.waiting(found, task.key, bodies, every=every))
+
+
+@app.get(_TASK + "/export", dependencies=[Depends(_may_read)])
+def export_as_json(task: _Task) -> Response:
+    key = task.key
+
+    def get(name: str) -> Any:
+        # A slow client must not hold a connection to the database.
+        with create_session(scoped=False) as session:
+            return stored_task(session, key).get(name)
+
+    with _views.open(task, _state(task)) as (found, _, bodies):
+        settle.check_readable(found)
+        pieces = export.export(found, key, Bodies(get, bodies.shelf))
+    task.commit()
+    return StreamingResponse(_joined(pieces, key), headers=_HEADERS, media_type="application/json")
+
+
+@app.get(_TASK + "/reset", dependencies=[Depends(_may_read)])
+def what_reset_forgets(task: _Task) -> Response:
+    settle.check_at_rest(state := _state(task))
+    with _views.open(task, state) as (found, _, bodies):
+        if task.listing()[0]:
+            return _json({"forgets": settle.what_reset_forgets(found)})
+        # The keys may have expired, or an earlier reset was cut short.
+        left = has_objects(bodies.shelf)
+        return _json({"forgets": "The journal's keys are gone. A reset deletes its objects." if left else None})
 
 
 @app.post(_TASK + "/settle", status_code=204, dependencies=[Depends(_may_settle), Depends(_from_this_site)])
 def settle_call(task: _Task, body: _Settlement, user: GetUserDep) -> None:
-    state = _state_for_change(task, body)
-    found = view.read(task.values(), state)
     answer = settle.parse_json(body.answer) if body.answer_is == "json" else body.answer
-    task.keep(settle.settlement(found, body.call, body.action, answer, by=user.get_name(), at=time.time()))
+    settle.check_at_rest(state := _state(task))
+    # The task is locked only afterwards, since reading a large journal takes long.
+    with _views.open(task, state) as (found, version, _):
+        _check_unchanged(version, body)
+        parts = settle.settlement(found, body.call, body.action, answer, by=user.get_name(), at=time.time())
+    _lock_for_change(task, body)
+    task.keep(parts)
     calls = [body.call] if isinstance(body.call, str) else list(dict.fromkeys(body.call))
     which = {"call": calls[0]} if len(calls) == 1 else {"calls": calls[:_MOST_AUDITED], "count": len(calls)}
     task.audit("managed_agents_settle", user.get_name(), {**which, "action": body.action})
+    task.commit()
 
 
 @app.post(_TASK + "/reset", status_code=204, dependencies=[Depends(_may_reset), Depends(_from_this_site)])
 def reset_journal(task: _Task, body: _Change, user: GetUserDep) -> None:
-    _state_for_change(task, body)
+    objects = shelf_for(task.key).objects
+    _lock_for_change(task, body)
     task.forget()
     task.audit("managed_agents_reset", user.get_name(), {})
+    # The keys go first and for good, so that no pointer outlives its object.
+    task.commit()
+    _views.forget(task.key)
+    if objects is None:
+        return
+    # A try that began since then would lose its own objects.
+    if not _state(task, lock=True).at_rest or task.listing()[0]:
+        raise settle.Refused("The journal is reset, but the task was cleared at once, so its old objects are left.")
+    try:
+        objects.delete_all()
+    except Unavailable as error:
+        raise settle.Refused(f"The journal is reset, but its objects are left. {error} Then reset it again.") from None
 
 
 @app.get("/")
@@ -156,27 +244,35 @@ def _state(task: StoredTask, *, lock: bool = False) -> view.TaskState:
     raise HTTPException(404, "Airflow has no such task instance.")
 
 
-def _try(task: StoredTask, number: int) -> tuple[view.View, Try]:
-    state = _state(task)
-    found = _view(task.key, state, task.version(state))
+def _try(found: view.View, number: int) -> Try:
+    settle.check_readable(found)
     if one := next((one for one in found.tries if one.number == number), None):
-        return found, one
+        return one
     raise HTTPException(404, "The record has no such try. It may have been reset.")
 
 
-def _state_for_change(task: StoredTask, change: _Change) -> view.TaskState:
-    state = _state(task, lock=True)
-    settle.check_at_rest(state)
-    if task.version(state) != change.version:
-        raise settle.Refused("The task or its journal has changed since you looked. Close this and look again.")
-    return state
+def _lock_for_change(task: StoredTask, change: _Change) -> None:
+    settle.check_at_rest(state := _state(task, lock=True))
+    _check_unchanged(task.version(state), change)
 
 
-@lru_cache(maxsize=4)
-def _view(key: TaskInstanceKey, state: view.TaskState, version: str) -> view.View:
-    """Kept by version, so that opening one call after another does not decode the journal each time."""
-    with create_session(scoped=False) as session:
-        return view.read(stored_task(session, key).values(), state)
+def _check_unchanged(version: str, change: _Change) -> None:
+    if version != change.version:
+        raise settle.Refused("The task or its journal has changed since you looked, so nothing is done. Look again.")
+
+
+def _joined(pieces: Iterator[str], key: TaskInstanceKey) -> Iterator[str]:
+    text = io.StringIO()
+    try:
+        for piece in pieces:
+            text.write(piece)
+            if text.tell() >= _PIECE:
+                yield text.getvalue()
+                text = io.StringIO()
+    except (Unreadable, Unavailable):
+        # The status has been sent. The client sees that the end is missing, and its next request is told why.
+        _views.forget(key)
+    yield text.getvalue()
 
 
 def _json(data: Any, status_code: int = 200) -> Response:

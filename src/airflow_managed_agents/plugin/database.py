@@ -1,8 +1,7 @@
 """The one module that touches Airflow's tables. The page reads them itself, since REST cannot say "no change"."""
 
 import json
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from airflow.models.dagrun import DagRun
@@ -12,15 +11,20 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.state import TaskScope, get_state_backend
 from airflow.state.metastore import MetastoreBackend
 from airflow.utils.sqlalchemy import with_row_locks
-from sqlalchemy import ColumnElement, delete, func, select
+from sqlalchemy import ColumnElement, case, delete, func, or_, select
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from airflow_managed_agents.inspection.settle import Refused, keys_to_reset
 from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.journal import streams
+from airflow_managed_agents.journal.bodies import Get
 from airflow_managed_agents.journal.store import TaskInstanceKey
+from airflow_managed_agents.plugin.follower import walk
 from airflow_managed_agents.replay.identity import digest
+
+#: So many values, of up to 64 KB each, are read at once.
+_BATCH = 100
 
 
 class StoredTask:
@@ -48,9 +52,41 @@ class StoredTask:
         count, written_at = self._session.execute(query).one()
         return digest(state.state, state.try_number, state.max_tries, count, str(written_at))
 
-    def values(self) -> dict[str, Any]:
-        rows = self._session.execute(select(Entry.key, Entry.value).where(*self._is_journal()))
-        return {key: _parsed(text) for key, text in rows}
+    def listing(self) -> tuple[dict[str, Any], Callable[[list[str]], Get]]:
+        """What ``Follower.read`` takes: each key's stamp, and what reads the values a few at a time."""
+        # Heads come with the list. One that was read later could count a part that the list lacks, which is damage.
+        is_head = or_(Entry.key.endswith("/head"), Entry.key == streams.LATEST)
+        query = select(Entry.key, Entry.id, Entry.updated_at, case((is_head, Entry.value))).where(*self._is_journal())
+        stamps, heads = {}, {}
+        for key, number, written_at, text in self._session.execute(query.order_by(Entry.id)):
+            stamps[key] = number, written_at.timestamp()
+            if text is not None:
+                heads[key] = _parsed(text)
+
+        def source(expected: list[str]) -> Get:
+            places = {key: place for place, key in enumerate(expected)}
+            batch: dict[str, str] = {}
+
+            def get(key: str) -> Any:
+                if key in heads or key not in stamps:
+                    return heads.get(key)
+                if key not in batch:
+                    keys = expected[places[key] : places[key] + _BATCH] if key in places else [key]
+                    rows = select(Entry.key, Entry.value).where(Entry.id.in_([stamps[each][0] for each in keys]))
+                    batch.clear()
+                    batch.update(self._session.execute(rows.where(*self._is_mine(Entry))).tuples().all())
+                return _parsed(batch[key]) if key in batch else None
+
+            return get
+
+        return stamps, source
+
+    def get(self, key: str) -> Any:
+        text = self._session.scalar(select(Entry.value).where(*self._is_mine(Entry), Entry.key == key))
+        return None if text is None else _parsed(text)
+
+    def commit(self) -> None:
+        self._session.commit()
 
     def keep(self, values: Mapping[str, Any]) -> None:
         """Add keys that never expire. Unlike the store's own ``set``, this overwrites none."""
@@ -82,27 +118,30 @@ class _InCustomBackend(StoredTask):
     """With a custom ``[state_store] backend``, the journal is not in the table, and its keys cannot be listed."""
 
     def version(self, state: TaskState) -> str:
-        return digest(state.state, state.try_number, state.max_tries, self.values())
+        return digest(state.state, state.try_number, state.max_tries, self.listing()[0])
 
-    def values(self) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def listing(self) -> tuple[dict[str, Any], Callable[[list[str]], Get]]:
+        stamps = {}
 
-        @cache
         def get(key: str) -> Any:
-            if (text := get_state_backend().get(self._scope, key, session=self._session)) is not None:
-                values[key] = _parsed(text)
-            return values.get(key)
+            if (value := self.get(key)) is not None:
+                stamps[key] = digest(value)
+            return value
 
         state = self.state()
-        streams.read(get, state.try_number if state else 0)
-        return values
+        walk(get, state.try_number if state else 0)
+        return stamps, lambda expected: self.get
+
+    def get(self, key: str) -> Any:
+        text = get_state_backend().get(self._scope, key, session=self._session)
+        return None if text is None else _parsed(text)
 
     def keep(self, values: Mapping[str, Any]) -> None:
         for key, value in values.items():
             get_state_backend().set(self._scope, key, json.dumps(value), session=self._session)
 
     def forget(self) -> None:
-        for key in keys_to_reset(self.values()):
+        for key in keys_to_reset(self.listing()[0]):
             get_state_backend().delete(self._scope, key, session=self._session)
 
     @property

@@ -1,6 +1,5 @@
 """A view as the page's JSON. Only one try's calls are listed, briefly; a call's texts are fetched when it is opened."""
 
-import json
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -8,35 +7,44 @@ from typing import Any
 from airflow_managed_agents.inspection.account import MODEL, Counts, total
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.inspection.settle import choices, what_reset_forgets
+from airflow_managed_agents.inspection.texts import Previewed, whole
 from airflow_managed_agents.inspection.tries import CallRow, Try
-from airflow_managed_agents.inspection.view import CUSTOM_BACKEND, Hold, View
-from airflow_managed_agents.plugin.previews import PREVIEW, previews
+from airflow_managed_agents.inspection.view import View
+from airflow_managed_agents.journal.bodies import Bodies
+from airflow_managed_agents.plugin.previews import PREVIEW, as_text, previews, prompt_of
+from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.script.source import excerpted_lines
 
 _LONGEST_TEXT = 100_000
 _MOST_CARDS = 20
 _MOST_WARNINGS = _MOST_SENDS = 50
+#: For a view that has all its texts.
+_NO_STORE = Bodies(lambda key: None)
 
 
-def overview(view: View, try_number: int | None, since: int) -> dict[str, Any]:
+def overview(view: View, try_number: int | None, since: int, bodies: Bodies = _NO_STORE) -> dict[str, Any]:
     """
     :param try_number: The try to list. By default, or if there is no such try, the latest.
     :param since: Leave out the calls that have not changed since this ``revision`` of that try, if it still runs.
     """
+    if view.unreadable:
+        view = View(view.task, custom_backend=view.custom_backend, out_of_reach=view.out_of_reach)
+    holds = view.holds[:_MOST_CARDS]
+    holders = whole((hold.before for hold in holds), bodies)
     shown = next((one for one in view.tries if one.number == try_number), view.tries[-1] if view.tries else None)
     return {
         "state": view.task.state,
         "try_number": view.task.try_number,
         "at_rest": view.task.at_rest,
-        "unreadable": CUSTOM_BACKEND if view.custom_backend else None,
+        "unreadable": view.unreadable,
         "damage": view.damage,
         "totals": view.totals.as_data(),
         "next_try": view.next_try and {"action": view.next_try.action, "summary": view.next_try.summary},
-        "reset": what_reset_forgets(view),
+        "reset": None if view.unreadable else what_reset_forgets(view),
         "unknown_count": len(view.unknown),
-        "unknown": [details(view, row, 2000) for row in view.unknown[:_MOST_CARDS]],
+        "unknown": [details(view, row, 2000) for row in whole(view.unknown[:_MOST_CARDS], bodies)],
         "hold_count": len(view.holds),
-        "holds": [_hold(view, hold) for hold in view.holds[:_MOST_CARDS]],
+        "holds": [_hold(view, before, hold.now) for before, hold in zip(holders, holds, strict=True)],
         "just_given_up": _just_given_up(view),
         "tries": [_summary(one) for one in view.tries],
         "shown": shown and _listing(view, shown, since),
@@ -44,34 +52,23 @@ def overview(view: View, try_number: int | None, since: int) -> dict[str, Any]:
 
 
 def details(view: View, row: CallRow, limit: int = _LONGEST_TEXT) -> dict[str, Any]:
+    """The row must have its texts."""
     fields = {name: getattr(row, name) for name in CallRow.__slots__ if name not in ("arguments", "revision")}
     step = view.next_try.calls.get(row.call) if view.next_try else None
     return {
         **fields,
         "state": row.status,
-        "prompt": _cut(_prompt(row.arguments), limit),
-        "answer": _cut(_text(row.answer), limit),
-        "parts": {name: _cut(_text(part), limit) for name, part in (row.parts or {}).items()},
+        "prompt": _cut(prompt_of(row.arguments), limit),
+        "answer": _cut(as_text(row.answer), limit),
+        "parts": {name: _cut(as_text(part), limit) for name, part in (row.parts or {}).items()},
         "settled": row.settled and {"action": row.settled.action, "by": row.settled.by, "at": row.settled.at},
         "next": step and {"step": step[0], "why": step[1]},
         "earlier_sends": [asdict(send) for send in row.earlier_sends[-_MOST_SENDS:]],
         "earlier_send_count": len(row.earlier_sends),
         **_offer(view, row),
         "takes_json": view.returns_data(row.tool),
-        "schema": _text(view.schema(row.tool)),
+        "schema": as_text(view.schema(row.tool)),
     }
-
-
-def search(one: Try, text: str) -> list[int]:
-    """The positions of the calls that hold ``text`` anywhere, in any letter case."""
-    wanted = text.casefold()
-
-    def texts(row: CallRow) -> list[str | None]:
-        said = [_text(part, None) for part in (*(row.arguments or {}).values(), row.answer, row.parts)]
-        earlier = [part for send in row.earlier_sends for part in (send.request_id, send.error)]
-        return [f"#{row.number}", row.call, row.key, row.request_id, row.error, *said, *earlier]
-
-    return [i for i, row in enumerate(one.calls) if any(part and wanted in part.casefold() for part in texts(row))]
 
 
 def _offer(view: View, row: CallRow) -> dict[str, Any]:
@@ -87,10 +84,9 @@ def _just_given_up(view: View) -> int:
     return sum(settled is not None and settled.after_try == view.last_stream for settled in words)
 
 
-def _hold(view: View, hold: Hold) -> dict[str, Any]:
-    now = {"number": hold.now.number, "tool": hold.now.tool, "key": hold.now.key}
-    now["prompt"] = _cut(_prompt(hold.now.arguments), 2000)
-    return {"before": details(view, hold.before, 2000), "now": now}
+def _hold(view: View, before: CallRow, held: ev.CallHeld) -> dict[str, Any]:
+    now = {"number": held.number, "tool": held.tool, "key": held.key, "prompt": _cut(prompt_of(held.arguments), 2000)}
+    return {"before": details(view, before, 2000), "now": now}
 
 
 def _summary(one: Try) -> dict[str, Any]:
@@ -111,7 +107,7 @@ def _listing(view: View, one: Try, since: int) -> dict[str, Any]:
     # When a try ends, rows change with no event of their own.
     since = since if one.outcome == "running" else 0
     counts = {tool: Counts() for tool in one.tools} | one.account.by_tool
-    prompts = previews([_prompt(row.arguments, indent=None) or "" for row in one.calls])
+    prompts = _previews(one.calls)
     return {
         **_summary(one),
         "agents": [
@@ -125,6 +121,12 @@ def _listing(view: View, one: Try, since: int) -> dict[str, Any]:
         "revision": max((row.revision for row in one.calls), default=0),
         "calls": [_brief(view, i, row, prompts[i]) for i, row in enumerate(one.calls) if row.revision > since],
     }
+
+
+def _previews(rows: list[CallRow]) -> list[str]:
+    at_hand = (row.arguments for row in rows if not isinstance(row.arguments, Previewed))
+    made = iter(previews([prompt_of(arguments, indent=None) or "" for arguments in at_hand]))
+    return [row.arguments.preview if isinstance(row.arguments, Previewed) else next(made) for row in rows]
 
 
 def _brief(view: View, index: int, row: CallRow, prompt: str) -> dict[str, Any]:
@@ -149,14 +151,6 @@ def _brief(view: View, index: int, row: CallRow, prompt: str) -> dict[str, Any]:
         **(_offer(view, row) if view.next_try else {}),
     }
     return fields | {name: value for name, value in optional.items() if value}
-
-
-def _prompt(arguments: dict[str, Any] | None, indent: int | None = 2) -> str | None:
-    return _text(arguments["prompt"] if arguments and list(arguments) == ["prompt"] else arguments, indent)
-
-
-def _text(value: Any, indent: int | None = 2) -> str | None:
-    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent)
 
 
 def _cut(text: str | None, limit: int) -> str | None:

@@ -1,13 +1,23 @@
 """A line for each prompt that tells it from the others, however long the opening that they share."""
 
+import json
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 PREVIEW = 100
 #: A narrow list shows about this many characters, so the first that differs must come before them.
 _IN_VIEW = 40
 _OPENING = _LEAD_IN = 16
+
+
+def prompt_of(arguments: dict[str, Any] | None, indent: int | None = 2) -> str | None:
+    return as_text(arguments["prompt"] if arguments and list(arguments) == ["prompt"] else arguments, indent)
+
+
+def as_text(value: Any, indent: int | None = 2) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent)
 
 
 def previews(prompts: Sequence[str]) -> list[str]:

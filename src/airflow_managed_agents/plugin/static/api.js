@@ -12,7 +12,7 @@ async function request(path, query, options) {
   let response;
   try {
     response = await fetch(`api/dags/${dag}/runs/${run}/tasks/${task}${path}?${parameters}`, {
-      signal: AbortSignal.timeout(60_000),
+      signal: AbortSignal.timeout(300_000),
       ...options,
     });
   } catch {
@@ -36,7 +36,7 @@ function post(path, body) {
   return request(path, {}, { method: "POST", headers, body: JSON.stringify(body) });
 }
 
-/** Resolves to the indexes of the calls that hold the text. */
-export const search = (tryNumber, text) => post(`/tries/${tryNumber}/search`, { text });
+/** Searches one stretch of the calls. Resolves to the indexes that are `found` or `lack` the text, and the `next` start. */
+export const search = (tryNumber, query) => post(`/tries/${tryNumber}/search`, query);
 
 export const change = (verb, body) => post(`/${verb}`, body);

@@ -37,23 +37,34 @@ export class CallList {
     });
     new ResizeObserver(() => this.#draw()).observe(this.#box);
     byId("tool").addEventListener("input", () => this.#refilter());
-    byId("search").addEventListener("input", async () => (await this.search()) && this.#refilter());
+    byId("search").addEventListener("input", () => this.search(() => (this.#box.scrollTop = 0)));
   }
 
-  /** The list has only a line of each text, so the server searches. Resolves to whether there is a new result. */
-  async search() {
-    const [text, request] = [byId("search").value.trim(), (this.#searching = {})];
+  /** The list has only a line of each text, so the server searches. `onFirstResult` is called before it is drawn. */
+  async search(onFirstResult) {
+    const text = byId("search").value.trim();
+    const before = this.#searching;
+    // A running try's calls that were searched are not searched again, unless they have changed.
+    const goesOn = before?.text === text && before.number === this.#shown.number && this.#shown.outcome === "running";
+    if (goesOn && !before.done) return;
+    const { number: tryNumber, revision } = this.#shown;
+    const request = (this.#searching = { text, number: tryNumber, revision, done: !text });
+    const [since, found] = goesOn ? [before.revision, this.#found] : [0, text ? new Set() : null];
     if (text) await new Promise((resolve) => setTimeout(resolve, TYPING_PAUSE));
-    if (request !== this.#searching) return false;
     try {
-      const found = text ? new Set(await search(this.#shown.number, text)) : null;
-      if (request !== this.#searching) return false;
-      this.#found = found;
-      this.#filter();
-      return true;
+      for (let start = 0; start !== null && request === this.#searching; ) {
+        const stretch = text ? await search(tryNumber, { text, start, since }) : { found: [], lack: [], next: null };
+        if (request !== this.#searching) return;
+        for (const index of stretch.found) found.add(index);
+        for (const index of stretch.lack) found.delete(index);
+        if (!start) onFirstResult?.();
+        [this.#found, start, request.done] = [found, stretch.next, stretch.next === null];
+        this.#filter();
+      }
     } catch (error) {
+      if (request !== this.#searching) return;
+      this.#searching = null;
       byId("count").textContent = `The search failed. ${error.message}`;
-      return false;
     }
   }
 
@@ -131,7 +142,8 @@ export class CallList {
       .map(([state, label]) => chip(state, label, found.filter((call) => call.state === state).length));
     fill(byId("states"), chip(null, "All", found.length), chips);
     const narrowed = this.#rows.length < this.#all.length;
-    byId("count").textContent = narrowed ? `${number(this.#rows.length)} of ${counted(this.#all.length, "call")}` : "";
+    const count = `${number(this.#rows.length)} of ${counted(this.#all.length, "call")}`;
+    byId("count").textContent = this.#searching?.done === false ? `${count} so far. Searching…` : narrowed ? count : "";
     this.#ticks.offer(this.#rows, this.#data);
     this.#draw();
   }

@@ -1,0 +1,79 @@
+"""A view as the JSON that ``show --json`` prints. It is made piece by piece, since it holds every text."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from airflow_managed_agents.inspection.account import Account
+from airflow_managed_agents.inspection.settle import unanswered
+from airflow_managed_agents.inspection.texts import whole
+from airflow_managed_agents.inspection.tries import CallRow, Totals, Try
+from airflow_managed_agents.inspection.view import View
+from airflow_managed_agents.journal.bodies import Bodies
+from airflow_managed_agents.journal.store import TaskInstanceKey
+
+#: The last characters of a document, which are nowhere else in it.
+END = "\n}\n"
+
+
+def export(view: View, key: TaskInstanceKey, bodies: Bodies) -> Iterator[str]:
+    """The view may change once this has returned. Only the texts are read later."""
+    data = {
+        **asdict(key),
+        "state": view.task.state,
+        "totals": asdict(Totals.of(row for one in view.tries for row in one.calls)),
+        "account": view.totals.as_data(),
+        **open_calls(view),
+        "tries": iter([_try(one, bodies, copy=view.next_try is None) for one in view.tries]),
+    }
+    return _pieces(data, "\n", "\n")
+
+
+def open_calls(view: View) -> dict[str, Any]:
+    return {
+        "next_try": view.next_try and {"action": view.next_try.action, "summary": view.next_try.summary},
+        "unknown": [row.call for row in view.unknown],
+        "unanswered": unanswered(view),
+        "given_up": view.written_off,
+        "holds": [{"recorded": before.call, "held": now.call} for before, now in view.holds],
+        "damage": view.damage,
+    }
+
+
+def _try(one: Try, bodies: Bodies, *, copy: bool) -> dict[str, Any]:
+    # While a try runs, a row that has no answer can still change.
+    rows = [replace(row) if copy and row.state not in ("sent", "replayed") else row for row in one.calls]
+    return {
+        **asdict(replace(one, calls=[], account=Account())),
+        "calls": map(_call, whole((row for row in rows if not row.probe), bodies)),
+        "account": {tool: counts.as_data() for tool, counts in one.account.by_tool.items()},
+        "totals": asdict(Totals.of(rows)),
+        "probes": map(_call, whole((row for row in rows if row.probe), bodies)),
+    }
+
+
+def _call(row: CallRow) -> dict[str, Any]:
+    data = {name: getattr(row, name) for name in CallRow.__slots__ if name not in ("probe", "revision")}
+    return {**data, "status": row.status}
+
+
+def _pieces(value: Any, newline: str, after: str = "") -> Iterator[str]:
+    """As ``json.dumps`` with an indent of 2, where an iterator stands for a list."""
+    inner = newline + "  "
+    if isinstance(value, Iterator):
+        before = "["
+        for item in value:
+            yield before + inner
+            yield from _pieces(item, inner)
+            before = ","
+        yield "[]" if before == "[" else f"{newline}]"
+    elif isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values()):
+        for position, (name, item) in enumerate(value.items()):
+            yield f"{',' if position else '{'}{inner}{json.dumps(name)}: "
+            yield from _pieces(item, inner)
+        yield f"{newline}}}{after}"
+    else:
+        # NaN and infinity are spelled as strings: an answer may hold them, and JSON may not.
+        strict = json.loads(json.dumps(value, default=asdict), parse_constant=lambda name: str(float(name)))
+        yield json.dumps(strict, indent=2).replace("\n", newline)

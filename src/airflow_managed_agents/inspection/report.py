@@ -1,0 +1,135 @@
+"""A view as the lines that ``show`` prints. They hold agents' text, so whoever prints them must defuse it."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from airflow_managed_agents.inspection.account import cost_in_words
+from airflow_managed_agents.inspection.export import open_calls
+from airflow_managed_agents.inspection.progress import in_words
+from airflow_managed_agents.inspection.settle import PLACEHOLDER, unanswered
+from airflow_managed_agents.inspection.texts import whole
+from airflow_managed_agents.inspection.tries import CallRow, Try
+from airflow_managed_agents.inspection.view import NOTHING_STORED, View
+from airflow_managed_agents.journal.bodies import Bodies
+from airflow_managed_agents.journal.store import TaskInstanceKey
+from airflow_managed_agents.script.source import place_of
+from airflow_managed_agents.text import counted, one_line
+
+_MOST_CALLS = 50
+
+
+def heading(key: TaskInstanceKey, state: str | None) -> str:
+    index = f"[{key.map_index}]" if key.map_index >= 0 else ""
+    return f"{key.dag_id} / {key.run_id} / {key.task_id}{index}: {state or 'no state'}"
+
+
+def report(view: View, key: TaskInstanceKey, bodies: Bodies, *, every: bool) -> Iterator[str]:
+    yield heading(key, view.task.state)
+    if not view.tries and not view.damage:
+        yield NOTHING_STORED
+    yield from (f"Damaged: {problem}" for problem in view.damage)
+    for one in view.tries:
+        yield ""
+        yield from _try_report(one, every=every, last=one is view.tries[-1])
+    if (totals := view.totals).replayed:
+        saved = cost_in_words(totals.saved_seconds, totals.saved_tokens)
+        yield from ("", f"Replay saved {counted(totals.replayed, 'call')}: {saved}.")
+    if view.next_try:
+        yield from ("", view.next_try.summary)
+    yield from _to_settle(view, key, bodies, every)
+
+
+def waiting(view: View, key: TaskInstanceKey, bodies: Bodies, *, every: bool) -> dict[str, Any]:
+    """What waits for a person: as in ``show --json``, and in ``lines``, of which there are none if nothing does."""
+    lines = [*(f"Damaged: {problem}" for problem in view.damage[:_MOST_CALLS]), *_to_settle(view, key, bodies, every)]
+    return {**open_calls(view), "lines": lines}
+
+
+def _to_settle(view: View, key: TaskInstanceKey, bodies: Bodies, every: bool) -> Iterator[str]:
+    most = None if every else _MOST_CALLS
+    holds = view.holds[:most]
+    if view.task.state == "failed" and (failed := unanswered(view)):
+        call = f"--call={failed[0] if len(failed) == 1 else 'ID'}"
+        yield f"To give up on a call that keeps failing: {key.command('settle', call, '--fail')}"
+    for row in whole(view.unknown[:most], bodies):
+        call = f"--call={row.call}"
+        yield ""
+        yield f"Unknown outcome: call {row.number}, of {row.tool}: {one_line(row.error or '')}"
+        yield f"  It was sent {_shown(row.arguments)}"
+        yield f"  If it happened:  {key.command('settle', call, '--answer', PLACEHOLDER)}"
+        if schema := view.schema(row.tool):
+            yield f"    The answer must fit {json.dumps(schema)}"
+        if not view.history.records[row.call].masked:
+            yield f"  If it did not:   {key.command('settle', call, '--resend')}"
+            yield f"  If it did not, and is not to be sent: {key.command('settle', call, '--fail')}"
+    if not every and len(view.unknown) > _MOST_CALLS:
+        yield f"--all lists the other {len(view.unknown) - _MOST_CALLS:,} unknown outcomes."
+    for before, (_, now) in zip(whole((hold.before for hold in holds), bodies), holds, strict=True):
+        yield from ("", f"Held: call {now.number}, of {now.tool}, may be a recorded one in other words.")
+        yield f"  Before: {before.tool} {_shown(before.arguments, before.key)}"
+        yield f"  Now:    {now.tool} {_shown(now.arguments, now.key)}"
+        yield f"  If it is another action: {key.command('settle', f'--call={before.call}', '--release')}"
+    if not every and len(view.holds) > _MOST_CALLS:
+        yield f"--all lists the other {len(view.holds) - _MOST_CALLS:,} calls that hold new ones back."
+
+
+def _shown(arguments: Any, key: str | None = None) -> str:
+    return one_line(json.dumps(arguments, ensure_ascii=False), 1000) + (f", key {key!r}" if key else "")
+
+
+def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
+    kind = "not durable" if not one.durable else "resumed" if one.resumed else "durable"
+    yield f"Try {one.number} ({kind}): {one.outcome}, {one.ended_at - one.started_at:,.1f} s"
+    if one.error:
+        yield "  " + one_line(one.error.partition("\n")[0])
+    if one.wait_in_words:
+        yield f"  {one.wait_in_words}"
+    if one.progress:
+        yield f"  {in_words(one.progress)}"
+    for script in one.scripts:
+        lines = script.source.split("\n")
+        if (line := script.failing_line) and 0 < line <= len(lines):
+            file, number = place_of(line, script.source, script.filename, script.first_line)
+            yield f"  at {file}, line {number}: {one_line(lines[line - 1].strip())}"
+        if script.cause:
+            yield f"  {script.cause}"
+    yield from (f"  {line}" for line in one.account.table())
+    if not (every or last):
+        return
+    rows = one.calls
+    if not every and len(rows) > _MOST_CALLS:
+        rows = [row for row in rows if row.state not in ("sent", "replayed") and not row.probe][:_MOST_CALLS]
+    if rows:
+        yield ""
+        headers_of_calls = ("#", "tool", "state", "seconds", "tokens", "call", "request id", "note")
+        yield from _table(map(_cells, sorted(rows, key=lambda row: row.number)), headers_of_calls, "rllrrlll")
+    if len(rows) < len(one.calls):
+        yield f"  --all lists the other {counted(len(one.calls) - len(rows), 'call')}."
+
+
+def _cells(row: CallRow) -> Sequence[str]:
+    notes = [f"settled ({row.settled.action})"] if row.settled else []
+    if row.why not in (None, "new") and not row.reattached:
+        notes.append(f"sent again ({row.why})")
+    if row.probe:
+        notes.append(f"not the script's call, {'answered' if row.state in ('sent', 'rejected') else 'no answer'}")
+    if row.earlier_sends:
+        last = row.earlier_sends[-1]
+        cause = "" if row.error else f" ({one_line(last.error or last.outcome, 100)})"
+        notes.append(f"after {counted(len(row.earlier_sends), 'failed send')}{cause}")
+    if row.strikes and not row.gave_up:
+        notes.append(f"{counted(row.strikes, 'failure')} towards give_up_after")
+    notes += [one_line(row.error, 100)] if row.error else []
+    cost = f"{row.seconds:.2f}", f"{row.input_tokens + row.output_tokens:,}"
+    state = row.status.replace("_", " ").replace("reattached", "re-attached").replace("gave up", "given up")
+    return str(row.number), row.tool, state, *cost, row.call, row.request_id or "", "; ".join(notes)
+
+
+def _table(rows: Iterable[Sequence[str]], headers: Sequence[str], alignment: str) -> Iterator[str]:
+    cells = [[one_line(cell, 300) for cell in row] for row in rows]
+    columns = [{"l": "left", "r": "right"}[letter] for letter in alignment]
+    table = tabulate(cells, headers, colalign=columns, disable_numparse=True)
+    return (f"  {line}" for line in table.split("\n"))
