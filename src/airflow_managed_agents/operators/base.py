@@ -263,7 +263,8 @@ class BaseWorkflowOperator(BaseOperator):
         """Airflow would log a value that fails to render, and store every field that ``template_fields`` names."""
         from airflow_managed_agents.observe.privacy import withholding
 
-        for name, value in self._iter_templated_fields(self, names):
+        for name in names:
+            value = getattr(self, name)
             try:
                 with withholding(True):
                     if callable(value):
