@@ -132,6 +132,62 @@ def test_one_calls_recorded_timeout_ends_no_other_call(seconds):
     assert task.run() == "b#1"
 
 
+DECIDES = """
+    import asyncio
+    gate = asyncio.Semaphore(2)
+    async def work(p):
+        async with gate:
+            return await ask(p)
+    async def one(p):
+        try:
+            await asyncio.wait_for(work(p), 60)
+        except TimeoutError:
+            return await ticket(f"escalate {p}", key=f"escalate {p}")
+        return await ticket(f"pay {p}", key=f"pay {p}")
+    [await asyncio.gather(*[one(p) for p in prompts]), await last("x")]"""
+
+
+@pytest.mark.parametrize("items", ["abxn", "abnx", "nabx", "x", "nx"])
+def test_a_timeout_stays_with_its_own_item_when_the_items_change(items):
+    task = Task(DECIDES, [agent(faults={"x": NEVER}, delay=1), ticket := desk(), agent("last", {"x": Fail.OUTAGE})])
+    fails(task, TransientAgentError, prompts("abx"))
+    task.clear()
+    task.run(prompts(items))
+    assert sorted(ticket.prompts) == ["escalate x", "pay a", "pay b", *["pay n"] * ("n" in items)]
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "await asyncio.wait_for(asyncio.shield(ask('a')), 5)",
+        "await next(asyncio.as_completed([ask('a')], timeout=5))",
+        "done = asyncio.Queue()\nasync def f(): done.put_nowait(await ask('a'))\nt = asyncio.create_task(f())\n"
+        "await asyncio.wait_for(done.get(), 5)",
+    ],
+)
+def test_an_uncaught_timeout_that_cancels_no_call_is_retried_too(wait):
+    ask = FakeAgent("ask", "ok", replayable=True, delay=lambda _: 99 if len(ask.calls) == 1 else 1, timeout=50)
+    fails(task := Task(f"import asyncio\n{wait}", [ask]), AgentFailed, match="timeout: ")
+    assert task.run() == "ok"
+
+
+def test_calls_that_are_cancelled_after_a_timeout_on_a_queue_count_as_failures():
+    source = """
+        import asyncio
+        worker = asyncio.create_task(ask("a"))
+        try:
+            await asyncio.wait_for(asyncio.Event().wait(), 5)
+        except TimeoutError:
+            worker.cancel()
+        1"""
+    fails(Task(source, [agent(faults={"a": NEVER})], max_failures=0), AgentFailed, match="max_failures=0")
+
+
+def test_a_call_that_is_never_awaited_is_an_error_after_a_timeout_too():
+    source = script(last="await limited('a')\nfiled = [ticket(p) for p in 'ab']\nlen(filed)")
+    fails(Task(source, [agent(faults={"a": NEVER}), desk()]), ScriptError, match="never awaited")
+
+
 def test_an_edit_that_lifts_the_timeout_sends_the_call():
     task = Task(
         script(last=f"[{ALL}, await last('x')][0]"), [agent(faults={"a": NEVER}), agent("last", {"x": Fail.OUTAGE})]

@@ -19,7 +19,6 @@ DIFFERENT = {
     "function calling loop": "a KeyError's key",
     "wrong number of fields": "the wording of an error",
     "ordered priorities": "an enum is no int",
-    "string enum in json": "an enum is no str",
 }
 #: What the sandbox lacks stands in a handler, so there is a warning first and an error when it is reached.
 WARNED = {"add a note and reraise"}

@@ -54,10 +54,20 @@ WRONG_IN_MONTY = {
     "dataclass slots": DATACLASS.format("slots=True", "") + "A(1).x",
     "dataclass field": DATACLASS.format("", "repr=False, compare=False") + "[repr(A(1)), A(1) == A(2)]",
     "dataclass inheritance": DATACLASS.format("", "") + "@dataclass\nclass B(A):\n    y: int = 2\nrepr(B(1))",
+    "dataclass under a plain class": DATACLASS.format("", "")
+    + "class M(A): ...\n@dataclass\nclass B(M):\n    y: int\nB(5, 6).y",
+    "extend": "found = ['a']\nfound.extend(x for x in 'bba' if x not in found)\nfound",
+    "private names": CLASS.format("__n = 1") + "class B(A):\n    __n = 2\n[B._A__n, B._B__n]",
+    "two bases": "class A(Exception): ...\nclass B(A, KeyError): ...\ntry: raise B\nexcept KeyError: found = 1\nfound",
+    "case of an exception": "class A(KeyError): ...\nmatch A():\n"
+    + "    case OSError() | KeyError() as e if e: found = 1\nfound",
+    "enum in json": "import enum, json\nclass A(enum.StrEnum):\n    X: str = 'x'\n"
+    + "json.dumps({A.X: list(A)}, default=repr)",
     "TypedDict": "from typing import TypedDict\nclass A(TypedDict):\n    x: int\nA(x=1)",
     "NamedTuple": "from typing import NamedTuple\nclass A(NamedTuple):\n    x: int = 1\nA().x",
     "typing.TypeVar": "from typing import TypeVar\nbool(TypeVar('T'))",
 }
+ISO_TIMES = ["2026-01-01T10:00:00.1234567Z", "2026-01-01T10:00:00+02", "20260101T100000", "20260101", "2026-01-01"]
 #: A use of each attribute in ``runtime/members.py``.
 MEMBERS = {
     "__class__": "(1).__class__.__name__",
@@ -71,6 +81,8 @@ MEMBERS = {
     "translate": "'abc'.translate({97: 'xy', 98: None, 99: 100})",
     "isocalendar": "[list(date(y, m, d).isocalendar()) for y in (2020, 2021) for m, d in ((1, 1), (1, 4), (12, 31))]",
     "fromisocalendar": "str(date.fromisocalendar(2020, 53, 7))",
+    "strptime": "try: found = str(datetime.strptime('03/05/26', '%m/%d/%Y'))\nexcept ValueError: found = None\nfound",
+    "fromisoformat": f"[str(datetime.fromisoformat(text)) for text in {ISO_TIMES!r}]",
     "today": "[type(kind.today()).__name__ for kind in (date, datetime)]",
     "utcnow": "datetime.utcnow().tzinfo",
     "utcfromtimestamp": "str(datetime.utcfromtimestamp(86400.5))",

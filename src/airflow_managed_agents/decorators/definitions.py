@@ -131,7 +131,9 @@ class Definition:
                     yield from (
                         (given[n], getattr(fields[name], n)) for n in ("default", "default_factory") if n in given
                     )
-                case ast.Assign([ast.Name(name)], code) if name in own.get("_member_map_", ()):  # Of an enum.
+                case ast.Assign([ast.Name(name)], code) | ast.AnnAssign(ast.Name(name), _, ast.expr() as code) if (
+                    name in own.get("_member_map_", ())
+                ):  # Of an enum.
                     yield code, own["_member_map_"][name].value
                 case ast.Assign([ast.Name(name)], code) | ast.AnnAssign(ast.Name(name), _, ast.expr() as code):
                     # A name that starts with two underscores is stored behind its class's.

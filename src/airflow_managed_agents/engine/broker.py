@@ -1,6 +1,6 @@
 """Gets each call of a script its result: from the journal, from an agent, or in a later try."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -109,11 +109,12 @@ class Broker:
         self._dispatcher.cancel([call for call in ended if call.cancelled])
         return ended
 
-    def release_withheld(self) -> None:
-        """The script has left its recorded path, so it may not cancel them this time."""
-        withheld, self.withheld = self.withheld, {}
-        for call in withheld.values():
-            self._reconsider(call)
+    def release_withheld(self, *, but: Callable[[Call], bool]) -> bool:
+        """The script has left its recorded path, so it may not cancel them this time. Return whether there were any."""
+        released = [call for call in self.withheld.values() if not but(call)]
+        for call in released:
+            self._reconsider(self.withheld.pop(call.name))
+        return bool(released)
 
     def halt(self, outcome: Outcome, *, recall: bool = True) -> None:
         """Start nothing new. ``recall`` also keeps back the calls that only wait for their start to be stored."""

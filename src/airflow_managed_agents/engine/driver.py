@@ -2,8 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +23,7 @@ from airflow_managed_agents.replay.identity import Identities, SleepId, digest, 
 from airflow_managed_agents.replay.order import DeliveryOrder
 from airflow_managed_agents.script.rewrite import Program
 from airflow_managed_agents.script.sandbox import Sandbox
-from airflow_managed_agents.script.steps import Raised, RawCall, Sleep, Step
+from airflow_managed_agents.script.steps import Raised, RawCall, Step
 from airflow_managed_agents.script.waits import Cancelled
 from airflow_managed_agents.text import composed, counted, one_line
 from airflow_managed_agents.tools.base import CallArguments, Tool
@@ -64,11 +63,9 @@ class Driver:
         self._clock = ScriptClock(first.at, order, None if self._history.last_try is first else self._bus.now())
         #: The clock's gap when the script first read the wall clock.
         self._gap_when_read: float | None = None
-        self._timeouts = Timeouts(asyncio.get_running_loop().time)
-        #: The first call that a timeout has ended.
-        self._timed_out: Call | None = None
+        self._timeouts = Timeouts(scope.name, asyncio.get_running_loop().time)
         deliveries = DeliveryOrder(order, self._will_be_replayed)
-        self._inbox = Inbox(deliveries, self._bus, self._clock, self._dispatcher, self._timeouts.left)
+        self._inbox = Inbox(deliveries, self._bus, self._clock, self._dispatcher, self._timeouts)
         self._broker = Broker(scope, self._inbox, paid)
 
     async def drive(self) -> Outcome:
@@ -131,8 +128,11 @@ class Driver:
         # When a call's failure passes an `except` clause that does not match, Monty's traceback ends at that clause.
         # The line of the call is the one to show.
         number, origin = self._broker.failed_on.get(raised.message, (None, None))
-        if (raised.kind, raised.message) == ("TimeoutError", "") and (call := self._timed_out):  # Airflow retries this.
-            raised.kind, raised.message, number = "AgentFailed", str(explain.timed_out(call)), call.number
+        if (raised.kind, raised.message) == (
+            "TimeoutError",
+            "",
+        ) and self._timeouts.any_expired:  # Airflow retries this.
+            raised.kind, raised.message = "AgentFailed", "timeout: a timeout in the script was up."
         if raised.kind == "MemoryError" and self._appetite.advice:
             raised.message = self._appetite.advice
         if origin:
@@ -149,18 +149,14 @@ class Driver:
         bound = [(raw.slot, raw.line, *self._bind(raw)) for raw in consumed(step.calls)]
         self._scope.budget.check(Counter(tool for _, _, tool, _ in bound))
         calls = [self._new_call(*each) for each in consumed(bound)]
-        limited: defaultdict[int, list[str]] = defaultdict(list)
-        for slot, timeout in step.limits:
-            limited[timeout] += [call.name] if (call := self._timeouts.calls.get(slot)) else []
         for sleep in step.sleeps:
-            which = (
-                self._name_timeout(sleep, limited[sleep.slot]) if sleep.is_timeout else self._name_sleep(sleep.seconds)
-            )
+            which = self._name_timeout(sleep.seconds) if sleep.is_timeout else self._name_sleep(sleep.seconds)
             self._inbox.sleep(which, sleep)
             if self._program.has_tasks:
                 self._timeouts.start(sleep, which.name)
         for slot, timeout in step.limits:
             self._timeouts.limit(slot, timeout)
+        self._inbox.repeat_timeouts()
         await stashed.try_types(calls, self._bus)
         self._broker.accept(calls)
 
@@ -170,20 +166,13 @@ class Driver:
         sleeps = [slot for slot in slots if slot in waits.sleeps]
         asked = {waits.calls[slot]: slot for slot in slots if slot in waits.calls}
         ended = {asked[call]: call for call in self._broker.cancel(asked)}
-        timed_out = {call: names for slot, call in ended.items() if (names := waits.expired_over(slot))}
+        timed_out = [call for call in ended.values() if waits.has_timed_out(call)]
         self._inbox.drop([*(waits.sleeps[slot] for slot in sleeps), *(call.name for call in ended.values())])
         waits.end([*sleeps, *ended])
         if ended:
-            self._bus.emit(
-                ev.CallsCancelled(
-                    scope=self._scope.name,
-                    calls=[call.name for call in ended.values() if call.cancelled],
-                    timeouts=sorted({name for names in timed_out.values() for name in names}),
-                    count=len(ended),
-                    timed_out=len(timed_out),
-                )
-            )
-        self._timed_out = self._timed_out or next(iter(timed_out), None)
+            stopped = [call.name for call in ended.values() if call.cancelled]
+            counts: dict[str, Any] = {"count": len(ended), "timed_out": len(timed_out)}
+            self._bus.emit(ev.CallsCancelled(scope=self._scope.name, calls=stopped, **counts))
         if too_many := self._failures.add(len(timed_out), list(map(explain.timed_out, timed_out))):
             return self._too_many(too_many)
         return dict.fromkeys(ended, Cancelled())
@@ -218,10 +207,11 @@ class Driver:
         self._bus.emit(ev.CallQueued(call=identity, number=number, tool=tool.name))
         return call
 
-    def _name_timeout(self, timeout: Sleep, limited: Sequence[str]) -> SleepId:
-        as_a_sleep, own = self._identities.timeout(timeout.seconds, limited)
-        is_from_0_1 = as_a_sleep in self._history.sleeps.ended and not self._history.edited(self._scope.name)
-        return SleepId(as_a_sleep if is_from_0_1 else own, None)
+    def _name_timeout(self, seconds: float) -> SleepId:
+        as_a_sleep, own = self._identities.timeout(seconds)
+        if self._history.edited(self._scope.name):  # Its place says nothing then, so it gets a name that is new.
+            return SleepId(f"{own}-{self._bus.now()}", None)
+        return SleepId(as_a_sleep if as_a_sleep in self._history.sleeps.ended else own, None)
 
     def _name_sleep(self, seconds: float) -> SleepId:
         sleep = self._identities.sleep(seconds)
@@ -245,8 +235,8 @@ class Driver:
         while True:
             if broker.halted:
                 return broker.halted
-            if broker.withheld and not inbox.follows_the_record(broker.coming):
-                broker.release_withheld()
+            astray = broker.withheld and not inbox.follows_the_record(broker.coming)
+            if astray and broker.release_withheld(but=self._timeouts.is_ending):
                 self._dispatcher.pump()
                 continue
             if delivery := inbox.take(broker.coming):

@@ -1,11 +1,12 @@
 """What a script waits for, and which of it the script gets next."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.clock import ScriptClock
+from airflow_managed_agents.engine.timeouts import Timeouts
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import SleepId, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
@@ -36,10 +37,9 @@ class Inbox:
     """Holds the results of calls and sleeps, by name, until they are delivered."""
 
     def __init__(
-        self, order: DeliveryOrder, bus: Bus, clock: ScriptClock, outages: Outages, left_of: Callable[[str], float]
+        self, order: DeliveryOrder, bus: Bus, clock: ScriptClock, outages: Outages, timeouts: Timeouts
     ) -> None:
-        """:param left_of: The seconds that a timeout has yet to run, though its length has passed."""
-        self._order, self._bus, self._clock, self._outages, self._left_of = order, bus, clock, outages, left_of
+        self._order, self._bus, self._clock, self._outages, self._timeouts = order, bus, clock, outages, timeouts
         self._sleeps = bus.history.sleeps
         self.deliveries = 0
         #: Where in the sandbox each result goes, for all that the script still waits for.
@@ -141,6 +141,12 @@ class Inbox:
             if timer := self._timers.pop(name, None):
                 timer.cancel()
 
+    def repeat_timeouts(self) -> None:
+        """End the timeouts that an earlier pass ended over the same calls."""
+        for name in self._timeouts.recorded_in(self._sleeps.ended):
+            if name not in self._results:
+                self._expire(name)
+
     def follows_the_record(self, coming: Collection[str]) -> bool:
         return self._order.follows_the_record(coming)
 
@@ -183,13 +189,20 @@ class Inbox:
         owed, self._allowed_for[name] = downtime - self._allowed_for[name], downtime
         held_for = None if owed else frozenset(self._delayed if held_for is None else self._delayed & held_for)
         later = asyncio.get_running_loop().call_later
-        if left := self._left_of(name):
+        if left := self._timeouts.left(name):
             self._timers[name] = later(max(left, owed), self._end_sleep, which)
             return
         if owed or held_for or self._outages.in_suspense:
             self._timers[name] = later(max(owed, _LOOK_AGAIN), self._end_sleep, which, held_for or None)
             return
-        del self._allowed_for[name]
-        self._bus.emit(ev.Slept(sleep=which.name, place=which.place))
         # No write is waited for: any later write holds this event too, and a lost sleep costs only time.
-        self.put(which.name, None, stored=True)
+        self._bus.emit(ev.Slept(sleep=self._expire(name), place=which.place))
+
+    def _expire(self, name: str) -> str:
+        slot, due = self._slots[name], self._due[name]
+        if (expiry := self._timeouts.expire(name)) != name:
+            self.drop([name])
+        self._allowed_for.pop(name, None)
+        self._slots[expiry], self._due[expiry] = slot, due
+        self.put(expiry, None, stored=True)
+        return expiry

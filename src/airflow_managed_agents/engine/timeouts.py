@@ -8,10 +8,12 @@ queued. A timeout that limits no call or sleep, such as one on a queue, may be w
 of them.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from airflow_managed_agents.engine.call import Call, State
+from airflow_managed_agents.replay.identity import expiry_name
 from airflow_managed_agents.script.steps import Sleep
 
 #: Less than this is rounding. A timeout that stands still looks again no sooner than the other.
@@ -40,25 +42,34 @@ class _Watch:
             self.kept.add(call)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Timeout:
-    name: str
+    slot: int
     seconds: float
     began: float
     watch: _Watch
     #: Added to the watch's ``stood_still``, it gives the timeout's.
     offset: float
+    #: The names of the calls that it limits and that the script still waits for, oldest first.
+    calls: dict[str, None] = field(default_factory=dict)
+    #: It is up, and then the script has been told so.
+    is_up: bool = False
     expired: bool = False
 
 
 class Timeouts:
-    def __init__(self, now: Callable[[], float]) -> None:
-        self._now, self._all = now, _Watch()
+    def __init__(self, scope: str, now: Callable[[], float]) -> None:
+        self._scope, self._now, self._all = scope, now, _Watch()
         #: By slot, all that the script waits for. A sleep or a timeout is given by its name.
         self.calls: dict[int, Call] = {}
         self.sleeps: dict[int, str] = {}
         self._timeouts: dict[str, _Timeout] = {}
         self._over: dict[Call, list[_Timeout]] = {}
+        #: Those whose oldest call may have changed, and the names of the expiries that the script has had.
+        self._changed: dict[_Timeout, None] = {}
+        self._had: set[str] = set()
+        #: Whether any has expired, and whether one that limits no call of its own was in the latest delivery.
+        self.any_expired = self._expired_over_all = False
 
     def watch(self, slot: int, call: Call) -> None:
         self.calls[slot], call.on_move = call, self._update
@@ -67,7 +78,7 @@ class Timeouts:
     def start(self, sleep: Sleep, name: str) -> None:
         self.sleeps[sleep.slot], now = name, self._now()
         if sleep.is_timeout:
-            self._timeouts[name] = _Timeout(name, sleep.seconds, now, self._all, -self._all.stood_still(now))
+            self._timeouts[name] = _Timeout(sleep.slot, sleep.seconds, now, self._all, -self._all.stood_still(now))
 
     def limit(self, slot: int, timeouts_slot: int) -> None:
         if (timeout := self._timeouts.get(self.sleeps.get(timeouts_slot, ""))) is None:
@@ -75,24 +86,53 @@ class Timeouts:
         if timeout.watch is self._all:
             timeout.watch, timeout.offset = _Watch(), timeout.offset + self._all.stood_still(self._now())
         if call := self.calls.get(slot):
-            self._over[call] = [
-                *(each for each in self._over.get(call, ()) if each.expired or self._runs(each)),
-                timeout,
-            ]
+            earlier = self._over.get(call, ())
+            self._over[call] = [*(each for each in earlier if each.expired or each.slot in self.sleeps), timeout]
+            timeout.calls[call.name] = self._changed[timeout] = None
             timeout.watch.update(call, self._now())
 
     def end(self, slots: Iterable[int], *, delivered: bool = False) -> None:
+        self._expired_over_all &= not delivered
         for slot in slots:
             if call := self.calls.pop(slot, None):
                 self._update(call, gone=True)
-                self._over.pop(call, None)
+                for each in self._over.pop(call, ()):
+                    each.calls.pop(call.name, None)
+                    self._changed[each] = None
                 call.on_move = None
-            elif timeout := self._timeouts.pop(self.sleeps.pop(slot, ""), None):
-                timeout.expired = delivered
+            elif (timeout := self._timeouts.pop(name := self.sleeps.pop(slot, ""), None)) and delivered:
+                timeout.expired = self.any_expired = True
+                self._expired_over_all |= timeout.watch is self._all
+                self._had.add(name)
 
-    def expired_over(self, slot: int) -> list[str]:
-        """The names of the timeouts that limit this call and are up."""
-        return [timeout.name for timeout in self._over.get(self.calls[slot], ()) if timeout.expired]
+    def has_timed_out(self, call: Call) -> bool:
+        """Whether it is a timeout for which the script cancels this call."""
+        return self._expired_over_all or any(timeout.expired for timeout in self._over.get(call, ()))
+
+    def is_ending(self, call: Call) -> bool:
+        """Whether a timeout over this call is up, and the script has yet to be told."""
+        return any(each.is_up and not each.expired for each in self._over.get(call, ()))
+
+    def expire(self, name: str) -> str:
+        """A sleep or a timeout is up. Return the name under which the script is told so."""
+        if (timeout := self._timeouts.get(name)) is None:
+            return name
+        expiry = self._expiry_of(timeout) or name
+        timeout.is_up, self.sleeps[timeout.slot], self._timeouts[expiry] = True, expiry, self._timeouts.pop(name)
+        return expiry
+
+    def recorded_in(self, ended: Container[str]) -> Iterator[str]:
+        """Yield each timeout that has come to limit a call over which it expired in an earlier pass."""
+        changed, self._changed = self._changed, {}
+        for timeout in changed:
+            if timeout.slot in self.sleeps and not timeout.is_up and self._expiry_of(timeout) in ended:
+                yield self.sleeps[timeout.slot]
+
+    def _expiry_of(self, timeout: _Timeout) -> str | None:
+        if (call := next(iter(timeout.calls), None)) is None:
+            return None
+        names = (expiry_name(self._scope, timeout.seconds, call, count) for count in itertools.count())
+        return next(name for name in names if name not in self._had and name not in self._timeouts)
 
     def left(self, name: str) -> float:
         """The seconds until it is worth asking again, or 0 if it is up or is no timeout."""
@@ -103,9 +143,6 @@ class Timeouts:
         used = max(now - timeout.began - watch.stood_still(now) - timeout.offset, now - oldest)
         left = timeout.seconds - used
         return 0.0 if left < _NOTHING else max(left, _LOOK_AGAIN) if watch.kept and not watch.in_flight else left
-
-    def _runs(self, timeout: _Timeout) -> bool:
-        return timeout.name in self._timeouts
 
     def _update(self, call: Call, *, gone: bool = False) -> None:
         now = self._now()

@@ -100,7 +100,7 @@ EVENTS: dict[str, Codec[Any]] = {
     "turn_repeated": Codec(ev.TurnRepeated, "at", "tool", **_COST, since=2),
     "model_turn": Codec(ev.ModelTurn, "at", "number", model="", replayed=False, **_COST, since=2),
     "sessions_ended": Codec(ev.SessionsEnded, "at", "sessions", since=2),
-    "calls_cancelled": Codec(ev.CallsCancelled, "at", "calls", "timeouts", "count", "timed_out", scope="", since=2),
+    "calls_cancelled": Codec(ev.CallsCancelled, "at", "calls", "count", "timed_out", scope="", since=2),
     "repeated": Codec(ev.Repeated, "at", "calls", "deliveries", since=2),
     "unmasked": Codec(ev.Unmasked, "at", "call", answer=None, parts=None, since=2),
     "gave_up": Codec(ev.GaveUp, *_CALL, "error", since=2),

@@ -3,33 +3,43 @@
 from collections import defaultdict
 
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.identity import timed_out_call
 from airflow_managed_agents.replay.sleeps import Sleeps
 
 
 class Cancellations:
     """
-    A timeout that ended a call is a failure, and follows the rule for failures: it is replayed, until the script raises
-    or the task is cleared. One that came before an at-most-once call is replayed for good.
+    A timeout that expires is a failure, and follows the rule for failures: it is replayed, until the script raises or
+    the task is cleared. It is replayed for good if an at-most-once call came after it, or the script got the answer
+    that it was waiting for all the same.
     """
 
     def __init__(self, sleeps: Sleeps) -> None:
         self._sleeps = sleeps
-        #: Each by scope.
         self._calls: defaultdict[str, set[str]] = defaultdict(set)
-        self._unpinned: defaultdict[str, set[str]] = defaultdict(set)
+        #: By scope, and by the call that they expired over: the timeouts that can be reopened.
+        self._open: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
         self._pinned: set[str] = set()
 
     def add(self, event: ev.CallsCancelled) -> None:
         self._calls[event.scope].update(event.calls)
-        self._unpinned[event.scope].update(event.timeouts)
+
+    def delivered(self, event: ev.Delivered) -> None:
+        reopenable = self._open[event.scope]
+        for name in event.calls:
+            if (call := timed_out_call(name)) is None:
+                reopenable.pop(name, None)
+            else:
+                reopenable.setdefault(call, set()).add(name)
 
     def calls(self, scope: str) -> set[str]:
         """Their names. Such a call is kept back for as long as the script follows its recorded path."""
         return self._calls[scope]
 
     def pin(self, scope: str) -> None:
-        self._pinned.update(self._unpinned.pop(scope, ()))
+        self._pinned.update(*self._open.pop(scope, {}).values())
 
     def reopen(self, scope: str | None = None) -> None:
-        for each in list(self._unpinned) if scope is None else [scope]:
-            self._sleeps.ended -= self._unpinned.pop(each, set()) - self._pinned
+        for each in list(self._open) if scope is None else [scope]:
+            for names in self._open.pop(each, {}).values():
+                self._sleeps.ended -= names - self._pinned

@@ -368,13 +368,12 @@ class Printed(Event):
 
 @_event
 class CallsCancelled(Event):
-    """The script stopped waiting for ``count`` calls, ``timed_out`` of them because one of its ``timeouts`` was up."""
+    """The script stopped waiting for ``count`` calls, ``timed_out`` of them because one of its timeouts was up."""
 
     kind = "calls_cancelled"
     scope: str = ""
     #: The names of those that were stopped. A replay does not send them.
     calls: list[str]
-    timeouts: list[str]
     count: int
     timed_out: int
 

@@ -63,6 +63,7 @@ class History:
                 self.records[event.call].give_up(event.error)
             case ev.Delivered():
                 self._orders[event.scope].given.append(event)
+                self.cancellations.delivered(event)
                 for record in self._records_in(event):
                     record.stands = True
             case ev.RemoteRunStarted() if event.call in self.records and not self.records[event.call].run_is_over:

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 #: In seconds. A shorter sleep is not worth a deadline or a place.
 _LONG_SLEEP = 1.0
+_TIMEOUT = "sleep-timeout-"
 
 
 def digest(*content: Any) -> str:
@@ -49,14 +49,9 @@ class Identities:
         place = self._next(digest(self._scope, self._last_result, seconds, ())) if seconds >= _LONG_SLEEP else None
         return SleepId(self._next(f"sleep-{self._scope}-{seconds!r}"), place)
 
-    def timeout(self, seconds: float, limited: Sequence[str]) -> tuple[str, str]:
-        """
-        Return the name that release 0.1.0 gave a timeout, and its own.
-
-        It is known by the calls that it limits or, with none yet, by the last result. Were it known by its count, as a
-        sleep is, a script that takes another path would have one call's timeout end another call at once.
-        """
-        own = self._next(f"sleep-{digest(self._scope, seconds, limited or self._last_result)}")
+    def timeout(self, seconds: float) -> tuple[str, str]:
+        """Return the name that release 0.1.0 gave a timeout, and the one that it has unless it expires over a call."""
+        own = self._next(f"{_TIMEOUT}{digest(self._scope, seconds, self._last_result)}")
         return self._next(f"sleep-{self._scope}-{seconds!r}"), own
 
     def _next(self, content: str) -> str:
@@ -74,6 +69,20 @@ def keyed_identity(tool: str, key: str) -> str:
 def call_id(journal_id: str, call: str) -> str:
     """What an agent may use as an idempotency key."""
     return hashlib.blake2b(f"{journal_id}/{call}".encode(), digest_size=16).hexdigest()
+
+
+def expiry_name(scope: str, seconds: float, call: str, count: int) -> str:
+    """
+    A timeout that expires is known by the oldest call that it then limits.
+
+    Were it known by its place, as a sleep is, one more item would have one call's timeout end another call at once.
+    """
+    return f"{_TIMEOUT}{digest(scope, seconds)}.{count}/{call}"
+
+
+def timed_out_call(name: str) -> str | None:
+    """For a timeout, the name of the call that it expired over, or "" if there was none."""
+    return name.partition("/")[2] if name.startswith(_TIMEOUT) else None
 
 
 def is_sleep(name: str) -> bool:

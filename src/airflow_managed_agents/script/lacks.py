@@ -22,6 +22,7 @@ DUNDERS = {
     **dict.fromkeys(["__bool__", "__len__"], "Test an attribute, or call a method"),
     **dict.fromkeys(["__getattr__", "__getattribute__", "__setattr__", "__get__", "__set__"], "Use a dict"),
     **dict.fromkeys(["__iadd__", "__isub__", "__imul__", "__ior__", "__await__", "__missing__"], "Call a method"),
+    "_generate_next_value_": "Write the values out",
     "__format__": "Define __str__",
     "__ne__": "Define __eq__ alone",
 }
@@ -170,6 +171,8 @@ def _lacks_in(script: Analysis, node: ast.expr | ast.stmt) -> Iterator[tuple[str
         case ast.Call(function, keywords=keywords) if lacking := KEYWORDS.get(script.origins.get(function, "")):
             for name in (keyword.arg for keyword in keywords if keyword.arg in lacking):
                 yield f"{name}= in {ast.unparse(function)}", lacking[name]
+        case ast.Call(function, [_, _, *_]) if script.origins.get(function, "").startswith("enum."):
+            yield "enum that is made by a call", "Write a class"
         case ast.Delete(targets) if any(isinstance(target, ast.Attribute) for target in targets):
             yield "del of an attribute", "Set it to None"
         case ast.FunctionDef() | ast.AsyncFunctionDef():

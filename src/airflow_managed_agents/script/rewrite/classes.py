@@ -37,6 +37,8 @@ class Classes(Step):
             for base in node.bases
             if self.script.origins.get(base.value if isinstance(base, ast.Subscript) else base) not in MARKER_BASES
         ]
+        for inner in (each for statement in node.body for each in ast.walk(statement)):
+            _mangle(inner, node.name)
         node.body = [made for statement in node.body for made in _in_class(statement)]
         return node
 
@@ -55,6 +57,13 @@ class Classes(Step):
         if not (method and method.args.args and isinstance(owner := self.script.parents[method], ast.ClassDef)):
             return node
         return expression(node, f"_wf_attributes_inherited({owner.name}, {method.args.args[0].arg}, {node.attr!r})")
+
+
+def _mangle(node: ast.AST, owner: str) -> None:
+    """Within a class, ``__name`` is that class's own."""
+    for field in ("attr", "id", "name", "arg"):
+        if isinstance(name := getattr(node, field, None), str) and name.startswith("__") and not name.endswith("__"):
+            setattr(node, field, f"_{owner.lstrip('_')}{name}")
 
 
 def _in_class(statement: ast.stmt) -> list[ast.stmt]:

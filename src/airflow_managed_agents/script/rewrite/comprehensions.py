@@ -20,6 +20,10 @@ class Comprehensions(Step):
         return node
 
     def visit_Call(self, node: ast.Call) -> Any:
+        match node:
+            case ast.Call(ast.Attribute(owner, "extend"), [ast.GeneratorExp()]):
+                template = "_wf_attributes_added(OWNER, 'extend', _wf_iterators_extend)"
+                node.func = expression(node, template, OWNER=owner)
         search = _SEARCHES.get(self.script.origins.get(node.func, ""))
         if not (search and node.args and isinstance(generator := node.args[0], ast.GeneratorExp)):
             return self.generic_visit(node)

@@ -40,9 +40,10 @@ class Dataclasses(Step):
         self.generic_visit(node)
         if (decorator := decorator_of(self.script, node)) is None:
             return node
-        bases = [base for base in map(self.script.class_behind, node.bases) if base and decorator_of(self.script, base)]
-        fields = {ast.unparse(field.target): field for owner in (*reversed(bases), node) for field in fields_of(owner)}
-        node.body = [*fields.values(), *(each for each in node.body if not isinstance(each, ast.AnnAssign))]
+        owners = [*reversed(self._dataclasses_above(node)), node]
+        fields = {ast.unparse(field.target): field for owner in owners for field in fields_of(owner)}
+        if len(owners) > 1:
+            node.body = [*(each for each in node.body if not isinstance(each, ast.AnnAssign)), *fields.values()]
         real = {name: self._options(f) for name, f in fields.items() if "ClassVar" not in ast.unparse(f.annotation)}
         compared = "".join(f"self.{name}, " for name, off in real.items() if "compare" not in off)
         methods = []
@@ -59,6 +60,11 @@ class Dataclasses(Step):
         if isinstance(decorator, ast.Call):
             decorator.keywords = [keyword for keyword in decorator.keywords if keyword.arg not in ("order", "slots")]
         return node
+
+    def _dataclasses_above(self, node: ast.ClassDef) -> list[ast.ClassDef]:
+        """The nearest ones, which hold the fields of their own bases by now."""
+        bases = [base for base in map(self.script.class_behind, node.bases) if base and base.lineno < node.lineno]
+        return [each for b in bases for each in ([b] if decorator_of(self.script, b) else self._dataclasses_above(b))]
 
     def _options(self, field: ast.AnnAssign) -> set[str]:
         """Take the options that Monty lacks off a field, and return those that were False."""

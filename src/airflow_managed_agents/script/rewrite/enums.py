@@ -12,6 +12,10 @@ def is_enum(script: Analysis, node: ast.AST | None) -> bool:
 
 
 class Enums(Step):
+    def __init__(self, script: Analysis) -> None:
+        super().__init__(script)
+        self._has_enums = any(is_enum(script, node) for node in script.nodes)
+
     def visit_ClassDef(self, node: ast.ClassDef) -> Any:
         self.generic_visit(node)
         if not is_enum(self.script, node):
@@ -22,9 +26,20 @@ class Enums(Step):
             else base
             for base in node.bases
         ]
-        targets = [target for each in node.body if isinstance(each, ast.Assign) for target in each.targets]
+        assignments = [each for each in node.body if isinstance(each, ast.Assign | ast.AnnAssign) and each.value]
+        targets = [
+            target
+            for each in assignments
+            for target in (each.targets if isinstance(each, ast.Assign) else [each.target])
+        ]
         names = [name for name in map(ast.unparse, targets) if not name.startswith("_")]
         return [node, *statements(node, f"_wf_enum_with_members({node.name}, {names!r})")]
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        self.generic_visit(node)
+        if self._has_enums and node.args and self.script.origins.get(node.func) == "json.dumps":
+            node.args[0] = expression(node, "_wf_enum_with_values(DATA)", DATA=node.args[0])
+        return node
 
     def visit_Name(self, node: ast.Name) -> Any:
         if not self._is_an_enum_class(node):

@@ -62,14 +62,19 @@ class Errors(Step):
             item.context_expr = expression(node, "_wf_errors_managed(MANAGER)", MANAGER=item.context_expr)
         return node
 
-    def visit_MatchClass(self, node: ast.MatchClass) -> Any:
+    def visit_match_case(self, node: ast.match_case) -> Any:
+        """``case ValueError():`` is to match a script's own subclass too."""
         self.generic_visit(node)
-        if node.kwd_patterns or self.script.origins.get(node.cls) not in (
-            "builtins.Exception",
-            "builtins.BaseException",
-        ):
+        pattern = (node.pattern.pattern if isinstance(node.pattern, ast.MatchAs) else None) or node.pattern
+        classes: list[Any] = pattern.patterns if isinstance(pattern, ast.MatchOr) else [pattern]
+        plain = all(isinstance(each, ast.MatchClass) and not (each.patterns or each.kwd_patterns) for each in classes)
+        if not (plain and any(self.script.is_builtin_exception(each.cls) for each in classes)):
             return node
-        return ast.MatchOr([node, ast.MatchClass(expression(node, "_wf_errors_Error"), [], [], [])])
+        name = getattr(node.pattern, "name", None) or self.temporary()
+        test = f"_wf_errors_isinstance_({name}, (KINDS,))" + " and GUARD" * bool(node.guard)
+        node.guard = expression(pattern, test, KINDS=[each.cls for each in classes], GUARD=node.guard)
+        node.pattern = ast.copy_location(ast.MatchAs(None, name), pattern)
+        return node
 
     def _is_native(self, kind: ast.expr) -> bool:
         """Whether these are exception classes of Monty's own."""

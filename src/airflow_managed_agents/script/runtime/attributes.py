@@ -17,6 +17,9 @@ class Descriptor:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
+    def __repr__(self) -> Any:
+        host.refuse("The sandbox finds a property only where the script names it, as in an f-string.", 0)
+
     def _bind(self, owner: Any, name: str) -> Any:
         return self.function
 

@@ -14,8 +14,8 @@ _pieces: list[tuple[tuple[Any, ...], Any, int]] = []
 _PIECE = 100
 #: Of those that ``create_task`` made.
 failed_tasks: list[Any] = []
-#: A cancelled task leaves coroutines unstarted, and rightly so.
-any_cancelled = [False]
+#: What ``unstarted`` held when a task was cancelled, which rightly leaves coroutines unstarted.
+_excused: dict[int, int] = {}
 
 
 def result(value: Any) -> bool:
@@ -28,8 +28,12 @@ def task(line: int, made: Any) -> Any:
     return made
 
 
+def excuse_unstarted() -> None:
+    _excused.update(unstarted)
+
+
 def unawaited_lines() -> list[int]:
-    return [] if any_cancelled[0] else [line for line in unstarted if unstarted[line]]
+    return [line for line in unstarted if unstarted[line] > _excused.get(line, 0)]
 
 
 def crashed_tasks() -> list[tuple[int, str]]:

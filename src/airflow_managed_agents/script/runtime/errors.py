@@ -22,6 +22,11 @@ class Error:
     __cause__: Any = None
     __context__: Any = None
 
+    def __init_subclass__(cls) -> None:
+        for base in cls.__mro__:  # As in `class Bad(AppError, ValueError)`.
+            if issubclass(kind := getattr(base, "_carrier", BaseException), cls._carrier):
+                cls._carrier = kind
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         error = object.__new__(cls)
         error.args = args

@@ -31,6 +31,12 @@ class Search:
         return True
 
 
+def extend(items: Any, more: Iterable[Any]) -> None:
+    """Monty's own reads all before it adds any, and a generator may look at what has been added."""
+    for item in more:
+        items.append(item)
+
+
 def first(found: list[Any], *default: Any) -> Any:
     return next(iter(found), *default)
 

@@ -24,6 +24,7 @@ __all__ = [
     "difference_update",
     "format_map",
     "fromisocalendar",
+    "fromisoformat",
     "intersection",
     "intersection_update",
     "isocalendar",
@@ -33,6 +34,7 @@ __all__ = [
     "maketrans",
     "msg",
     "pos",
+    "strptime",
     "symmetric_difference_update",
     "today",
     "translate",
@@ -123,6 +125,26 @@ def isocalendar(day: datetime.date) -> Any:
 def fromisocalendar(kind: Any, year: int, week: int, day: int) -> Any:
     in_first_week = kind(year, 1, 4)
     return in_first_week + datetime.timedelta(weeks=week - 1, days=day - in_first_week.isoweekday())
+
+
+@ClassMethod
+def strptime(kind: Any, text: str, layout: str) -> Any:
+    """Monty's %Y takes a year of any length, so "03/05/26" would be in the year 26."""
+    found = kind.strptime(text, layout)
+    if "%Y" in layout and f"{found.year:04}" not in text:
+        raise ValueError(f"time data {text!r} does not match format {layout!r}")
+    return found
+
+
+@ClassMethod
+def fromisoformat(kind: Any, text: str) -> Any:
+    """Monty's reads only what ``isoformat`` writes."""
+    if isinstance(text, str) and kind is not datetime.time:
+        text = re.sub(r"^(\d{4})(\d\d)(\d\d)(?=\D|$)", r"\1-\2-\3", text)
+        text = re.sub(r"^(.{10}\D\d\d)(\d\d)(\d\d)", r"\1:\2:\3", text)
+        text = re.sub(r"([.,]\d{6})\d+", r"\1", text)
+        text = re.sub(r"^(.{13,}[+-]\d\d)$", r"\1:00", text)
+    return kind.fromisoformat(text)
 
 
 @ClassMethod

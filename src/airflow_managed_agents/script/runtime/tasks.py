@@ -12,7 +12,7 @@ from typing import Any
 
 from . import host
 from .calls import Coroutine
-from .ending import any_cancelled, failed_tasks
+from .ending import excuse_unstarted, failed_tasks
 from .errors import CancelledError, carrier, caught
 
 #: So many tasks at once keep the line of an error, which nearly doubles a task's memory.
@@ -144,7 +144,7 @@ class Task(Future):
     def cancel(self, msg: str | None = None) -> bool:
         if self._done:
             return False
-        any_cancelled[0] = True
+        excuse_unstarted()
         self._cancelling, self._message = self._cancelling + 1, msg
         if isinstance(self._waits_for, int):  # The host may let a call go on, so the cancellation stays owed.
             loop.notes.append(("cancel", self._waits_for, 0))

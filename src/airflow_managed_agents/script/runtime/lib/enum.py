@@ -76,6 +76,15 @@ class IntEnum(LikeItsValue, Enum):
         return self.value
 
 
+def with_values(data: Any) -> Any:
+    """For ``json.dumps``, to which such a member is its value."""
+    if isinstance(data, dict):
+        return {with_values(key): with_values(item) for key, item in data.items()}
+    if isinstance(data, (list, tuple)):
+        return [with_values(item) for item in data]
+    return data.value if isinstance(data, LikeItsValue) else data
+
+
 def with_members(kind: Any, names: list[str]) -> Any:
     kind._wf_members, kind.__members__, last = [], {}, 0
     kind._missing_ = getattr(kind._missing_, "function", kind._missing_)  # A script writes it as a classmethod.
