@@ -75,10 +75,11 @@ def _measure(airflow: LocalAirflow, database: sqlite3.Connection, calls: int) ->
     http = httpx.Client(headers={"Authorization": f"Bearer {airflow.api.token}"}, timeout=600, trust_env=False)
 
     def say(what: str, job: Callable[[], Any]) -> Any:
-        began, result = time.perf_counter(), job()
+        cpu, began, result = sum(server.cpu_times()[:2]), time.perf_counter(), job()
+        cpu, wall = sum(server.cpu_times()[:2]) - cpu, time.perf_counter() - began
         status = dict(line.split(":", 1) for line in Path(f"/proc/{server.pid}/status").read_text().splitlines())
         now, peak = (int(status[name].split()[0]) // 1000 for name in ("VmRSS", "VmHWM"))
-        print(f"{what:<40}{time.perf_counter() - began:>7.2f} s{now:>6} MB, at most {peak} MB", flush=True)
+        print(f"{what:<40}{wall:>7.2f} s{cpu:>7.2f} s of CPU{now:>6} MB, at most {peak} MB", flush=True)
         return result
 
     def started(name: str) -> tuple[Journal, str]:
@@ -118,10 +119,10 @@ def _measure(airflow: LocalAirflow, database: sqlite3.Connection, calls: int) ->
     say("Poll, once the try has ended", lambda: get(url))
     say("Search of every text", search_all)
     say("show", lambda: get(f"{url}/report"))
-    say("show --json", export)
-    for name in "second", "third", "fourth":
+    for name in "second", "third":
         url = started(name)[1]
         say(f"Opening a {name} such task", lambda: get(url))  # noqa: B023
+    say("show --json", export)
 
 
 def main() -> None:

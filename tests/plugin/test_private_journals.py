@@ -92,7 +92,7 @@ def test_a_private_journal_is_listed_shown_settled_and_reset(airflow, prefixed, 
 def large(airflow, private, monkeypatch):
     """A task instance of more calls than the server keeps texts for, or searches at once."""
     task = copy_to_airflow(airflow, {})
-    ask = FakeAgent("ask", lambda prompt: f"{'x' * 1000} about {prompt[-10:]}.", replayable=True)
+    ask = FakeAgent("ask", lambda prompt: f"{'x' * 1000} about {prompt[-10:]}!", replayable=True)
     script = "import asyncio\nawait asyncio.gather(*[ask(f'{opening} claim {n:04}') for n in range(5100)])\n0"
     local = ThreadedTask(script, [ask], max_calls=6000)
     for name, value in private.items():
@@ -107,13 +107,13 @@ def large(airflow, private, monkeypatch):
 def test_the_page_reads_texts_when_they_are_asked_for(airflow, prefixed, large, tab):
     page = alone(tab(prefixed["admin"]), large, prefixed["admin"].url)
     expect(rows(page).first).to_contain_text("claim 0000")
-    page.get_by_label("Search calls").fill("99.")
+    page.get_by_label("Search calls").fill("99!")
     expect(page.locator("#count")).to_have_text("51 of 5,100 calls")
     page.get_by_label("Search calls").fill("ABOUT claim 5099")
     expect(rows(page)).to_have_count(1)
     expect(rows(page)).to_contain_text(["claim 5099"])
     rows(page).click()
-    expect(page.locator("#details")).to_contain_text("x about claim 5099.")
+    expect(page.locator("#details")).to_contain_text("x about claim 5099!")
 
     keyless = alone(tab(airflow.api), large)
     expect(keyless.locator("#empty")).to_contain_text("encryption_keys is not set")
