@@ -43,7 +43,7 @@ def test_answers_come_in_the_order_asked(count):
 def test_the_sandbox_waits_for_one_future_a_batch(monkeypatch):
     pending, deliver = [], Sandbox.deliver
     monkeypatch.setattr(
-        Sandbox, "deliver", lambda *args: pending.append(args[0]._state.pending_call_ids) or deliver(*args)
+        Sandbox, "deliver", lambda *args: pending.append(args[0]._execution._state.pending_call_ids) or deliver(*args)
     )
     run(FAN_OUT, last_first())
     assert len(pending[0]) == FEWEST_BATCHES + 1

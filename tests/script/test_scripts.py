@@ -16,6 +16,7 @@ import pytest
 
 from airflow_managed_agents import Workflow
 from airflow_managed_agents.script.analysis import NATIVE_MODULES
+from airflow_managed_agents.script.execution import Execution
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.threads import SerialThread
@@ -342,8 +343,8 @@ def test_time_in_which_the_worker_gets_no_processor_is_not_counted(monkeypatch):
 
 
 def test_a_busy_worker_does_not_use_up_a_fan_outs_running_time(monkeypatch):
-    answer = Sandbox._answer
-    monkeypatch.setattr(Sandbox, "_answer", lambda *args: time.sleep(0.05) or answer(*args))
+    answer = Execution._answer
+    monkeypatch.setattr(Execution, "_answer", lambda *args: time.sleep(0.05) or answer(*args))
     source = "import asyncio\nlen(await asyncio.gather(*[ask('a') for _ in range(15)]))"
     assert Workflow(source, toolsets=[FakeAgent("ask")], resource_limits={"max_duration_secs": 0.5}).run_sync() == 15
 

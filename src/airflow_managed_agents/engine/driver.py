@@ -22,8 +22,7 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import Identities, SleepId, digest, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
 from airflow_managed_agents.script.rewrite import Program
-from airflow_managed_agents.script.sandbox import Sandbox
-from airflow_managed_agents.script.steps import Raised, RawCall, Step
+from airflow_managed_agents.script.steps import Ending, Raised, RawCall, Step, Stepper
 from airflow_managed_agents.script.waits import Cancelled
 from airflow_managed_agents.text import composed, counted, one_line
 from airflow_managed_agents.tools.base import CallArguments, Tool
@@ -45,15 +44,14 @@ class Driver:
     """
 
     def __init__(
-        self, scope: Scope, program: Program, inputs: dict[str, Any], sandbox: Sandbox, paid: set[str]
+        self, scope: Scope, program: Program, inputs: dict[str, Any], sandbox: Stepper, paid: set[str]
     ) -> None:
         self._scope, self._program, self._inputs, self._sandbox, self._paid = scope, program, inputs, sandbox, paid
         self._script = script = program.script
         self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
         self._identities, self._names = Identities(scope.name), scope.catalog.names
         self._failures = FailureCount(scope.budget.options)
-        self._max_memory = scope.budget.options.limits.get("max_memory", math.inf)
-        self._appetite = Appetite(self._max_memory)
+        self._appetite = Appetite(scope.budget.options.limits.get("max_memory", math.inf))
         #: The calls that this pass took from the budget, by tool.
         self.spent: Counter[str] = Counter()
         if scope.policy.durable or scope.policy.corrected:  # The edition decides which recorded order is repeated.
@@ -105,7 +103,7 @@ class Driver:
             await self._take(step)
             results = self._cancel(step.cancelled) if step.cancelled else {}
             if step.done and isinstance(results, dict):
-                return await self._conclude(step.result is not None)
+                return self._conclude(step.done)
             if not results:
                 self._dispatcher.pump()
                 results = await (self._next_delivery() if step.blocked_for is None else self._block(step.blocked_for))
@@ -271,12 +269,12 @@ class Driver:
             await self._bus.commit()
         return delivery.results
 
-    async def _conclude(self, has_result: bool) -> Outcome:
+    def _conclude(self, ending: Ending) -> Outcome:
         self._broker.halt(Done(None), recall=False)
-        result = await explain.checked_result(self._script, self._sandbox, has_result, self._max_memory)
+        result = explain.checked_result(self._script, ending)
         if too_many := self._failures.add(0, [], final=True):
             return self._too_many(too_many)
-        warnings = await explain.crashed_tasks(self._script, self._sandbox)
+        warnings = explain.crashed_tasks(self._script, ending)
         if left := self._inbox.unanswered_calls:
             warnings += [f"The script ended without waiting for {counted(left, 'call')}, which may not have been sent."]
         if unmatched := self._broker.unmatched.unasked:

@@ -25,13 +25,10 @@ from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Opening
 from airflow_managed_agents.script.findings import never_awaited
 from airflow_managed_agents.script.mistakes import field_as_attribute
-from airflow_managed_agents.script.result import take_result
 from airflow_managed_agents.script.rewrite.calls import STRAY_COROUTINE
-from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.script.source import Script
-from airflow_managed_agents.script.steps import Raised
+from airflow_managed_agents.script.steps import Ending, Raised
 from airflow_managed_agents.text import Quoting, composed, counted, one_line, quoted
-from airflow_managed_agents.values import NotPlain
 
 _MOST_CALLS = 20
 _MOST_FRAMES = 6
@@ -62,30 +59,20 @@ def stray_coroutine(script: Script, value: Any, used_on: int | None) -> ScriptEr
     return None
 
 
-async def checked_result(script: Script, sandbox: Sandbox, has_one: bool, most_bytes: float) -> Any:
+def checked_result(script: Script, ending: Ending) -> Any:
     """Return the finished script's value as JSON data, unless it left a call out or the value is not JSON."""
-    last_line = script.tree.body[-1].lineno
-    try:
-        if lines := await sandbox.evaluate("_wf_ending_unawaited_lines()"):
-            raise script.error(never_awaited("A call"), min(filter(None, lines), default=None))
-        return await take_result(sandbox, most_bytes) if has_one else None
-    except NotPlain as error:
-        raise script.error(f"TypeError: {one_line(str(error))}.", last_line) from None
-    except Raised as error:
-        raise script.error(f"The result could not be handed over. {one_line(str(error))}", last_line) from None
+    if ending.unawaited:
+        raise script.error(never_awaited("A call"), min(filter(None, ending.unawaited), default=None))
+    if ending.problem:
+        raise script.error(ending.problem, script.tree.body[-1].lineno)
+    return ending.result
 
 
-async def crashed_tasks(script: Script, sandbox: Sandbox) -> list[str]:
+def crashed_tasks(script: Script, ending: Ending) -> list[str]:
     """Warn of each task that ended with an exception that nothing read. An agent's failures are in the log already."""
-    try:
-        crashes = sorted(
-            {(int(line), str(kind)) for line, kind in await sandbox.evaluate("_wf_ending_crashed_tasks()")}
-        )
-    except (Raised, TypeError, ValueError):  # The script has overwritten the list.
-        return []
     return [
         f"{script.where(line)}: a task ended with {kind}. Nothing read its result, so that work is missing."
-        for line, kind in crashes[:_MOST_CALLS]
+        for line, kind in ending.crashed[:_MOST_CALLS]
         if kind not in EXCEPTION_NAMES
     ]
 

@@ -23,21 +23,21 @@ _NONE = {"return_value": None}
 
 
 class Printer:
-    """Keeps what a script prints and logs, over all its runs, up to the limit."""
+    """Keeps what a script prints and logs, over all its runs, up to a limit that it may share with ``another``."""
 
-    def __init__(self) -> None:
-        self._room = MAX_PRINTED_BYTES
+    def __init__(self, another: "Printer | None" = None) -> None:
+        self._room: list[int] = another._room if another else [MAX_PRINTED_BYTES]
         self._pieces: list[tuple[int | None, list[str]]] = []
 
     def write(self, text: str, level: int | None = None) -> None:
-        if self._room < 0:
+        if self._room[0] < 0:
             return
         data = text.encode()
         if level is not None or not self._pieces or self._pieces[-1][0] is not None:  # Prints come in chunks.
             self._pieces.append((level, []))
-        self._pieces[-1][1].append(data[: self._room].decode(errors="ignore"))
-        self._room -= len(data) + (level is not None)
-        if self._room < 0:
+        self._pieces[-1][1].append(data[: self._room[0]].decode(errors="ignore"))
+        self._room[0] -= len(data) + (level is not None)
+        if self._room[0] < 0:
             self._pieces[-1][1].append("\n[The script printed more than the limit of 1 MB. The rest is left out.]\n")
 
     def take(self) -> list[Output]:

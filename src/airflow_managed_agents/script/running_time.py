@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from contextlib import suppress
 
 import psutil
@@ -14,29 +15,52 @@ _LOOK_EVERY = 0.1
 
 
 class RunningTime:
-    """Watches one worker process from a thread, until :meth:`stop`, and kills it once it is over its limit."""
+    """The seconds that one run of a script has left."""
 
-    def __init__(self, pid: int | None, limit: float) -> None:
-        self._left, self._stopped = limit, threading.Event()
-        self.is_up = False
-        if pid and limit < math.inf:
-            worker = psutil.Process(pid)
-            threading.Thread(target=self._watch, args=(worker, _seconds(worker)), daemon=True).start()
+    def __init__(self, limit: float) -> None:
+        self.left, self.is_up = limit, False
 
     def count_round_trip(self, calls: int) -> None:
-        self._left += calls * _FOR_A_CALL - _ROUND_TRIP
-        self.is_up |= self._left < 0
+        self.spend(_ROUND_TRIP - calls * _FOR_A_CALL)
+
+    def spend(self, seconds: float) -> None:
+        self.left -= seconds
+        self.is_up |= self.left < 0
+
+
+class Watchdog:
+    """Charges a worker's time to the script that has it, and kills the worker once that is over its limit."""
+
+    def __init__(self) -> None:
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._worker: psutil.Process | None = None
+        self._charged: RunningTime | None = None
+        self._used = self._since = 0.0
+
+    def watch(self, pid: int | None, charged: RunningTime | None) -> None:
+        with self._lock, suppress(psutil.Error):  # It has ended.
+            self._charged = None
+            if pid and charged and charged.left < math.inf:
+                if (before := self._worker) is None or before.pid != pid:
+                    self._worker = psutil.Process(pid)
+                    if before is None:
+                        threading.Thread(target=self._look, daemon=True).start()
+                    self._used = _seconds(self._worker)
+                self._charged, self._since = charged, time.monotonic()
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _watch(self, worker: psutil.Process, began: float) -> None:
-        with suppress(psutil.Error):  # It has ended.
-            while not self._stopped.wait(_LOOK_EVERY):
-                if _seconds(worker) - began > self._left:
-                    self.is_up = True
-                    worker.kill()
-                    return
+    def _look(self) -> None:
+        while not self._stopped.wait(_LOOK_EVERY):
+            with self._lock, suppress(psutil.Error):
+                assert self._worker
+                before, self._used = self._used, _seconds(self._worker)
+                if charged := self._charged:
+                    # Other scripts may have had the worker since the last look.
+                    charged.spend(min(self._used - before, time.monotonic() - self._since))
+                    if charged.is_up:
+                        self._worker.kill()
 
 
 def _seconds(process: psutil.Process) -> float:

@@ -1,8 +1,8 @@
 """What a running script hands to the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 
 class RawCall(NamedTuple):
@@ -45,6 +45,19 @@ class Raised(Exception):
 
 
 @dataclass
+class Ending:
+    """What a script that ran to its end has left."""
+
+    result: Any = None
+    #: Why the result cannot be had.
+    problem: str | None = None
+    #: The lines of the calls that it never awaited. 0 is an unknown one.
+    unawaited: Sequence[int] = ()
+    #: The line and the exception's type of each task whose exception nothing has read.
+    crashed: Sequence[tuple[int, str]] = ()
+
+
+@dataclass
 class Step:
     """What the script did between two deliveries."""
 
@@ -59,5 +72,11 @@ class Step:
     output: list[Output] = field(default_factory=list)
     read_wall_clock: bool = False
     raised: Raised | None = None
-    done: bool = False
-    result: Any = None
+    done: Ending | None = None
+
+
+class Stepper(Protocol):
+    """What runs one script for the engine. ``Sandbox`` describes the methods."""
+
+    async def start(self, program: Any, inputs: dict[str, Any], seed: str, now: Moment, room: int) -> Step: ...
+    async def deliver(self, results: Mapping[int, Any], now: Moment, room: int) -> Step: ...

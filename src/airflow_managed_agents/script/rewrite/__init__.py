@@ -33,7 +33,7 @@ from airflow_managed_agents.script.source import Script, parse
 #: Of every rewritten script. A check that must not run it puts a ``raise`` there.
 FIRST_LINE = "pass"
 #: What the host calls once the script has ended.
-_ENDING = [f"_wf_ending_{name}" for name in ("unawaited_lines", "crashed_tasks", "next_piece")]
+_ENDING = ["_wf_ending_loose_ends", "_wf_ending_next_piece"]
 
 
 @dataclass(frozen=True)

@@ -32,19 +32,14 @@ def excuse_unstarted() -> None:
     _excused.update(unstarted)
 
 
-def unawaited_lines() -> list[int]:
-    return [line for line in unstarted if unstarted[line] > _excused.get(line, 0)]
-
-
-def crashed_tasks() -> list[tuple[int, str]]:
-    """The line and the exception's type of each task whose exception nothing has read."""
-    return [(made._line, type(made._error).__name__) for made in failed_tasks if made._unread]
+def loose_ends() -> tuple[list[int], list[tuple[int, str]]]:
+    """See ``Ending.unawaited`` and ``Ending.crashed``."""
+    unawaited = [line for line in unstarted if unstarted[line] > _excused.get(line, 0)]
+    return unawaited, [(made._line, type(made._error).__name__) for made in failed_tasks if made._unread]
 
 
 def next_piece() -> Any:
-    """A path, a value, whether that begins what is at the path or adds to it, and why it is no JSON, if it is none."""
-    if not _pieces:
-        return None
+    """A path, a value, whether that begins what is at the path, why it is no JSON, and whether more pieces follow."""
     path, value, first = _pieces.pop()
     if isinstance(value, dict) and len(value) > _PIECE:
         value = _Items(value)
@@ -64,8 +59,8 @@ def next_piece() -> Any:
         try:
             problem = _why_not_json(value := _as_data(value))
         except (RecursionError, ValueError):
-            return path, value, not first, problem
-    return path, value, not first, problem
+            return path, value, not first, problem, bool(_pieces)
+    return path, value, not first, problem, bool(_pieces)
 
 
 class _Items:

@@ -1,4 +1,4 @@
-"""What the host provides. None of this is loaded: ``script/sandbox.py`` answers each call."""
+"""What the host provides. None of this is loaded: ``script/requests.py`` answers each call."""
 
 from collections.abc import Awaitable
 from typing import Any
