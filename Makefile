@@ -1,7 +1,7 @@
 # Each target installs what it needs, into a virtual environment in this folder.
 
 PYTHON ?= python3
-VENDORS := amazon,snowflake,azure,google,a2a,demo
+VENDORS := amazon,snowflake,azure,google,a2a,parquet,demo
 PINNED := --constraints constraints.txt
 COMPILE := .venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate
 PYTEST := pytest -n 2 --dist loadgroup
@@ -98,5 +98,5 @@ recordings:
 	@touch $@
 
 .venv-bench/ready: pyproject.toml
-	$(call environment,.venv-bench,$(PYTHON),--overrides benchmarks/overrides.txt -e ".[demo]" --group bench)
+	$(call environment,.venv-bench,$(PYTHON),--overrides benchmarks/overrides.txt -e ".[demo,parquet]" --group bench)
 	@touch $@

@@ -10,10 +10,8 @@ from airflow.sdk import ObjectStoragePath
 
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.stores import LOCAL, file_system
 from airflow_managed_agents.text import one_line
-from airflow_managed_agents.threads import supervisor_lock
-
-LOCAL = ("", "file", "local")
 
 
 class ObjectFolder:
@@ -89,5 +87,4 @@ class ObjectFolder:
 
     @cached_property
     def _files(self) -> Any:
-        with supervisor_lock:  # It looks up a connection.
-            return self._root.fs
+        return file_system(self._root)

@@ -1,0 +1,38 @@
+"""What the journal and tables both need in order to use an ``ObjectStoragePath``."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from airflow.sdk import ObjectStoragePath
+from airflow.sdk.io import has_fs
+
+from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.text import composed
+from airflow_managed_agents.threads import supervisor_lock
+
+LOCAL = ("", "file", "local")
+
+#: By scheme: the file system's module, and what installs it along with the provider that signs it in.
+_NEEDS = {
+    **dict.fromkeys(("s3", "s3a", "s3n"), ("s3fs", "apache-airflow-providers-amazon[s3fs]")),
+    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "apache-airflow-providers-google")),
+    **dict.fromkeys(("abfs", "abfss", "adl"), ("adlfs", "apache-airflow-providers-microsoft-azure")),
+}
+
+
+def check_installed(uri: str, setting: str, machines: str) -> None:
+    """Airflow would find out at the first write, when calls have been paid for."""
+    scheme = uri.partition("://")[0]
+    module, package = _NEEDS.get(scheme, (None, None))
+    if module and not (find_spec(module) and has_fs(scheme)):
+        raise WorkflowError(
+            composed(
+                f"{setting} is on {scheme}://, which needs {module} and its Airflow provider. "
+                f"On {machines}, run: pip install '{package}'"
+            )
+        )
+
+
+def file_system(path: ObjectStoragePath) -> Any:
+    with supervisor_lock:  # It looks up a connection.
+        return path.fs
