@@ -13,8 +13,11 @@ import pytest
 import requests
 from moto.server import ThreadedMotoServer
 
-from airflow_managed_agents.exceptions import TransientAgentError
+from airflow_managed_agents.exceptions import TransientAgentError, WorkflowError
 from airflow_managed_agents.journal import settings
+from airflow_managed_agents.tables.errors import TableUnavailable
+from airflow_managed_agents.tables.outputs import Outputs
+from airflow_managed_agents.tables.source import Source
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
@@ -165,6 +168,33 @@ def test_a_call_whose_start_cannot_be_stored_is_not_sent(s3, trouble, cause):
     with trouble(s3):
         stops(task, s3, "written", cause)
     assert task.toolsets[0].calls == []
+
+
+def test_a_table_is_listed_read_and_published_on_s3(s3):
+    root = f"s3://store@{s3.bucket}"
+    for key, body in {"in/b.csv": b"id\n2\n", "in/a.csv": b"id\n1\n", "in/c.txt": b""}.items():
+        s3.client.put_object(Bucket=s3.bucket, Key=key, Body=body)
+    before, source = s3.names(), Source([f"{root}/in/*.csv", f"{root}/in/a.csv"])
+    rows = [row.value for row in source]
+    assert rows == [{"id": "1"}, {"id": "2"}]
+    with pytest.raises(WorkflowError, match="bucket does not exist"):
+        Outputs(f"{root}-absent/out.jsonl", None).prepare(source)
+
+    outputs = Outputs(f"{root}/out/labels.parquet", f"{root}/out/failed.jsonl")
+    outputs.prepare(source)
+    assert s3.names() == before
+    with s3.down():
+        for step in (source.check_unchanged, lambda: list(source), lambda: outputs.publish(rows, [])):
+            with pytest.raises(TableUnavailable, match="Could not connect"):
+                step()
+    source.check_unchanged()
+    outputs.publish(rows, [])
+    assert s3.names() - before == {"out/labels.parquet", "out/failed.jsonl"}
+    assert [row.value for row in Source([outputs.result_uri, outputs.failure_uri])] == rows
+
+    s3.client.put_object(Bucket=s3.bucket, Key="in/b.csv", Body=b"id\n3\n")
+    with pytest.raises(TableUnavailable, match=r"b\.csv changed"):
+        source.check_unchanged()
 
 
 def test_agentcore_answers_and_keeps_its_connection_alive_on_this_botocore(add_connection, monkeypatch):

@@ -33,7 +33,7 @@ class CsvRows:
     def __iter__(self) -> Iterator[tuple[dict[str, Any], str]]:
         names = self.header.names
         unnamed = [column for column, name in enumerate(names) if not name]
-        needed = max(column for column, name in enumerate(names, 1) if name)
+        needed = max((column for column, name in enumerate(names, 1) if name), default=1)
         width = None
         for cells, where in self._records():
             # Trailing separators must be on every row. On one alone, they show that its cells have shifted.

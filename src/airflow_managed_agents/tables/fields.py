@@ -24,6 +24,9 @@ class Fields:
         self.keys = {field: [*one.get("aliases", ()), field][0] for field, one in self.schemas.items()}
         self._exact = {field: field for field in self.schemas}
         self._exact |= {alias: field for field, one in self.schemas.items() for alias in one.get("aliases", ())}
+        self._loose: dict[str, set[str]] = {}
+        for name, field in self._exact.items():
+            self._loose.setdefault(_loose(name), set()).add(field)
         self.columns = lru_cache(maxsize=64)(self._columns)
 
     def _columns(self, names: tuple[str, ...]) -> dict[str, list[str]]:
@@ -33,8 +36,8 @@ class Fields:
         for name in names:
             if name in self._exact:
                 exact.setdefault(self._exact[name], []).append(name)
-            elif len(fields := {f for known, f in self._exact.items() if _loose(known) == _loose(name)}) == 1:
-                loose.setdefault(fields.pop(), []).append(name)
+            elif len(fields := self._loose.get(_loose(name), ())) == 1:
+                loose.setdefault(min(fields), []).append(name)
         return loose | exact
 
     def count_in(self, names: Iterable[str]) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from airflow_managed_agents.tables.errors import Misfit, refusal, shown
 from airflow_managed_agents.values import MAX_DEPTH, to_plain
 
-_FORM = "JSON Lines has one whole object on each line. To convert an array, run: jq -c '.[]'"
+_FORM = "JSON Lines has one whole object on each line. Convert an array with: jq -c '.[]'"
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -47,10 +47,10 @@ def read_json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[dict[str,
         if not line or line.isspace():
             continue
         where = f"{name}, line {number}"
+        if not (text := line.strip()).startswith("{") or text == "{":
+            raise refusal(f"{where}: ", shown(text), f" is not an object. {_FORM}")
         try:
             row = parse_json(line)
         except Misfit as error:
-            raise refusal(f"{where}: ", *error.args, f" {_FORM}" if "not JSON" in error.args[0] else "") from None
-        if type(row) is not dict:
-            raise refusal(f"{where}: it is not an object. {_FORM}")
+            raise refusal(f"{where}: ", *error.args) from None
         yield row, where

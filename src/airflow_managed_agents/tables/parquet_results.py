@@ -8,7 +8,7 @@ from typing import IO, Any
 from airflow_managed_agents.tables.errors import refusal, shown
 
 _MOST_KEYS = 2000
-_GROUP_ROWS, _GROUP_BYTES = 20_000, 8 * 2**20
+_GROUP_ROWS, _GROUP_BYTES = 10_000, 4 * 2**20
 _NOUNS = {bool: "booleans", int: "numbers", float: "numbers", str: "text", list: "lists", dict: "dicts"}
 
 
@@ -17,7 +17,7 @@ class Column:
 
     def __init__(self, name: str = "") -> None:
         self._name = name
-        self._kind: type | None = None
+        self._kind: Any = None
         self._has_long_integers = False
         self.inner: dict[str, Column] = {}
 

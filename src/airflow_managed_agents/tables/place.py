@@ -10,6 +10,7 @@ from glob import has_magic
 from typing import Any
 
 from airflow.sdk import ObjectStoragePath
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from airflow_managed_agents.exceptions import WorkflowError
@@ -45,7 +46,8 @@ class Place:
                     self.is_local = path.protocol in LOCAL
                     if self.is_local:
                         path = ObjectStoragePath(f"file://{os.path.abspath(os.path.expanduser(path.path))}")
-                self.files = file_system(path)
+                # Airflow imports every provider's file system to find one, which takes about 50 MB.
+                self.files: Any = LocalFileSystem() if self.is_local else file_system(path)
             except (ValueError, ImportError) as error:
                 raise refusal(
                     f"{option} cannot be used: {one_line(str(error))}. Give a URI such as s3://conn_id@bucket/key or "
@@ -82,7 +84,7 @@ class Place:
         return self.identity[0] == other.identity[0] and any(re.match(glob_translate(a), b) for a, b in pairs)
 
     @contextmanager
-    def opened(self) -> Iterator[io.BufferedReader]:
+    def opened(self) -> Iterator["io.BufferedReader[Any]"]:
         with self.reaching():
             try:
                 file = self.files.open(self.key, "rb", block_size=_BLOCK)

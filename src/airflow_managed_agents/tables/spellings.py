@@ -17,7 +17,10 @@ SEMICOLONS = "in a file with semicolons"
 
 _OWN_WAY = "or read it with a BeforeValidator in row_type"
 _NUMBER = re.compile(r"([-+]?)([0-9.,][0-9., ]*)([eE][-+]?[0-9]{1,3})?")
-_SAME_MARKS = str.maketrans({"\u2212": "-", **dict.fromkeys("'\u2019\xa0\u2009\u202f", " ")})
+_FULL_WIDTH = {code + 0xFEE0: code for code in b"0123456789+-.,"}
+_SAME_MARKS = str.maketrans("\u2212'\u2019\xa0\u2009\u202f", "-     ") | _FULL_WIDTH
+#: As accountants write a negative number. ``12,-`` is none: it is 12 with no cents.
+_NEGATIVE = re.compile(r"\((.*)\)|(.*[0-9])-")
 _THOUSANDS_OR_NOT = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 #: Digits in groups of three, or as India groups them, and then a fraction behind another mark.
 _DIGITS = re.compile(
@@ -51,7 +54,10 @@ def read_number(text: str, *, whole: bool = False, semicolons: bool = False) -> 
     :param whole: An integer is wanted.
     :param semicolons: It comes from a file with semicolons, as spreadsheets write where a point marks thousands.
     """
-    if not (found := _NUMBER.fullmatch(text.translate(_SAME_MARKS))):
+    text = text.translate(_SAME_MARKS)
+    if negative := _NEGATIVE.fullmatch(text):
+        text = f"-{negative[1] or negative[2]}"
+    if not (found := _NUMBER.fullmatch(text)):
         return None
     sign, digits, exponent = found.groups("")
     if not exponent and _THOUSANDS_OR_NOT.fullmatch(digits) and ("," in digits or whole or semicolons):
@@ -129,4 +135,4 @@ def _clock(found: re.Match[str]) -> str | None:
     if len(fraction) > 6:
         raise Misfit("has nanoseconds, which a script's dates cannot hold. Round it, or make the field a str")
     zone = "Z" if zone.isalpha() else f"{zone}:00" if len(zone) == 3 else zone
-    return f"{hour:02}:{found['minute']}:{found['second'] or '00'}.{fraction:0<6}{zone}"
+    return f"{hour:02}:{found['minute']}:{found['second'] or '00'}{fraction and f'.{fraction}'}{zone}"
