@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from airflow_managed_agents.authoring.toolset import WorkflowToolset
     from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
+    from airflow_managed_agents.operators.agent_for_each import AgentForEachOperator
     from airflow_managed_agents.operators.agent_workflow import AgentWorkflowOperator
     from airflow_managed_agents.operators.llm_workflow import LLMWorkflowOperator
     from airflow_managed_agents.options import WorkflowTool
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AgentFailed",
+    "AgentForEachOperator",
     "AgentFunction",
     "AgentRejected",
     "AgentWorkflowOperator",
@@ -27,6 +29,7 @@ __all__ = [
 # Airflow imports this package while it discovers providers, when importing Airflow back would be a cycle.
 _MODULES = {
     "AgentFailed": "exceptions",
+    "AgentForEachOperator": "operators.agent_for_each",
     "AgentFunction": "workflow.api",
     "AgentRejected": "exceptions",
     "AgentWorkflowOperator": "operators.agent_workflow",

@@ -37,6 +37,10 @@ def check_name(name: object, what: str, fix: str) -> None:
         raise ValueError(f"The {what} name {name!r} is reserved in scripts. {fix}")
 
 
+def is_share(max_failures: object) -> bool:
+    return isinstance(max_failures, float) and 0 < max_failures < 1
+
+
 def _check_number(name: str, value: object, least: float, *, whole: bool = True) -> None:
     if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not value >= least:
         kind = "an integer" if whole else "a number"
@@ -184,7 +188,7 @@ class Options:
             _check_number("give_up_after", self.give_up_after, 2)
         if self.max_tokens is not None:
             _check_number("max_tokens", self.max_tokens, 1)
-        if self.max_failures is not None and not self.failure_share:
+        if self.max_failures is not None and not is_share(self.max_failures):
             _check_number("max_failures, unless it is a fraction between 0 and 1,", self.max_failures, 0)
         if self.on_event is not None and (not callable(self.on_event) or iscoroutinefunction(self.on_event)):
             raise TypeError(f"on_event must be a plain function that takes one event, not {self.on_event!r}.")
@@ -202,10 +206,6 @@ class Options:
                 f"needs call_retries={self.give_up_after - 1} or more. Set that, or durable=True on an operator."
             )
         return self
-
-    @property
-    def failure_share(self) -> float | None:
-        return self.max_failures if isinstance(self.max_failures, float) and 0 < self.max_failures < 1 else None
 
     @property
     def limits(self) -> dict[str, float]:

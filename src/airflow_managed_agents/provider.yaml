@@ -10,10 +10,13 @@ integrations:
 operators:
   - integration-name: Managed Agents
     python-modules:
+      - airflow_managed_agents.operators.agent_for_each
       - airflow_managed_agents.operators.agent_workflow
       - airflow_managed_agents.operators.llm_workflow
 
 task-decorators:
+  - name: agent_for_each
+    class-name: airflow_managed_agents.decorators.agent_for_each.agent_for_each_task
   - name: agent_workflow
     class-name: airflow_managed_agents.decorators.agent_workflow.agent_workflow_task
   - name: llm_workflow

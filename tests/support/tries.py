@@ -1,15 +1,18 @@
 """Runs a durable workflow try after try, as Airflow would, over a store in memory."""
 
 import asyncio
+import json
 
 from airflow_managed_agents.engine.machine import Machine
-from airflow_managed_agents.engine.run import Host, run_script
+from airflow_managed_agents.engine.run import Host, open_run, run_script
+from airflow_managed_agents.engine.table.job import TableJob
+from airflow_managed_agents.engine.table.run import TableRun
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.format import SIZES
 from airflow_managed_agents.journal.memory import MemoryStore
 from airflow_managed_agents.journal.shelf import PLAIN
 from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
-from airflow_managed_agents.options import Options, as_entries
+from airflow_managed_agents.options import Options, as_entries, picked
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.threads import BlockingRunner, Stopped
 from tests.support.virtual import VirtualMachine
@@ -55,6 +58,9 @@ class Task:
     def _complete(self, main):
         return BlockingRunner().run(main)
 
+    async def _play(self, script, inputs, entries, host):
+        return await run_script(script, inputs, entries, Options(**self.options), host)
+
     async def _run(self, inputs, kill_when, on_clear, durable):
         store = _TryStore(self.store)
         host = Host(
@@ -67,9 +73,7 @@ class Task:
             machine=self.machine,
         )
         entries = as_entries(self.toolsets, durable=durable)
-        run = asyncio.create_task(
-            run_script(Script.from_text(self.script), inputs, entries, Options(**self.options), host)
-        )
+        run = asyncio.create_task(self._play(Script.from_text(self.script), inputs, entries, host))
         while kill_when and not run.done():
             await asyncio.sleep(0.01)
             if kill_when():
@@ -109,3 +113,20 @@ class VirtualTask(Task):
                 return loop.run_until_complete(main)
             except asyncio.CancelledError:
                 raise Stopped from None
+
+
+class TableTask(VirtualTask):
+    """Its options are those of a table too. Its files are in ``folder``."""
+
+    def __init__(self, script, toolsets, folder, **options):
+        files = {"result_path": folder / "results.jsonl", "failure_path": folder / "failures.jsonl"}
+        super().__init__(script, toolsets, **files | options)
+
+    async def _play(self, script, inputs, entries, host):
+        options = {name: value for name, value in self.options.items() if name not in ("max_calls", "max_failures")}
+        async with open_run(entries, picked(Options, options), host, keeping="none") as run:
+            return await TableRun(picked(TableJob, self.options)).run(run, script, inputs)
+
+    def written(self, which="result_path"):
+        path = self.options[which]
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else None

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pydantic_monty as monty
 
 from airflow_managed_agents.engine.machine import Machine
+from airflow_managed_agents.journal.scratch import DiskMap
 from airflow_managed_agents.script.sandbox import Sandbox
 
 EPOCH = 1_800_000_000.0
@@ -97,6 +98,10 @@ class VirtualMachine(Machine):
 
     def thread(self):
         return InlineThread(lambda: self.write_delay())
+
+    def disk_map(self):
+        """So small that a few rows go to disk."""
+        return DiskMap(resident=4)
 
     def sandbox(self, limits, max_sleep=None, kind=UncheckedSandbox):
         return kind(limits, InlineThread(self.sandbox_delay), max_sleep, shared_pool())

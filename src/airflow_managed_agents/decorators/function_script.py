@@ -13,30 +13,40 @@ from airflow_managed_agents.decorators.definitions import file_of
 from airflow_managed_agents.decorators.surroundings import Surroundings
 from airflow_managed_agents.exceptions import ScriptError
 from airflow_managed_agents.script.inputs import Exact
+from airflow_managed_agents.script.per_row import ROW
 from airflow_managed_agents.script.source import MAIN, Script
 
 
 class FunctionScript:
-    """A function's source, checked to use nothing of its module that the sandbox cannot be given."""
+    """
+    A function's source, checked to use nothing of its module that the sandbox cannot be given.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    :param per_row: It has the parameter ``row``, which ``signature`` leaves out since no Dag gives it.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], decorator: str = "@task.agent_workflow", *, per_row: bool = False
+    ) -> None:
         if not inspect.iscoroutinefunction(function):
-            raise TypeError(f"@task.agent_workflow needs an `async def`, and {function.__name__} is not one.")
+            raise TypeError(f"{decorator} needs an `async def`, and {function.__name__} is not one.")
         if hasattr(function, "__wrapped__"):
             raise TypeError(
                 f"{function.__name__} has another decorator, which the sandbox would not run. Remove it, or put it "
-                "above @task.agent_workflow."
+                f"above {decorator}."
             )
-        self.signature = inspect.signature(function)
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self.signature.parameters.values()):
+        parameters, self._per_row = inspect.signature(function).parameters, per_row
+        if per_row and ROW not in parameters:
+            raise TypeError(f"{decorator} gives each row to a parameter named `{ROW}`. Add it to {function.__name__}.")
+        self.signature = inspect.Signature([p for p in parameters.values() if not (per_row and p.name == ROW)])
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values()):
             raise TypeError(f"{function.__name__} cannot take *args or **kwargs. Name each input and agent.")
         self._filename, self._first_line = function.__code__.co_filename, function.__code__.co_firstlineno
         lines = file_of(self._filename, function.__globals__).source.split("\n")[self._first_line - 1 :]
         if not any(lines):
             raise ScriptError(f"The source of {function.__name__} cannot be read. Define it in a file.")
         self._body = _body_in_place("".join(inspect.getblock([f"{line}\n" for line in lines])))
-        parameters = self.signature.parameters
-        self._gather = partial(Surroundings, cast(FunctionType, function), self._script(parameters), parameters)
+        script = self._script(self.signature.parameters)
+        self._gather = partial(Surroundings, cast(FunctionType, function), script, parameters)
         self._when_defined = self._gather(imported=False)
 
     def input_names(self, tools: Collection[str], given: Collection[str] | None) -> list[str]:
@@ -67,7 +77,8 @@ class FunctionScript:
         names = ", ".join(inputs)
         added = "\n".join(["", *statements, f"await _wf_main({names})"])
         # The body's indentation is kept, since dedenting would change its multi-line strings.
-        source = f"{MAIN}{names}):{self._body}{added}"
+        parameters = ", ".join([*inputs, *[f"{ROW}={ROW}"] * self._per_row])  # The default gives it its type.
+        source = f"{MAIN}{parameters}):{self._body}{added}"
         return Script(source, self._filename, self._first_line, generated=added.count("\n")).checked()
 
 

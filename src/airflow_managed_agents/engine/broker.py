@@ -1,6 +1,6 @@
 """Gets each call of a script its result: from the journal, from an agent, or in a later try."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from airflow_managed_agents.engine.inbox import Inbox
 from airflow_managed_agents.engine.outcome import Failed, Outcome, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.engine.stashed import Unread, is_stashed, recorded_result
-from airflow_managed_agents.exceptions import AgentRejected
+from airflow_managed_agents.exceptions import AgentRejected, Reached
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay import rules
 from airflow_managed_agents.replay.conversations import Conversation
@@ -38,6 +38,10 @@ def _can_be_stopped(call: Call) -> bool:
     return call.state in (State.WITHHELD, State.QUEUED, State.STARTING, State.SENT)
 
 
+def holders_of(held: Iterable[Call], unmatched: Unmatched) -> list[CallRecord]:
+    return unmatched.records(g for call in held for g in unmatched.holding(call.tool.name, call.arguments, call.key))
+
+
 class Broker:
     """
     Serves one pass over a script. :func:`rules.decide` says what to do with a call, and this class does it.
@@ -57,8 +61,11 @@ class Broker:
         self.withheld: dict[str, Call] = {}
         #: The names of the calls that are under way.
         self.coming: set[str] = set()
-        guarded = self._history.must_match(scope.name, scope.catalog.at_most_once)
-        self.unmatched = Unmatched(guarded.values(), {name: tool.agent for name, tool in scope.catalog.tools.items()})
+        self.unmatched = scope.row.unmatched if scope.row else self._recorded_side_effects()
+        #: Whether one of its at-most-once calls has reached its agent, in this try or another.
+        self.acted = False
+        #: Whether an agent has given it a result in this pass.
+        self._is_under_way = False
         #: The keys of the at-most-once calls that were given the answer to other arguments.
         self.reworded: list[str] = []
         #: Once a conversation has to start over, nothing more is sent. Replay goes on, to find the others that must.
@@ -72,6 +79,10 @@ class Broker:
         self.halted: Outcome | None = None
         #: The number and line of each failure that the script was given. The sandbox names one only by its text.
         self.failed_on: dict[str, tuple[int, int | None]] = {}
+
+    def _recorded_side_effects(self) -> Unmatched:
+        catalog = self._scope.catalog
+        return Unmatched(self._history.must_match(self._scope.name, catalog.at_most_once).values(), catalog.agents)
 
     def accept(self, calls: list[Call]) -> None:
         """Take all that the script asked for between two deliveries."""
@@ -119,11 +130,20 @@ class Broker:
     def halt(self, outcome: Outcome, *, recall: bool = True) -> None:
         """Start nothing new. ``recall`` also keeps back the calls that only wait for their start to be stored."""
         self.halted = self.halted or outcome
-        self._dispatcher.withdraw(self)
+        if self._has_calls_out:
+            self._dispatcher.withdraw(self)
         self._inbox.stop_time()
-        for call in self._dispatcher.left_behind(self) if recall else ():
+        for call in self.left_behind() if recall else ():
             if call.state is State.STARTING:
                 self._dispatcher.abandon(call, for_good=False)
+
+    def left_behind(self) -> list[Call]:
+        return self._dispatcher.left_behind(self) if self._has_calls_out else []
+
+    @property
+    def _has_calls_out(self) -> bool:
+        """Looking for them takes time for each call of the run, which a table's every row would spend."""
+        return bool(self.coming) or self._dispatcher.is_probing
 
     def start_broken_over(self) -> bool:
         """Return whether any conversation was broken."""
@@ -135,7 +155,7 @@ class Broker:
     def waiting(self) -> Waiting | None:
         """The calls that cannot get a result in this try, if there are any."""
         held = sorted((call for calls in self.held.values() for call in calls), key=lambda call: call.number)
-        holders = self.unmatched.records(group for call in held for group in self._holding(call))
+        holders = [] if self._scope.row else holders_of(held, self.unmatched)  # Other rows may yet ask for them.
         return Waiting([*self._stuck.values(), *held], holders) if self._stuck or held else None
 
     def verdict(self, outcome: Outcome) -> Outcome:
@@ -149,7 +169,7 @@ class Broker:
     @property
     def never_made(self) -> int:
         """How many of the script's calls have been neither sent nor replayed."""
-        left = self._dispatcher.left_behind(self)
+        left = self.left_behind()
         sent = sum(call.state in (State.SENT, State.ABANDONED) for call in left if not call.probe)
         tried = sum(call.ending is not None or call.state is State.UNKNOWN for call in self._stuck.values())
         return max(self._inbox.unanswered_calls - sent - tried, 0)
@@ -248,6 +268,7 @@ class Broker:
                 call.expires_at = turns.expiry(conversation, tool.conversation_lifetime)
             call.remote = record.remote if record and action is Action.REATTACH else None
             call.setbacks = record.outages if record else 0
+            call.continues = self._is_under_way if self._scope.row else call.continues
             self._move(call, State.QUEUED)
             self._dispatcher.submit(call)
 
@@ -276,7 +297,8 @@ class Broker:
             self._scope.budget.replayed(call, ending.input_tokens + ending.output_tokens)
         if call.key and call.at_most_once and is_reworded(record, call.arguments):
             self.reworded.append(call.key)
-        self._bus.emit(event)
+        event.scope = call.scope if self._scope.row else ""
+        self._bus.emit(event, repeats=True)
         self._resolve(call, State.REPLAYED, result, stored=not record.this_try)
 
     def _resolve(self, call: Call, state: State, result: Any, *, stored: bool) -> None:
@@ -286,6 +308,8 @@ class Broker:
         elif call.details:
             result = self._with_details(call, result)
         self._paid.add(call.identity)
+        self._is_under_way |= state is State.ANSWERED
+        self.acted |= call.at_most_once and getattr(result, "reached", None) is not Reached.NO
         if not (self._scope.policy.rereads or call.key):
             self._history.records.pop(call.identity, None)
         self._inbox.put(call.name, result, stored=stored)

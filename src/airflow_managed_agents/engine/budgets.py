@@ -4,7 +4,7 @@ from collections import Counter
 
 from airflow_managed_agents.engine.call import Call
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, BudgetExceeded
-from airflow_managed_agents.options import Options
+from airflow_managed_agents.options import Options, is_share
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.tools.base import Tool
 
@@ -16,19 +16,19 @@ class Budget:
     """Calls and tokens, over all scripts of a run. Replayed ones count, so each try stops at the same point."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options, self.max_calls = options, options.max_calls
         self.calls: Counter[str] = Counter()
         self.tokens = 0
 
     @property
     def calls_left(self) -> int:
-        return self.options.max_calls - self.calls.total()
+        return self.max_calls - self.calls.total()
 
     def check(self, wanted: Counter[Tool]) -> None:
         """Raise unless all of these calls fit."""
         if wanted.total() > self.calls_left:
             raise BudgetExceeded(
-                f"The script asked for more than max_calls={self.options.max_calls} calls. Raise max_calls, "
+                f"The script asked for more than max_calls={self.max_calls} calls. Raise max_calls, "
                 "or give it less to do."
             )
         for tool, count in wanted.items():
@@ -57,23 +57,23 @@ class Budget:
 class FailureCount:
     """The failures that one pass over a script has been given, against ``max_failures``."""
 
-    def __init__(self, options: Options) -> None:
-        self._most, self._share = options.max_failures, options.failure_share
+    def __init__(self, most: float | None) -> None:
+        self._most, self._share = most, is_share(most)
         self._finished = self._failed = 0
-        self._latest: Exception | None = None
+        self.latest: Exception | None = None
 
     def add(self, finished: int, failures: list[Exception], *, final: bool = False) -> Exception | None:
         """Return the error to end the script with, if it has now had more failures than it may catch."""
         self._finished += finished
         self._failed += len(failures)
-        self._latest = failures[-1] if failures else self._latest
-        if self._latest is None or self._most is None:
+        self.latest = failures[-1] if failures else self.latest
+        if self.latest is None or self._most is None:
             return None
         if self._share and self._finished < _ENOUGH_FOR_A_SHARE and not final:
             return None
         if (self._failed / self._finished if self._share else self._failed) <= self._most:
             return None
-        return (AgentRejected if isinstance(self._latest, AgentRejected) else AgentFailed)(
-            f"{one_line(str(self._latest))}\n{self._failed:,} of {self._finished:,} finished calls were rejected or "
+        return (AgentRejected if isinstance(self.latest, AgentRejected) else AgentFailed)(
+            f"{one_line(str(self.latest))}\n{self._failed:,} of {self._finished:,} finished calls were rejected or "
             f"failed, which is more than max_failures={self._most} lets a script catch."
         )

@@ -31,7 +31,8 @@ class Bus:
         self._recorder, self._observers, self._logger = recorder, observers, logger
         self._failed_observers: set[int] = set()
 
-    def emit(self, event: ev.Event) -> None:
+    def emit(self, event: ev.Event, *, repeats: bool = False) -> None:
+        """``repeats`` says of a row's event that the journal has it from an earlier pass."""
         event.at = event.at or self.now()
         self.history.apply(event)
         if isinstance(event, ev.Unmasked):
@@ -39,7 +40,7 @@ class Bus:
                 self._recorder.add(event)
             return
         if self._recorder and not isinstance(event, _UNRECORDED):
-            self._recorder.add(event)
+            self._recorder.add(event, repeats=repeats)
         for position, observer in enumerate(self._observers):
             try:
                 observer(event)

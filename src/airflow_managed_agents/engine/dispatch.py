@@ -38,13 +38,16 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         #: The calls that have yet to land, by identity.
         self.active: dict[str, Call] = {}
+        #: Set whenever queues may have become shorter.
+        self.moved = asyncio.Event()
 
     def submit(self, call: Call) -> None:
         """Take a call that is ``QUEUED``. It can start at the next :meth:`pump`."""
         self.active[call.identity] = call
         call.ending = call.error = None
         call.continues = self._backlog if call.continues is None else call.continues
-        self._lane(call.tool.origin).queue.push(call)
+        (lane := self._lane(call.tool.origin)).queue.push(call)
+        lane.starts_branches |= not (call.continues or call.probe)
 
     def note_answer(self, call: Call) -> None:
         """The script has the call's answer, from its agent or from the journal."""
@@ -82,6 +85,7 @@ class Dispatcher:
                 self._launch(call, lane, now)
         self._backlog = any(lane.queue for lane in self._lanes.values())
         self._look_ahead(now)
+        self.moved.set()
 
     def close(self, error: Exception) -> None:
         """Start no more calls: they land with ``error``."""
@@ -121,6 +125,22 @@ class Dispatcher:
     async def wait(self, calls: Collection[Call], timeout: float | None = None) -> None:
         if tasks := [self._flights[call][0] for call in calls if call in self._flights]:
             await asyncio.wait(tasks, timeout=timeout)
+
+    @property
+    def is_probing(self) -> bool:
+        return any(lane.doubts.probe for lane in self._lanes.values())
+
+    @property
+    def wants_branches(self) -> bool:
+        """Whether an agent that branches start with is short of queued calls."""
+        queued = (len(lane.queue) for lane in self._lanes.values() if lane.starts_branches and not lane.closed)
+        return min(queued, default=0) < self._options.max_concurrency
+
+    @property
+    def refusal(self) -> Exception | None:
+        """The error that a new branch would meet, if no agent that branches start with takes calls any more."""
+        errors = [lane.closed for lane in self._lanes.values() if lane.starts_branches]
+        return self._closed or (errors[0] if errors and all(errors) else None)
 
     @property
     def downtime(self) -> float:

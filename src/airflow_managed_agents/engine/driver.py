@@ -4,23 +4,25 @@ import asyncio
 import math
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from airflow_managed_agents.engine import explain, stashed
 from airflow_managed_agents.engine.appetite import Appetite
 from airflow_managed_agents.engine.broker import Broker, consumed
 from airflow_managed_agents.engine.budgets import FailureCount
-from airflow_managed_agents.engine.call import Call, State
+from airflow_managed_agents.engine.call import Call
 from airflow_managed_agents.engine.clock import ScriptClock
 from airflow_managed_agents.engine.inbox import Inbox
-from airflow_managed_agents.engine.outcome import Done, Failed, Outcome, Restart, Waiting
+from airflow_managed_agents.engine.outcome import Done, Failed, Outcome, Restart, Waiting, ending_of, record_holds
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.engine.timeouts import Timeouts
 from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.replay.identity import Identities, SleepId, digest, is_sleep
+from airflow_managed_agents.replay.identity import Identities, SleepId, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
+from airflow_managed_agents.script.per_row import NEEDS_A_KEY
 from airflow_managed_agents.script.rewrite import Program
 from airflow_managed_agents.script.steps import Ending, Raised, RawCall, Step, Stepper
 from airflow_managed_agents.script.waits import Cancelled
@@ -47,24 +49,24 @@ class Driver:
         self, scope: Scope, program: Program, inputs: dict[str, Any], sandbox: Stepper, paid: set[str]
     ) -> None:
         self._scope, self._program, self._inputs, self._sandbox, self._paid = scope, program, inputs, sandbox, paid
-        self._script = script = program.script
+        self._script = program.script
         self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
         self._identities, self._names = Identities(scope.name), scope.catalog.names
-        self._failures = FailureCount(scope.budget.options)
+        self.failures = FailureCount(None if scope.row else scope.budget.options.max_failures)
         self._appetite = Appetite(scope.budget.options.limits.get("max_memory", math.inf))
         #: The calls that this pass took from the budget, by tool.
         self.spent: Counter[str] = Counter()
-        if scope.policy.durable or scope.policy.corrected:  # The edition decides which recorded order is repeated.
-            tools = {name: [tool.agent, tool.returns] for name, tool in scope.catalog.tools.items()}
-            self._bus.emit(ev.EditionNamed(scope=scope.name, edition=digest(script.source, repr(inputs), repr(tools))))
         order, first = self._history.order(scope.name), self._bus.first_try
-        self._clock = ScriptClock(first.at, order, None if self._history.last_try is first else self._bus.now())
+        is_new = scope.row.is_new if scope.row else self._history.last_try is first
+        began = self._history.began(scope.name) or first.at
+        self._clock = ScriptClock(began, order, None if is_new else self._bus.now())
+        self._warn = scope.row.warn if scope.row else partial(self._bus.tell, warning=True)
         #: The clock's gap when the script first read the wall clock.
         self._gap_when_read: float | None = None
         self._timeouts = Timeouts(scope.name, asyncio.get_running_loop().time)
         deliveries = DeliveryOrder(order, self._will_be_replayed)
         self._inbox = Inbox(deliveries, self._bus, self._clock, self._dispatcher, self._timeouts)
-        self._broker = Broker(scope, self._inbox, paid)
+        self.broker = Broker(scope, self._inbox, paid)
 
     async def drive(self) -> Outcome:
         try:
@@ -95,8 +97,8 @@ class Driver:
             if step.read_wall_clock:
                 self._watch_wall_clock()
             if step.raised or step.done:
-                self._broker.start_broken_over()
-            if ended := self._broker.halted or ((step.raised or step.done) and self._broker.restart):
+                self.broker.start_broken_over()
+            if ended := self.broker.halted or ((step.raised or step.done) and self.broker.restart):
                 return ended
             if step.raised:
                 return self._raised(step.raised)
@@ -116,20 +118,16 @@ class Driver:
             self._gap_when_read = self._clock.gap
         elif (jump := self._clock.gap - self._gap_when_read) > _GAP_WORTH_A_WARNING:
             self._gap_when_read = math.inf
-            self._bus.tell(
+            self._warn(
                 f"The script read the wall clock before and after the {jump:,.0f} s between two tries. If it measures "
-                "how long it has run, use time.monotonic(), which leaves that time out.",
-                warning=True,
+                "how long it has run, use time.monotonic(), which leaves that time out."
             )
 
     def _raised(self, raised: Raised) -> Failed:
         # When a call's failure passes an `except` clause that does not match, Monty's traceback ends at that clause.
         # The line of the call is the one to show.
-        number, origin = self._broker.failed_on.get(raised.message, (None, None))
-        if (raised.kind, raised.message) == (
-            "TimeoutError",
-            "",
-        ) and self._timeouts.any_expired:  # Airflow retries this.
+        number, origin = self.broker.failed_on.get(raised.message, (None, None))
+        if str(raised) == "TimeoutError" and self._timeouts.any_expired:  # Airflow retries this.
             raised.kind, raised.message = "AgentFailed", "timeout: a timeout in the script was up."
         if raised.kind == "MemoryError" and self._appetite.advice:
             raised.message = self._appetite.advice
@@ -156,14 +154,14 @@ class Driver:
             self._timeouts.limit(slot, timeout)
         self._inbox.repeat_timeouts()
         await stashed.try_types(calls, self._bus)
-        self._broker.accept(calls)
+        self.broker.accept(calls)
 
     def _cancel(self, slots: list[int]) -> _Results | Outcome:
         """Return what to give the script at once. That is no delivery: a replay comes to the same cancellations."""
         waits = self._timeouts
         sleeps = [slot for slot in slots if slot in waits.sleeps]
         asked = {waits.calls[slot]: slot for slot in slots if slot in waits.calls}
-        ended = {asked[call]: call for call in self._broker.cancel(asked)}
+        ended = {asked[call]: call for call in self.broker.cancel(asked)}
         timed_out = [call for call in ended.values() if waits.has_timed_out(call)]
         self._inbox.drop([*(waits.sleeps[slot] for slot in sleeps), *(call.name for call in ended.values())])
         waits.end([*sleeps, *ended])
@@ -171,7 +169,7 @@ class Driver:
             stopped = [call.name for call in ended.values() if call.cancelled]
             counts: dict[str, Any] = {"count": len(ended), "timed_out": len(timed_out)}
             self._bus.emit(ev.CallsCancelled(scope=self._scope.name, calls=stopped, **counts))
-        if too_many := self._failures.add(len(timed_out), list(map(explain.timed_out, timed_out))):
+        if too_many := self.failures.add(len(timed_out), list(map(explain.timed_out, timed_out))):
             return self._too_many(too_many)
         return dict.fromkeys(ended, Cancelled())
 
@@ -182,7 +180,10 @@ class Driver:
             message = f"NameError: {one_line(raw.tool)} is not available in this run: its `when` said no."
             raise self._script.error(message, raw.line)
         try:
-            return tool, tool.bind(raw.args, raw.kwargs)
+            given = tool.bind(raw.args, raw.kwargs)
+            if self._scope.row and tool.mode == "at_most_once" and given.key is None:
+                raise TypeError(NEEDS_A_KEY)
+            return tool, given
         except (TypeError, ValueError) as error:
             raise self._script.error(f"TypeError: {tool.name}: {one_line(str(error))}.", raw.line) from None
 
@@ -196,7 +197,7 @@ class Driver:
             name = identity
         number, conversation = self._bus.next_number(), conversation and masked(conversation)
         place = self._scope.name, line, self._inbox.deliveries
-        call = Call(self._broker, identity, name, number, tool, values, key, conversation, parent, *place, details)
+        call = Call(self.broker, identity, name, number, tool, values, key, conversation, parent, *place, details)
         self._inbox.expect(name, slot)
         if self._program.has_tasks:
             self._timeouts.watch(slot, call)
@@ -220,16 +221,16 @@ class Driver:
         if (sleep := self._name_sleep(seconds)).name not in self._history.sleeps.ended:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._inbox.left_of_sleep(sleep, seconds)):
-                    while not (self._broker.halted or self._broker.restart):
+                    while not (self.broker.halted or self.broker.restart):
                         await self._inbox.wait()
-            if ended := self._broker.halted or self._broker.restart:
+            if ended := self.broker.halted or self.broker.restart:
                 return ended
             self._bus.emit(ev.Slept(sleep=sleep.name, place=sleep.place))
         self._clock.wall += seconds
         return {}
 
     async def _next_delivery(self) -> _Results | Outcome:
-        inbox, broker = self._inbox, self._broker
+        inbox, broker = self._inbox, self.broker
         while True:
             if broker.halted:
                 return broker.halted
@@ -256,44 +257,45 @@ class Driver:
             if is_certain:
                 line = self._appetite.line
                 return Failed(self._script.error(composed("MemoryError: ", advice), line), line)
-            self._bus.tell(f"{self._script.where(self._appetite.line)}: {advice}", warning=True)
+            self._warn(f"{self._script.where(self._appetite.line)}: {advice}")
         self._identities.delivered(delivery.names)
         if self._program.has_tasks:
             self._timeouts.end(delivery.results, delivered=True)
         failures = [result for result in delivery.results.values() if isinstance(result, Exception)]
-        if too_many := self._failures.add(sum(not is_sleep(name) for name in delivery.names), failures):
+        if too_many := self.failures.add(sum(not is_sleep(name) for name in delivery.names), failures):
             return self._too_many(too_many)
         scope, at, gap = self._scope.name, self._clock.wall, self._clock.gap
-        self._bus.emit(ev.Delivered(scope=scope, at=at, gap=gap, calls=delivery.names, failures=len(failures)))
+        event = ev.Delivered(scope=scope, at=at, gap=gap, calls=delivery.names, failures=len(failures))
+        self._bus.emit(event, repeats=delivery.repeats)
         if delivery.unstored:
             await self._bus.commit()
         return delivery.results
 
     def _conclude(self, ending: Ending) -> Outcome:
-        self._broker.halt(Done(None), recall=False)
+        self.broker.halt(Done(None), recall=False)
         result = explain.checked_result(self._script, ending)
-        if too_many := self._failures.add(0, [], final=True):
+        if too_many := self.failures.add(0, [], final=True):
             return self._too_many(too_many)
         warnings = explain.crashed_tasks(self._script, ending)
         if left := self._inbox.unanswered_calls:
             warnings += [f"The script ended without waiting for {counted(left, 'call')}, which may not have been sent."]
-        if unmatched := self._broker.unmatched.unasked:
-            warnings += [f"The script no longer makes {counted(unmatched, 'recorded at-most-once call')}."]
-        if self._broker.reworded:
-            warnings += [explain.reworded(self._broker.reworded)]
+        if self.broker.unmatched.unasked and not self._scope.row:
+            warnings += [explain.no_longer_made(self.broker.unmatched.unasked)]
+        if self.broker.reworded:
+            warnings += [explain.reworded(self.broker.reworded)]
         for warning in warnings:
-            self._bus.tell(warning, warning=True)
+            self._warn(warning)
         return Done(result)
 
     async def _wind_down(self, outcome: Outcome) -> Outcome:
         """Deal with the calls in flight. One goes on to its end if it may act, or if its answer will be replayed."""
         policy, done = self._scope.policy, isinstance(outcome, Done)
         if not done:
-            self._broker.halt(outcome)
+            self.broker.halt(outcome)
             self._record_end(outcome)
-        corrected = policy.corrected and not self._broker.met_an_outage  # No correction follows an outage.
+        corrected = policy.corrected and not self.broker.met_an_outage  # No correction follows an outage.
         replayed = not done and (policy.durable or corrected or isinstance(outcome, Restart))
-        calls = self._dispatcher.left_behind(self._broker)
+        calls = self.broker.left_behind()
         # A resend decides whether its outage has passed, which a script cannot hide by ending first.
         kept = {call for call in calls if replayed or call.at_most_once or (done and call.met_outage)}
         dropped = [call for call in calls if call not in kept]
@@ -301,41 +303,23 @@ class Driver:
             self._dispatcher.abandon(call, for_good=True)
         await self._dispatcher.wait(dropped, _CANCEL_GRACE)
         await self._dispatcher.wait(kept)
-        outcome = self._broker.verdict(outcome)
+        outcome = self.broker.verdict(outcome)
         if done:
             self._record_end(outcome)
         if isinstance(outcome, Waiting) and outcome.unmatched:
-            self._record_holds(outcome)
+            record_holds(self._bus, self._scope.name, outcome)
         return outcome
 
-    def _record_holds(self, outcome: Waiting) -> None:
-        scope = self._scope.name
-        for call in (call for call in outcome.calls if call.state is State.HELD):
-            which: dict[str, Any] = {"call": call.identity, "number": call.number, "tool": call.tool.name}
-            arguments, key = masked(call.arguments), masked(call.key)
-            self._bus.emit(ev.CallHeld(**which, scope=scope, line=call.line, arguments=arguments, key=key))
-        self._bus.emit(ev.Unasked(scope=scope, calls=[record.start.call for record in outcome.unmatched]))
-
     def _record_end(self, outcome: Outcome) -> None:
-        event = ev.ScriptEnded(scope=self._scope.name, outcome="returned" if isinstance(outcome, Done) else "halted")
-        match outcome:
-            case Failed(raised=True):
-                event.outcome, event.line = "raised", outcome.line
-            case Failed(line=int(line)) | Waiting(calls=[Call(error=Exception(), line=int(line)), *_]):
-                event.line = line if self._script.is_authors(line) else None
-        match outcome:
-            case Failed():
-                event.failed_call, event.max_failures = outcome.failed_call, outcome.max_failures
-            case Waiting(calls=[Call(ending=ev.CallFailed(), number=number), *_]):
-                event.failed_call = number
-        if isinstance(outcome, Failed | Waiting):
-            event.never_made = self._broker.never_made
-        self._bus.emit(event)
+        if not self._scope.row:  # Its table does that.
+            event = ending_of(outcome, self._scope.name, self._script)
+            event.never_made = self.broker.never_made if isinstance(outcome, Failed | Waiting) else 0
+            self._bus.emit(event)
 
     async def _stop(self) -> None:
         """The task is being stopped. Wait only for an at-most-once call that no later try could collect."""
-        self._broker.halt(Waiting())
-        calls, kept = self._dispatcher.left_behind(self._broker), []
+        self.broker.halt(Waiting())
+        calls, kept = self.broker.left_behind(), []
         for call in calls:
             record = self._history.records.get(call.identity)
             if call.at_most_once and not (record and record.remote):
@@ -350,6 +334,6 @@ class Driver:
                 async with asyncio.timeout(_AT_MOST_ONCE_GRACE):
                     await self._dispatcher.wait(kept)
                     await self._bus.commit()
-            for call in self._dispatcher.left_behind(self._broker):
+            for call in self.broker.left_behind():
                 self._dispatcher.abandon(call, for_good=False)
         await self._dispatcher.wait(calls, _CANCEL_GRACE)

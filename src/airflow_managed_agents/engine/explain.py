@@ -77,6 +77,10 @@ def crashed_tasks(script: Script, ending: Ending) -> list[str]:
     ]
 
 
+def no_longer_made(count: int) -> str:
+    return f"The script no longer makes {counted(count, 'recorded at-most-once call')}."
+
+
 def reworded(keys: Sequence[str]) -> str:
     return composed(
         f"The answer to other arguments was given to {counted(len(keys), 'at-most-once call')} with a known key, ",

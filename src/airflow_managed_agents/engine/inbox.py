@@ -31,6 +31,8 @@ class Delivery(NamedTuple):
     results: dict[int, Any]
     #: Whether the journal may lack one of the results.
     unstored: bool
+    #: It is a recorded one, whole.
+    repeats: bool
 
 
 class Inbox:
@@ -90,7 +92,8 @@ class Inbox:
         self._left_over.difference_update(names)
         if unstored := not self._unstored.isdisjoint(names):
             self._unstored.clear()  # The write that this delivery waits for stores every other result too.
-        return Delivery(names, {self._slots.pop(name): self._results.pop(name) for name in names}, unstored)
+        results = {self._slots.pop(name): self._results.pop(name) for name in names}
+        return Delivery(names, results, unstored, chosen[1] is not None and chosen[1].calls == names)
 
     @property
     def unanswered_calls(self) -> int:

@@ -31,6 +31,8 @@ class Lane:
         self.pace, self.health, self.queue = Pace(chance), Health(chance), Queue()
         self._resting: list[tuple[float, int, Call]] = []
         self.in_flight = 0
+        #: It has been given a branch's first call.
+        self.starts_branches = False
         #: Those of the calls in flight that have been throttled, and are about to land.
         self._refused: set[Call] = set()
         self.lull_ends = self._launched_at = -math.inf

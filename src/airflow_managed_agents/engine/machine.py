@@ -3,7 +3,9 @@
 import random
 import time
 from collections.abc import Mapping
+from typing import Any
 
+from airflow_managed_agents.journal.scratch import DiskMap
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.threads import SerialThread
 
@@ -15,6 +17,8 @@ class Machine:
     #: No call leaves while more events than this, about two for each call, wait for a write. Tools that answer at
     #: once would otherwise keep the journal's thread from ever running, and a kill would lose all of their answers.
     most_unstored = 2000
+    #: Of a table, unless ``max_concurrency`` calls for more.
+    most_open_rows = 4096
 
     def now(self) -> float:
         """Seconds since the epoch."""
@@ -22,6 +26,9 @@ class Machine:
 
     def thread(self) -> SerialThread:
         return SerialThread()
+
+    def disk_map(self) -> DiskMap[Any, Any]:
+        return DiskMap()
 
     def sandbox(self, limits: Mapping[str, float], max_sleep: float | None = None) -> Sandbox:
         return Sandbox(limits, self.thread(), max_sleep)

@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_managed_agents.engine.call import Call
+from airflow_managed_agents.engine.bus import Bus
+from airflow_managed_agents.engine.call import Call, State
+from airflow_managed_agents.masking import masked
+from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.record import CallRecord
+from airflow_managed_agents.script.source import Script
 
 
 @dataclass(frozen=True)
@@ -52,3 +56,26 @@ class Waiting:
 
 
 Outcome = Done | Failed | Restart | Waiting
+
+
+def ending_of(outcome: Outcome | None, scope: str, script: Script) -> ev.ScriptEnded:
+    event = ev.ScriptEnded(scope=scope, outcome="returned" if isinstance(outcome, Done | None) else "halted")
+    match outcome:
+        case Failed(raised=True):
+            event.outcome, event.line = "raised", outcome.line
+        case Failed(line=int(line)) | Waiting(calls=[Call(error=Exception(), line=int(line)), *_]):
+            event.line = line if script.is_authors(line) else None
+    match outcome:
+        case Failed():
+            event.failed_call, event.max_failures = outcome.failed_call, outcome.max_failures
+        case Waiting(calls=[Call(ending=ev.CallFailed(), number=number), *_]):
+            event.failed_call = number
+    return event
+
+
+def record_holds(bus: Bus, scope: str, outcome: Waiting) -> None:
+    for call in (call for call in outcome.calls if call.state is State.HELD):
+        which: dict[str, Any] = {"call": call.identity, "number": call.number, "tool": call.tool.name}
+        arguments, key = masked(call.arguments), masked(call.key)
+        bus.emit(ev.CallHeld(**which, scope=scope, line=call.line, arguments=arguments, key=key))
+    bus.emit(ev.Unasked(scope=scope, calls=[record.start.call for record in outcome.unmatched]))

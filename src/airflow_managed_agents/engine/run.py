@@ -23,7 +23,7 @@ from airflow_managed_agents.exceptions import JournalUnavailable
 from airflow_managed_agents.inspection.progress import Gauge
 from airflow_managed_agents.journal.recorder import Recorder
 from airflow_managed_agents.journal.settings import encrypts
-from airflow_managed_agents.journal.store import Journal
+from airflow_managed_agents.journal.store import Journal, Keeping
 from airflow_managed_agents.masking import mask_error, masked
 from airflow_managed_agents.observe.log import Logger, RunLog
 from airflow_managed_agents.observe.privacy import withholding
@@ -68,12 +68,12 @@ class Host:
 
 
 class Run:
-    """Made by :func:`open_run`. A ``frugal`` one keeps of a large journal only what is in use."""
+    """Made by :func:`open_run`."""
 
     scope: Scope
 
-    def __init__(self, host: Host, *, frugal: bool) -> None:
-        self._host, self._frugal = host, frugal
+    def __init__(self, host: Host, keeping: Keeping) -> None:
+        self._host, self._keeping = host, keeping
         self._recorder: Recorder | None = None
         self._journal_failed = self._is_large = self._ended = False
 
@@ -92,7 +92,8 @@ class Run:
         raise explain.error_of(outcome, script, self.scope.bus)
 
     async def begin(self, catalog: Catalog, options: Options, resources: AsyncExitStack) -> None:
-        host, machine, history, gauge = self._host, self._host.machine, History(), Gauge()
+        host, machine, gauge = self._host, self._host.machine, Gauge()
+        history = History(new_map=machine.disk_map) if self._keeping == "none" else History()
         warnings = list(host.check_catalog(catalog)) if host.check_catalog else []
         if options.give_up_after and not any(tool.mode == "replayable" for tool in catalog.tools.values()):
             warnings += ["give_up_after has no effect, since no agent is marked replayable=True."]
@@ -100,9 +101,7 @@ class Run:
             self._recorder = Recorder(host.journal, machine.thread(), self, durable=host.durable)
             resources.callback(self._recorder.close)
             if host.durable:
-                history = await self._recorder.load(
-                    host.max_tries + 1 if catalog.at_most_once else 0, whole=not self._frugal
-                )
+                await self._recorder.load(history, host.max_tries + 1 if catalog.at_most_once else 0, self._keeping)
         log = RunLog(host.logger, private=host.private, prints=host.logs_prints)
         observers: list[ev.Observer] = [log, gauge, *host.observers]
         if on_event := options.on_event:
@@ -197,13 +196,16 @@ class Run:
 
     async def _end_conversations(self, ending: ev.RunEnded) -> None:
         """Stop their sessions, unless a later try may need them. Any failed task can be cleared."""
-        bus, tools = self.scope.bus, self.scope.catalog.tools
-        if self._host.durable and ending.outcome != "succeeded":
-            return
-        live = bus.history.conversations.live.items()
-        sessions = [session for name, tool in live if tool in tools and (session := tools[tool].session(name))]
+        if not self._host.durable or ending.outcome == "succeeded":
+            await self.stop_sessions(None)
+
+    async def stop_sessions(self, scope: str | None) -> None:
+        """Stop those of one row's conversations, or of all."""
+        bus, tools, live = self.scope.bus, self.scope.catalog.tools, self.scope.bus.history.conversations.live
+        used = [each for name in (live if scope is None else [scope]) for each in live.get(name, {}).items()]
+        sessions = [session for name, tool in used if tool in tools and (session := tools[tool].session(name))]
         if names := [session.id for session in sessions if session.ends]:
-            bus.emit(ev.SessionsEnded(sessions=names))
+            bus.emit(ev.SessionsEnded(sessions=names, scope=scope))
             try:
                 await bus.commit()
             except JournalUnavailable:  # A later try would send a turn to a session that has forgotten the others.
@@ -219,12 +221,12 @@ async def open_run(
     host: Host,
     make_catalog: Callable[..., Catalog] = Catalog,
     *,
-    frugal: bool = False,
+    keeping: Keeping = "all",
 ) -> AsyncIterator[Run]:
     async with AsyncExitStack() as resources:
         catalog = make_catalog(resources, durable=host.durable, context=host.context)
         await catalog.add(entries)
-        run = Run(host, frugal=frugal)
+        run = Run(host, keeping)
         await run.begin(catalog, options, resources)
         try:
             yield run
@@ -245,5 +247,5 @@ async def open_run(
 async def run_script(
     script: Script, inputs: Mapping[str, Any], entries: Sequence[WorkflowTool], options: Options, host: Host
 ) -> Any:
-    async with open_run(entries, options, host, frugal=True) as run:
+    async with open_run(entries, options, host, keeping="events") as run:
         return await run.script(script, inputs)

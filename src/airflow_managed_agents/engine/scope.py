@@ -1,4 +1,4 @@
-"""What one script is given. A hand-written script has the run's own scope, and each of a model's has another."""
+"""What one script is given. A hand-written script has the run's own scope, and a model's or a row's has another."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from airflow_managed_agents.engine.budgets import Budget
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.dispatch import Dispatcher
 from airflow_managed_agents.engine.machine import Machine
+from airflow_managed_agents.replay.holds import Unmatched
 from airflow_managed_agents.tools.catalog import Catalog
 
 
@@ -25,6 +26,21 @@ class Policy:
     max_sleep: float | None = None
 
 
+@dataclass(frozen=True)
+class InTable:
+    """
+    What a table gives the script of a row.
+
+    :param unmatched: All rows share it, since keys span them.
+    :param is_new: No earlier pass over this row is recorded.
+    """
+
+    number: int
+    unmatched: Unmatched
+    warn: Callable[[str], object]
+    is_new: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scope:
     """Calls are matched with the journal within ``name``. All scopes of a run share the last three fields."""
@@ -34,6 +50,7 @@ class Scope:
     budget: Budget
     policy: Policy
     on_print: Callable[[str], object] | None = None
+    row: InTable | None = None
     bus: Bus
     dispatcher: Dispatcher
     machine: Machine

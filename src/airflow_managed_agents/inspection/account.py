@@ -59,6 +59,35 @@ class Counts:
         return {name: round(amount, 3) for name, amount in asdict(self).items()} | {"tokens": self.tokens}
 
 
+@dataclass(slots=True)
+class RowCounts:
+    """Of those that ended well, ``replayed`` were stored as a count alone, and ``caught`` had a call that failed."""
+
+    total: int
+    succeeded: int = 0
+    skipped: int = 0
+    failed: int = 0
+    caught: int = 0
+    replayed: int = 0
+
+    def apply(self, event: ev.RowEnded | ev.RowsReplayed) -> None:
+        if isinstance(event, ev.RowsReplayed):
+            self.succeeded, self.skipped = self.succeeded + event.succeeded, self.skipped + event.skipped
+            self.replayed += event.succeeded + event.skipped
+        elif event.outcome != "waiting":
+            setattr(self, event.outcome, getattr(self, event.outcome) + 1)
+            self.caught += event.met_failure
+
+    @property
+    def left(self) -> int:
+        return self.total - self.succeeded - self.skipped - self.failed
+
+    def in_words(self) -> str:
+        text = f"{counted(self.total, 'row')}: {self.succeeded:,} succeeded, {self.skipped:,} skipped, "
+        text += f"{self.failed:,} failed" + (f", {self.left:,} not finished." if self.left else ".")
+        return text + f" {counted(self.caught, 'row')} caught a rejected or failed call." * bool(self.caught)
+
+
 class Account:
     """A fold over the events of one try."""
 
@@ -67,6 +96,7 @@ class Account:
         #: The calls in flight, by identity, and those of them that are counted as sent already.
         self.in_flight: dict[str, ev.CallStarted] = {}
         self._counted: set[str] = set()
+        self.rows: RowCounts | None = None
 
     def apply(self, event: ev.Event) -> tuple[str, dict[str, float]] | None:
         """Return the row that the event adds to, and what it adds."""
@@ -90,6 +120,12 @@ class Account:
                 return event.tool, self._ending(start, event)
             case ev.CallReplayed():
                 return event.tool, _saving(event)
+            case ev.CallsReplayed():
+                return event.tool, _saving(event) | {"replayed": event.count}
+            case ev.TableRead():
+                self.rows = RowCounts(event.rows)
+            case ev.RowEnded() | ev.RowsReplayed() if self.rows:
+                self.rows.apply(event)
             case ev.RemoteRunStarted() if event.call in self.in_flight and event.call not in self._counted:
                 self._counted.add(event.call)
                 return self.in_flight[event.call].tool, {"sent": 1}
@@ -171,6 +207,10 @@ def total(accounts: Iterable[Account]) -> Counts:
     return counts
 
 
+def row_name(number: int, where: str | None) -> str:
+    return f"row {number:,}" + f" ({where})" * bool(where)
+
+
 def cost_in_words(seconds: float, tokens: int) -> str:
     return f"{seconds:,.1f} s of the agents' time and {counted(tokens, 'reported token')}"
 
@@ -179,5 +219,5 @@ def _cost(event: ev.CallEnded | ev.TurnRepeated | ev.ModelTurn) -> dict[str, flo
     return {"input_tokens": event.input_tokens, "output_tokens": event.output_tokens, "seconds": event.seconds}
 
 
-def _saving(event: ev.CallReplayed | ev.ModelTurn) -> dict[str, float]:
+def _saving(event: ev.CallReplayed | ev.CallsReplayed | ev.ModelTurn) -> dict[str, float]:
     return {"replayed": 1, "saved_tokens": event.input_tokens + event.output_tokens, "saved_seconds": event.seconds}

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.inspection.account import Counts, total
@@ -163,7 +164,7 @@ class Reading:
         if not self._running or task != view.task or lengths | {number: self._lengths[number]} != self._lengths:
             return False
         stream = stored.tries[number]
-        events = replace(stream, content=stream.content[self._lengths[number] :]).events
+        events = replace(stream, content=list(islice(stream.content, self._lengths[number], None))).events
         if view.damage or view.out_of_reach or any(isinstance(event, _TURNING_POINTS) for event in events):
             return False
         while self._amended:

@@ -34,7 +34,7 @@ class Bodies:
 
     def __init__(self, get: Get, shelf: Shelf = PLAIN, resident: float = math.inf) -> None:
         self.get, self.shelf, self._room = get, shelf, resident
-        self._cached: OrderedDict[Write, format.Rows] = OrderedDict()
+        self._cached: OrderedDict[tuple[str, ...], format.Rows] = OrderedDict()
         self._cached_bytes = 0
 
     def is_resident(self, size: int) -> bool:
@@ -44,12 +44,12 @@ class Bodies:
 
     def row(self, place: ev.Stashed) -> dict[str, Any]:
         """The stored form of the event that it stands in. Raises ``Unreadable`` if that has gone."""
-        if (rows := self._cached.pop(write := place.write, None)) is None:
+        if (rows := self._cached.pop((write := place.write).keys, None)) is None:
             rows = format.unpack([write.pointer] if write.pointer else list(map(self._part, write.keys)), self.shelf)
             self._cached_bytes += rows.size
             while self._cached and self._cached_bytes > _MOST_CACHED:
                 self._cached_bytes -= self._cached.popitem(last=False)[1].size
-        self._cached[write] = rows
+        self._cached[write.keys] = rows
         return rows.rows[place.row]
 
     def whole(self, event: E) -> E:

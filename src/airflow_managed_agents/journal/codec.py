@@ -74,6 +74,8 @@ _SEND: dict[str, Any] = {"at_most_once": False, "seen": 0, "reattached": False, 
 _WHICH_SEND: dict[str, Any] = {"sent": None, "resend": False, "probe": False}
 _ANSWER: dict[str, Any] = {"masked": False, "masked_parts": False, "parts": None, "session": None}
 _FATE: dict[str, Any] = {"run_kept": False, "throttle": False, "session": None}
+_ROWS: dict[str, Any] = {"rows": 0, "rows_done": 0, "rows_failed": 0, "rows_per_second": 0.0}
+_FAULT: dict[str, Any] = {"met_failure": False, "error": None, "where": None, "line": None}
 
 #: By stored kind.
 EVENTS: dict[str, Codec[Any]] = {
@@ -86,7 +88,7 @@ EVENTS: dict[str, Codec[Any]] = {
     "remote_run_started": Codec(ev.RemoteRunStarted, "at", "call", "run_id", served_by=0),
     "call_answered": Codec(ev.CallAnswered, *_CALL, answer=None, misfit=None, **_ENDED, added=_ANSWER),
     "call_failed": Codec(ev.CallFailed, *_CALL, "outcome", "reached", error="", **_ENDED, added=_FATE),
-    "call_replayed": Codec(ev.CallReplayed, *_CALL, outcome="answered", line=None, **_COST),
+    "call_replayed": Codec(ev.CallReplayed, *_CALL, outcome="answered", line=None, **_COST, added={"scope": ""}),
     "outcome_unknown": Codec(ev.OutcomeUnknown, *_CALL, "reason"),
     "settled": Codec(ev.Settled, "at", "call", "after_try", "action", answer=None, by=None, new={"action": "fail"}),
     "delivered": Codec(ev.Delivered, "at", "calls", scope="", failures=0, added={"gap": 0.0}),
@@ -99,10 +101,17 @@ EVENTS: dict[str, Codec[Any]] = {
     "sleep_began": Codec(ev.SleepBegan, "at", "sleep", "until", place=None, since=2),
     "turn_repeated": Codec(ev.TurnRepeated, "at", "tool", **_COST, since=2),
     "model_turn": Codec(ev.ModelTurn, "at", "number", model="", replayed=False, **_COST, since=2),
-    "sessions_ended": Codec(ev.SessionsEnded, "at", "sessions", since=2),
+    "sessions_ended": Codec(ev.SessionsEnded, "at", "sessions", scope=None, since=2),
     "calls_cancelled": Codec(ev.CallsCancelled, "at", "calls", "count", "timed_out", scope="", since=2),
     "repeated": Codec(ev.Repeated, "at", "calls", "deliveries", since=2),
     "unmasked": Codec(ev.Unmasked, "at", "call", answer=None, parts=None, since=2),
     "gave_up": Codec(ev.GaveUp, *_CALL, "error", since=2),
-    "progress": Codec(ev.Progress, "at", "finished", "asked", "in_flight", per_second=0.0, refused=0.0, since=2),
+    "progress": Codec(
+        ev.Progress, "at", "finished", "asked", "in_flight", per_second=0.0, refused=0.0, **_ROWS, since=2
+    ),
+    "table_read": Codec(ev.TableRead, "at", "rows", files=0, since=2),
+    "row_started": Codec(ev.RowStarted, "at", "scope", "row", since=2),
+    "row_ended": Codec(ev.RowEnded, "at", "scope", "row", "outcome", **_FAULT, since=2),
+    "rows_replayed": Codec(ev.RowsReplayed, "at", succeeded=0, skipped=0, since=2),
+    "calls_replayed": Codec(ev.CallsReplayed, "at", "tool", count=0, **_COST, since=2),
 }

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from airflow_managed_agents.exceptions import JournalUnavailable
-from airflow_managed_agents.journal.store import Journal
+from airflow_managed_agents.journal.echoes import Echoes
+from airflow_managed_agents.journal.store import Journal, Keeping
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.threads import SerialThread
@@ -32,12 +33,13 @@ class Recorder:
         self.journal, self.durable = journal, durable
         self._thread, self._listener = thread, listener
         self._buffer: list[ev.Event] = []
+        self._echoes = Echoes()
         self._added = self._stored = 0
         self._write: asyncio.Task[JournalUnavailable | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    async def load(self, look_up_to: int, *, whole: bool) -> History:
-        return await self._read(lambda: History(self.journal.load(look_up_to, whole=whole).for_replay()))
+    async def load(self, history: History, look_up_to: int, keeping: Keeping) -> None:
+        await self._read(lambda: history.apply_all(self.journal.load(look_up_to, keeping).for_replay()))
 
     async def whole(self, events: Sequence[E]) -> list[E]:
         """The events with their stashed prompts and answers."""
@@ -49,9 +51,9 @@ class Recorder:
         except Exception as error:
             raise JournalUnavailable(f"The journal could not be read: {error!r}") from error
 
-    def add(self, event: ev.Event) -> None:
-        self._buffer.append(event)
-        self._added += 1
+    def add(self, event: ev.Event, *, repeats: bool = False) -> None:
+        self._buffer += (events := self._echoes.take(event, repeats=repeats))
+        self._added += len(events)
         urgent = self.durable and isinstance(event, ev.CallEnded | ev.RemoteRunStarted)
         self._write_within(_PAID_WORK_SECONDS if urgent else _OTHER_SECONDS)
 
@@ -97,7 +99,7 @@ class Recorder:
 
     async def _write_buffer(self) -> JournalUnavailable | None:
         self._cancel_timer()
-        batch, self._buffer, upto = self._buffer, [], self._added
+        batch, self._buffer, upto = self._buffer + self._echoes.counts(), [], self._added
         try:
             answers = await self._thread.run(self.journal.append, batch)
         except Exception as cause:

@@ -34,7 +34,7 @@ class Repeats:
             elif isinstance(event, ev.Delivered) and event.calls:
                 self._delivered[event.calls[0]] = stream, len(deliveries)
                 deliveries.append(event)
-            elif isinstance(event, ev.Damaged):  # The positions past it are unknown.
+            elif isinstance(event, ev.Damaged | ev.TableRead):  # Positions past damage are unknown. Rows have `echoes`.
                 return
 
     def shortened(self, events: Iterable[ev.Event]) -> Iterator[ev.Event]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.journal.bodies import Bodies, Get, Write
@@ -18,6 +18,10 @@ from airflow_managed_agents.replay import events as ev
 _WRITES_PER_HEAD = 32
 #: About the bytes of a part without its data.
 _ENVELOPE = 100
+
+
+#: How much of a large journal a try keeps in memory: all of it, its events less their prompts and answers, or none.
+Keeping = Literal["all", "events", "none"]
 
 
 class Store(Protocol):
@@ -79,20 +83,17 @@ class Journal:
         #: How much this try has put into the state store itself.
         self.bytes_in_store = 0
 
-    def load(self, look_up_to: int = 0, *, whole: bool = True) -> streams.Stored:
-        """
-        Read what is stored, and merge its small writes.
-
-        :param whole: Otherwise a large journal's prompts and answers are stashed.
-        """
-        self.bodies = Bodies(self._get_once(), self.shelf, math.inf if whole else self._limits.resident)
+    def load(self, look_up_to: int = 0, keeping: Keeping = "all") -> streams.Stored:
+        """Read what is stored, and merge its small writes."""
+        self.bodies = Bodies(self._get_once(), self.shelf, self._limits.resident if keeping == "events" else math.inf)
         number = streams.stream_for(self.bodies, self._try_number, look_up_to)
         if number > 1 or streams.is_used(self.bodies.get, streams.try_stream(number)):
             # A settlement takes effect after the stream that it names, so it must not name this try's own.
             settlements = streams.read_stream(self.bodies.get, streams.SETTLEMENTS, self.shelf)
             number = max([number, *(getattr(event, "after_try", 0) + 1 for event in settlements)])
         self._stream = streams.try_stream(number)
-        stored = streams.Reader(self.bodies, self._merger_for if self._durable else None).read(number)
+        merger_for = self._merger_for if self._durable else None
+        stored = streams.Reader(self.bodies, merger_for, on_disk=keeping == "none").read(number)
         copies = {
             streams.try_stream(n): list(map(list, each.copies)) for n, each in stored.tries.items() if each.copies
         }

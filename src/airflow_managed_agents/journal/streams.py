@@ -19,6 +19,7 @@ from airflow_managed_agents.journal.bodies import Bodies, Get, Write, stash
 from airflow_managed_agents.journal.damage import Unreadable, damaged
 from airflow_managed_agents.journal.merging import Copy, Merger
 from airflow_managed_agents.journal.repeats import Repeats
+from airflow_managed_agents.journal.scratch import Spool
 from airflow_managed_agents.journal.shelf import PLAIN, Shelf
 from airflow_managed_agents.replay import events as ev
 
@@ -74,7 +75,7 @@ def read_latest(get: Get) -> tuple[Latest, ev.Damaged | None]:
 @dataclass
 class Stream:
     #: Its events as they are stored, with ``Damaged`` where some are lost.
-    content: list[ev.Event] = field(default_factory=list)
+    content: list[ev.Event] | Spool[ev.Event] = field(default_factory=list)
     #: The index of the next part to write.
     parts: int = 0
     durable: bool = True
@@ -83,6 +84,17 @@ class Stream:
     #: The merged copies that it was read from, or that were made of it.
     copies: list[Copy] = field(default_factory=list)
     repeats: Repeats = field(default_factory=Repeats)
+    #: Whether a part of it is lost, and whether it must never expire.
+    is_damaged: bool = False
+    keep: bool = False
+
+    def add(self, events: Sequence[ev.Event]) -> None:
+        self.content.extend(events)
+        for event in events:
+            if isinstance(event, ev.RunStarted):
+                self.durable, self.keep = event.durable, self.keep or event.keep
+            elif isinstance(event, ev.Damaged):
+                self.is_damaged = True
 
     def __iter__(self) -> Iterator[ev.Event]:
         for event in self.content:
@@ -138,12 +150,17 @@ class Reader:
     Reads each part once. What cannot be read becomes a ``Damaged`` event in its place.
 
     :param merger_for: Given a stream's head and how many of its parts no copy holds, returns what is to copy them.
+    :param on_disk: The streams' events are kept on disk.
     """
 
     def __init__(
-        self, bodies: Bodies, merger_for: Callable[[dict[str, Any], int], Merger | None] | None = None
+        self,
+        bodies: Bodies,
+        merger_for: Callable[[dict[str, Any], int], Merger | None] | None = None,
+        *,
+        on_disk: bool = False,
     ) -> None:
-        self._bodies, self._get, self._merger_for = bodies, bodies.get, merger_for
+        self._bodies, self._get, self._merger_for, self._on_disk = bodies, bodies.get, merger_for, on_disk
         self._names: dict[str, str] = {}
 
     def read(self, up_to_try: int) -> Stored:
@@ -162,33 +179,31 @@ class Reader:
             stream = tries[number] = self.stream(name, expected.get(name, 0), copies.get(name, ()), head)
             stream.durable, stream.repeats = head.get("durable", stream.durable), repeats
             stream.confirmed = not head.get("confirms") or latest.succeeded >= number
-            stream.content += [head["damage"]] if "damage" in head else []
+            stream.add([head["damage"]] if "damage" in head else [])
             repeats.note(number, stream.content if stream.durable else ())
         # Before the first try nothing can have been settled, and each read delays its first call.
         first = len(tries) == 1 and not tries[1].parts
         settlements = Stream() if first else self.stream(SETTLEMENTS, expected.get(SETTLEMENTS, 0))
-        settlements.content += [unreadable] if unreadable else []
+        settlements.add([unreadable] if unreadable else [])
         return Stored(tries, settlements, self._bodies, repeats)
 
     def stream(
         self, name: str, expected: int = 0, copies: Sequence[Copy] = (), head: dict[str, Any] | None = None
     ) -> Stream:
-        stream = Stream()
-        for copy in copies:
-            copied = Stream(parts=copy.first)
-            self._read_on(copied, copy.name, copy.end, None, look_further=False)
-            if any(isinstance(event, ev.Damaged) for event in copied.content):
-                break
-            stream.content += copied.content
+        stream = Stream(Spool() if self._on_disk else [])
+        for number, copy in enumerate(copies):
+            stream.parts = copy.first
+            self._read_on(stream, copy.name, copy.end, None, look_further=False)
+            if stream.is_damaged:
+                return self.stream(name, expected, copies[:number], head)
             stream.parts = copy.upto
             stream.copies.append(copy)
         merger = self._merger_for(head, expected - stream.parts) if self._merger_for and head else None
         if merger:
-            merger.keep = any(isinstance(event, ev.RunStarted) and event.keep for event in stream.content)
+            merger.keep = stream.keep
         self._read_on(stream, name, expected, merger, look_further=True)
-        if merger and not any(isinstance(event, ev.Damaged) for event in stream.content):
+        if merger and not stream.is_damaged:
             stream.copies.append(merger.flush())
-        stream.durable = next((e.durable for e in stream.content if isinstance(e, ev.RunStarted)), True)
         return stream
 
     def _read_on(self, stream: Stream, name: str, expected: int, merger: Merger | None, *, look_further: bool) -> None:
@@ -202,27 +217,27 @@ class Reader:
             else:
                 stream.parts = max(stream.parts, index + 1)
                 if missing:
-                    stream.content.append(_lost(name, missing[0]))
+                    stream.add([_lost(name, missing[0])])
                     missing, write, merger = [], [], None
                 try:
                     part = format.unseal(value)
                     # A write whose last parts are absent was torn, and never happened.
                     write = [*write, part] if part.get("index") else [part]
                     if len(write) == part.get("count", -1):
-                        stream.content += self.events_in(name, index + 1, write, merger)
+                        stream.add(self.events_in(name, index + 1, write, merger))
                     elif "count" not in part:
                         raise Unreadable("is damaged")
                 except Unreadable as error:
-                    stream.content.append(damaged(key, error))
+                    stream.add([damaged(key, error)])
                     merger = None
             index += 1
         if missing and missing[0] < expected:
-            stream.content.append(_lost(name, missing[0]))
+            stream.add([_lost(name, missing[0])])
 
     def events_in(self, name: str, end: int, parts: list[dict[str, Any]], merger: Merger | None) -> list[ev.Event]:
         """Decode the write whose parts come just before part ``end``."""
         rows = format.unpack(parts, self._bodies.shelf)
-        events, places = format.events_of(rows, self._names), []
+        events, places = format.events_of(rows, {} if self._on_disk else self._names), []
         if not self._bodies.is_resident(rows.size):
             write = Write.of((part_key(name, index) for index in range(end - len(parts), end)), parts)
             places = [place for row, event in enumerate(events) if (place := stash(event, write, row))]
@@ -255,8 +270,8 @@ def is_used(get: Get, name: str) -> bool:
 
 def _is_paused(bodies: Bodies, name: str) -> bool:
     content = Reader(Bodies(bodies.get, bodies.shelf, 0)).stream(name).content
-    endings = (event for event in reversed(content) if isinstance(event, ev.RunStarted | ev.RunEnded))
-    return getattr(next(endings, None), "outcome", None) == "paused"
+    endings = [event for event in content if isinstance(event, ev.RunStarted | ev.RunEnded)]
+    return bool(endings) and getattr(endings[-1], "outcome", None) == "paused"
 
 
 def _lost(name: str, index: int) -> ev.Damaged:

@@ -4,13 +4,15 @@ import logging
 from collections import Counter
 from typing import Any, Protocol
 
-from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, total
+from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, row_name, total
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.observe.privacy import outline
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.text import WITHHELD, Quoting, counted, one_line
 
 _UNFOLDED_CALLS = 20
+#: Of a table's calls and rows: so many lines that are warnings, and so many that are not.
+_MOST_LINES = 1000
 
 
 class Logger(Protocol):
@@ -38,6 +40,7 @@ class RunLog:
         self._lines = self._caught = self._failures = 0
         self._repaid = Counts()
         self._sent_again: Counter[str] = Counter()
+        self._in_table: Counter[bool] = Counter()
         self._folded = False
         self._unfinished_line = ""
 
@@ -76,6 +79,11 @@ class RunLog:
             case ev.ModelTurn():
                 tokens = counted(event.input_tokens + event.output_tokens, "token")
                 self._say(f"Model turn {event.number} {'replayed' if event.replayed else 'sent'}, {tokens}.")
+            case ev.TableRead():
+                files = f", from {counted(event.files, 'file')}" * bool(event.files)
+                self._say(f"The table has {counted(event.rows, 'row')}{files}.", warning=not event.rows)
+            case ev.RowEnded():
+                self._row_ended(event)
             case ev.ScriptEnded():
                 self._script_ended(event)
             case ev.RunStarted():
@@ -140,6 +148,13 @@ class RunLog:
         if others := event.count - event.timed_out:
             self._call_line(f"The script cancelled {counted(others, 'call')}.")
 
+    def _row_ended(self, event: ev.RowEnded) -> None:
+        if self._unfinished_line:
+            self._print("\n")
+        if event.error:
+            why = " ".join(one_line(line.strip()) for line in self._shown(event.error).split("\n")[:4])
+            self._call_line(f"Failed {row_name(event.row, event.where)}: {why}", warning=True)
+
     def _script_ended(self, event: ev.ScriptEnded) -> None:
         if self._unfinished_line:
             self._print("\n")
@@ -171,11 +186,21 @@ class RunLog:
                 "them, mark an agent that only reads replayable=True, and one that changes things at_most_once=True.",
                 warning=True,
             )
-        if self._caught:
+        if self._account.rows:
+            self._say(
+                self._account.rows.in_words(), warning=bool(self._account.rows.failed or self._account.rows.caught)
+            )
+        elif self._caught:
             self._say(f"The script caught {counted(self._caught, 'rejected or failed call')}.", warning=True)
 
     def _call_line(self, line: str, *, warning: bool = False) -> None:
         self._lines += 1
+        self._in_table[warning] += self._account.rows is not None
+        if (over := self._in_table[warning] - _MOST_LINES) > 0:
+            if over == 1:
+                what = "failures" if warning else "calls"
+                self._say(f"Further {what} are not logged one by one. The Agent calls tab has them.", warning=warning)
+            return
         if warning or self._lines <= _UNFOLDED_CALLS:
             self._say(line, warning=warning)
             return

@@ -59,17 +59,11 @@ class AgentWorkflowOperator(BaseWorkflowOperator):
         return mapped
 
     def execute(self, context: Context) -> Any:
-        return self._with_usage(context, lambda: self._run_script(context))
+        return self._run_script(context, lambda catalog: (self._located_script(), self.inputs))
 
-    def _run_script(self, context: Context) -> Any:
-        from airflow_managed_agents.engine.run import run_script  # Dag files need no engine to be parsed.
-
-        dag = self.get_dag()
-        script = _load_script(self.script, self.script_file, dag)
-        if dag and self.script is not None:
-            script = script.located_in(dag.fileloc)
-        host = self._host(context)
-        return self._run_blocking(run_script(script, self.inputs, self._entries(), self._options(), host))
+    def _located_script(self) -> Script:
+        script = _load_script(self.script, self.script_file, dag := self.get_dag())
+        return script.located_in(dag.fileloc) if dag and self.script is not None else script
 
 
 def _load_script(text: str | None, path: str | os.PathLike[str] | None, dag: DAG | None) -> Script:

@@ -16,13 +16,15 @@ from airflow_managed_agents.operators.retry_after import NoSoonerThan
 from airflow_managed_agents.operators.xcom_row import XComRow, has_jinja
 from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries, picked
 from airflow_managed_agents.replay.events import Event, Observer, OnClear, RunEnded
+from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.threads import BlockingRunner
 from airflow_managed_agents.toolsets import leaves
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.engine.run import Host
+    from airflow_managed_agents.engine.run import Host, Run
     from airflow_managed_agents.inspection.account import Usage
+    from airflow_managed_agents.journal.store import Keeping
     from airflow_managed_agents.operators.usage import CountingJournal
     from airflow_managed_agents.tools.catalog import Catalog
 
@@ -68,6 +70,7 @@ class BaseWorkflowOperator(BaseOperator):
     ui_color = "#dcebfa"
     _mapped_arguments: _Live | None = None
     _usage: "Usage | None" = None
+    _journal_keeping: "Keeping" = "events"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Only here are a map index's arguments as Airflow gave them, before a subclass or default_args has added any.
@@ -131,6 +134,19 @@ class BaseWorkflowOperator(BaseOperator):
 
     def _options(self) -> Options:
         return picked(Options, vars(self)).check_for(durable=self.durable)
+
+    def _run_script(self, context: Context, script_for: Callable[["Catalog"], tuple[Script, Mapping[str, Any]]]) -> Any:
+        """Run a hand-written script, which ``script_for`` returns with its inputs."""
+        from airflow_managed_agents.engine.run import open_run  # Dag files need no engine to be parsed.
+
+        async def main(host: "Host") -> Any:
+            async with open_run(self._entries(), self._options(), host, keeping=self._journal_keeping) as run:
+                return await self._play(run, *script_for(run.scope.catalog))
+
+        return self._with_usage(context, lambda: self._run_blocking(main(self._host(context))))
+
+    async def _play(self, run: "Run", script: Script, inputs: Mapping[str, Any]) -> Any:
+        return await run.script(script, inputs)
 
     def _with_usage(self, context: Context, work: Callable[[], Any]) -> Any:
         """Do a try's work, and then publish what the task instance has used, however that ended."""
@@ -233,7 +249,10 @@ class BaseWorkflowOperator(BaseOperator):
 
         # This hook, unlike render_template_fields, also runs for a mapped task. `toolsets` is no template field,
         # since its repr would change the Dag's hash at every parse.
-        row = self._xcom_row(context) if parent is self else None
+        row = None
+        if parent is self:
+            self._before_rendering(context)
+            row = self._xcom_row(context)
         if row:
             seen_oids = row.spared(seen_oids)
             for name in row.lookalikes():
@@ -256,6 +275,9 @@ class BaseWorkflowOperator(BaseOperator):
 
         if parent is self:
             self.toolsets = [replace(e, tool=leaves.with_templates(e.tool, render)) for e in self._entries()]
+
+    def _before_rendering(self, context: Context) -> None:
+        """A subclass can look at its arguments here, as the Dag gave them."""
 
     def _render_privately(
         self, names: list[str], context: Context, jinja_env: jinja2.Environment, seen_oids: set[int]

@@ -9,7 +9,8 @@ from airflow.sdk.definitions.asset import Asset, AssetRef
 
 from airflow_managed_agents.inspection.account import Usage
 from airflow_managed_agents.journal import streams
-from airflow_managed_agents.journal.store import Journal
+from airflow_managed_agents.journal.bodies import Bodies
+from airflow_managed_agents.journal.store import Journal, Keeping
 from airflow_managed_agents.threads import supervisor_lock
 
 KEY = "managed_agents_usage"
@@ -24,8 +25,8 @@ class CountingJournal(Journal):
         super().__init__(*args, **kwargs)
         self._usage = usage
 
-    def load(self, look_up_to: int = 0, *, whole: bool = True) -> streams.Stored:
-        stored = super().load(look_up_to, whole=whole)
+    def load(self, look_up_to: int = 0, keeping: Keeping = "all") -> streams.Stored:
+        stored = super().load(look_up_to, keeping)
         self._usage.add_earlier(stored.tries.values())
         return stored
 
@@ -33,7 +34,7 @@ class CountingJournal(Journal):
         """For a try that has loaded nothing and written nothing. The usage says so if this fails."""
         if not self._usage.knows_earlier:
             try:
-                stored = streams.read(self._store.get, self._try_number, self.shelf, resident=0)
+                stored = streams.Reader(Bodies(self._store.get, self.shelf, 0), on_disk=True).read(self._try_number)
             except Exception:
                 self._usage.add_earlier(None)
             else:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import timed_out_call
+from airflow_managed_agents.replay.maps import Map, NewMap
 from airflow_managed_agents.replay.sleeps import Sleeps
 
 
@@ -14,27 +15,26 @@ class Cancellations:
     that it was waiting for all the same.
     """
 
-    def __init__(self, sleeps: Sleeps) -> None:
+    def __init__(self, sleeps: Sleeps, new_map: NewMap) -> None:
         self._sleeps = sleeps
-        self._calls: defaultdict[str, set[str]] = defaultdict(set)
+        self._calls: Map[str, set[str]] = new_map()
         #: By scope, and by the call that they expired over: the timeouts that can be reopened.
         self._open: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
         self._pinned: set[str] = set()
 
     def add(self, event: ev.CallsCancelled) -> None:
-        self._calls[event.scope].update(event.calls)
+        self._calls.setdefault(event.scope, set()).update(event.calls)
 
     def delivered(self, event: ev.Delivered) -> None:
-        reopenable = self._open[event.scope]
         for name in event.calls:
-            if (call := timed_out_call(name)) is None:
-                reopenable.pop(name, None)
-            else:
-                reopenable.setdefault(call, set()).add(name)
+            if (call := timed_out_call(name)) is not None:
+                self._open[event.scope].setdefault(call, set()).add(name)
+            elif event.scope in self._open:
+                self._open[event.scope].pop(name, None)
 
     def calls(self, scope: str) -> set[str]:
         """Their names. Such a call is kept back for as long as the script follows its recorded path."""
-        return self._calls[scope]
+        return self._calls.get(scope, set())
 
     def pin(self, scope: str) -> None:
         self._pinned.update(*self._open.pop(scope, {}).values())
@@ -42,4 +42,5 @@ class Cancellations:
     def reopen(self, scope: str | None = None) -> None:
         for each in list(self._open) if scope is None else [scope]:
             for names in self._open.pop(each, {}).values():
-                self._sleeps.ended -= names - self._pinned
+                for name in names - self._pinned:
+                    self._sleeps.ended.pop(name, None)

@@ -12,6 +12,8 @@ from typing import Any, ClassVar, Literal, NotRequired, TypedDict, dataclass_tra
 Mode = Literal["default", "replayable", "at_most_once"]
 OnClear = Literal["auto", "resume", "restart"]
 Settlement = Literal["answer", "resend", "release", "fail"]
+#: A row that is ``waiting`` is left for a later round or try.
+RowOutcome = Literal["succeeded", "skipped", "failed", "waiting"]
 #: ``rejected`` and ``failed`` are what a script sees as AgentRejected and AgentFailed. A call is ``abandoned``
 #: when the run stops waiting for it, ``lost`` when it cannot be re-attached, and ``unsent`` when it was marked
 #: as started but never left.
@@ -82,6 +84,63 @@ class EditionNamed(Event):
     kind = "edition_named"
     scope: str = ""
     edition: str
+
+
+@_event
+class TableRead(Event):
+    """The script that has just started is to run once for each of so many rows."""
+
+    kind = "table_read"
+    rows: int
+    files: int = 0
+
+
+@_event
+class RowStarted(Event):
+    """The table's script runs for a row, from its first line. ``row`` counts from 1, in this try's table."""
+
+    kind = "row_started"
+    scope: str
+    row: int
+
+
+@_event
+class RowEnded(Event):
+    """A row that does not fit ``row_type`` ends without having started."""
+
+    kind = "row_ended"
+    scope: str
+    row: int
+    outcome: RowOutcome
+    #: Whether its script was given a rejection or a failure.
+    met_failure: bool = False
+    #: For one that failed: why, its place in its file, and the script's line.
+    error: str | None = None
+    where: str | None = None
+    line: int | None = None
+
+    @property
+    def is_clean(self) -> bool:
+        return self.outcome in ("succeeded", "skipped") and not self.met_failure
+
+
+@_event
+class RowsReplayed(Event):
+    """The stored form of rows that were replayed whole. No observer sees it, or the ``CallsReplayed`` before it."""
+
+    kind = "rows_replayed"
+    succeeded: int = 0
+    skipped: int = 0
+
+
+@_event
+class CallsReplayed(Event):
+    kind = "calls_replayed"
+    tool: str
+    count: int = 0
+    seconds: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
 
 
 @_event
@@ -209,6 +268,8 @@ class CallReplayed(CallEvent):
 
     kind = "call_replayed"
     outcome: Literal["answered", "rejected", "failed"] = "answered"
+    #: Set for a table's row.
+    scope: str = ""
     line: int | None = None
     seconds: float = 0.0
     input_tokens: int = 0
@@ -311,6 +372,8 @@ class SessionsEnded(Event):
 
     kind = "sessions_ended"
     sessions: list[str]
+    #: Set if they are one row's.
+    scope: str | None = None
 
 
 @_event
@@ -356,6 +419,11 @@ class Progress(Event):
     in_flight: int
     per_second: float = 0.0
     refused: float = 0.0
+    #: For a table. The pace leaves out the rows that needed no agent.
+    rows: int = 0
+    rows_done: int = 0
+    rows_failed: int = 0
+    rows_per_second: float = 0.0
 
 
 @_event

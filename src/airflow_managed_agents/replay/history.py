@@ -1,14 +1,14 @@
 """All that a journal's events add up to."""
 
-from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.cancellations import Cancellations
 from airflow_managed_agents.replay.conversations import Conversations
-from airflow_managed_agents.replay.identity import keyed_identity
+from airflow_managed_agents.replay.identity import is_row, keyed_identity
+from airflow_managed_agents.replay.maps import InMemory, Map, NewMap
 from airflow_managed_agents.replay.order import RecordedOrder
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.renames import Renames
@@ -19,10 +19,14 @@ from airflow_managed_agents.replay.strikes import Strikes
 class History:
     """A fold over events. It takes those of the running try as they happen, in the same way as stored ones."""
 
-    def __init__(self, events: Iterable[ev.Event] = ()) -> None:
+    def __init__(self, events: Iterable[ev.Event] = (), new_map: NewMap = InMemory) -> None:
+        self._new_map = new_map
         self.last_try: ev.RunStarted | None = None
         self.succeeded = self.paused = self._drops_arguments = False
         self._forget()
+        self.apply_all(events)
+
+    def apply_all(self, events: Iterable[ev.Event]) -> None:
         for event in events:
             self.apply(event)
 
@@ -32,17 +36,18 @@ class History:
         #: Why a part that is whole cannot be read here, if one cannot.
         self.out_of_reach: str | None = None
         #: By identity.
-        self.records: dict[str, CallRecord] = {}
-        self.conversations = Conversations(self.records)
+        self.records: Map[str, CallRecord] = self._new_map()
+        self.conversations = Conversations(self.records, self._new_map)
         self.renames = Renames()
-        self.sleeps = Sleeps()
-        self.cancellations = Cancellations(self.sleeps)
+        self.sleeps = Sleeps(self._new_map)
+        self.cancellations = Cancellations(self.sleeps, self._new_map)
         self.strikes = Strikes()
         self.remembered: dict[str, Any] = {}
         #: By scope: the calls at which its latest pass was held, and the recorded ones that held them.
         self.held: dict[str, list[ev.CallHeld]] = {}
         self.unasked: dict[str, list[str]] = {}
-        self._orders: defaultdict[str, RecordedOrder] = defaultdict(RecordedOrder)
+        self._orders: Map[str, RecordedOrder] = self._new_map()
+        self._any_at_most_once = False
         self._agents: dict[str, set[str]] = {}
         self._by_number: dict[int, ev.CallStarted] = {}
 
@@ -56,13 +61,14 @@ class History:
                 self.strikes.ended(event)
                 self._end(event)
                 if event.session:
-                    self.conversations.live[event.session] = event.tool
+                    scope = record.start.scope if (record := self.records.get(event.call)) else ""
+                    self.conversations.live.setdefault(scope, {})[event.session] = event.tool
             case ev.SessionsEnded():
-                self.conversations.stop(event.sessions)
+                self.conversations.stop(event.sessions, event.scope)
             case ev.GaveUp() if event.call in self.records:
                 self.records[event.call].give_up(event.error)
             case ev.Delivered():
-                self._orders[event.scope].given.append(event)
+                self._order_of(event.scope).given.append(event)
                 self.cancellations.delivered(event)
                 for record in self._records_in(event):
                     record.stands = True
@@ -85,18 +91,24 @@ class History:
             case ev.ConversationRestarted():
                 self.conversations.start_over((event.scope, event.tool, event.conversation))
             case ev.ScriptStarted():
-                self._orders[event.scope].begin_pass()
+                self._order_of(event.scope).begin_pass()
                 self.held.pop(event.scope, None)
                 self.unasked.pop(event.scope, None)
+            case ev.RowStarted():
+                edition, order = self._order_of("").edition or "", self._order_of(event.scope)
+                order.begin_pass()
+                order.name_edition(edition)
+                order.began = order.began or event.at
+            case ev.RowEnded() if event.outcome != "waiting":
+                self.conversations.live.pop(event.scope, None)
             case ev.CallHeld():
                 self.held.setdefault(event.scope, []).append(event)
             case ev.Unasked():
                 self.unasked[event.scope] = event.calls
             case ev.EditionNamed():
-                self._orders[event.scope].name_edition(event.edition)
+                self._order_of(event.scope).name_edition(event.edition)
             case ev.ScriptEnded(outcome="raised"):
-                self._reopen_failures(r for r in self.records.values() if r.start.scope == event.scope)
-                self.cancellations.reopen(event.scope)
+                self._reopen_failures(event.scope or None)
             case ev.RunStarted():
                 self._begin_try(event)
             case ev.RunEnded():
@@ -113,11 +125,9 @@ class History:
             self.first_try = event
         self.last_try, self.succeeded, self.paused = event, False, False
         self.renames.begin_try(event.tools)
-        for record in self.records.values():
-            record.this_try = record.replayed = False
+        self.records.change_all(CallRecord.age)
         if event.cleared:
-            self._reopen_failures(self.records.values())
-            self.cancellations.reopen()
+            self._reopen_failures(None)
         for name, info in event.tools.items():
             self._agents.setdefault(name, set()).add(info["agent"])
 
@@ -134,10 +144,12 @@ class History:
             record.outages = before.outages
             if event.reattached:
                 record.remote, record.sent_at, record.runs_kept = before.remote, before.sent_at, before.runs_kept
-        self._by_number[event.number] = event
+        if not is_row(event.scope):
+            self._by_number[event.number] = event
         if event.at_most_once:
+            self._any_at_most_once = True
             self.cancellations.pin(event.scope)
-        if event.at_most_once and event.seen > (order := self._orders[event.scope]).pinned:
+        if event.at_most_once and event.seen > (order := self._order_of(event.scope)).pinned:
             for delivery in order.given[order.pinned : event.seen]:
                 for seen in self._records_in(delivery):
                     seen.pinned = True
@@ -153,10 +165,19 @@ class History:
         if record.run_is_over:
             record.remote = None
 
-    @staticmethod
-    def _reopen_failures(records: Iterable[CallRecord]) -> None:
-        for record in records:
-            record.stands = False
+    def _reopen_failures(self, scope: str | None) -> None:
+        """With no ``scope``, those of all. That of a hand-written script is the only one, or holds a table's rows."""
+
+        def reopen(record: CallRecord) -> None:
+            record.stands &= scope not in (None, record.start.scope)
+
+        self.records.change_all(reopen)
+        self.cancellations.reopen(scope)
+
+    def _order_of(self, scope: str) -> RecordedOrder:
+        if (order := self._orders.get(scope)) is None:
+            order = self._orders[scope] = RecordedOrder()
+        return order
 
     def _records_in(self, delivery: ev.Delivered) -> Iterable[CallRecord]:
         return filter(None, map(self.records.get, delivery.calls))
@@ -167,13 +188,25 @@ class History:
 
         Return the records whose prompt is needed, and stashed.
         """
-        self._drops_arguments, stashed = True, []
+        self.drop_new_arguments()
+        stashed = []
         for record in self.records.values():
             if not record.start.at_most_once and self.renames.current(record.start.tool) not in but:
                 record.start.arguments = None
             elif isinstance(record.start.arguments, ev.Stashed):
                 stashed.append(record)
         return stashed
+
+    def drop_new_arguments(self) -> None:
+        self._drops_arguments = True
+
+    def drop_row(self, scope: str) -> None:
+        """Free what only this row could need. It has ended for this try."""
+        order = self._orders.pop(scope, None)
+        for delivery in order.given if order else ():
+            for record in list(self._records_in(delivery)):
+                if record.start.key is None and record.start.conversation is None:
+                    del self.records[record.start.call]
 
     def stash(self, answered: ev.CallAnswered, place: ev.Stashed) -> None:
         """
@@ -183,15 +216,19 @@ class History:
             record.ending = replace(answered, answer=place, parts=None)
 
     def order(self, scope: str) -> list[ev.Delivered]:
-        return self._orders[scope].to_repeat
+        return self._order_of(scope).to_repeat
+
+    def began(self, scope: str) -> float | None:
+        """When a row first started, if it has."""
+        return self._order_of(scope).began
 
     def edited(self, scope: str) -> bool:
         """Whether the script, its inputs or its agents are other than when it first ran."""
-        return self._orders[scope].edited
+        return self._order_of(scope).edited
 
     @property
     def holds_at_most_once(self) -> bool:
-        return any(record.start.at_most_once for record in self.records.values())
+        return self._any_at_most_once and any(record.start.at_most_once for record in self.records.values())
 
     @property
     def holders(self) -> list[CallRecord]:
@@ -204,17 +241,22 @@ class History:
         first = self.records.get(f"{name.rpartition('.')[0]}.0")
         return first if first and first.start.key is not None else self.records.get(name)
 
-    def must_match(self, scope: str, tools: Container[str]) -> dict[str, CallRecord]:
+    def must_match(self, scope: str, tools: Collection[str]) -> dict[str, CallRecord]:
         """The recorded calls that can hold back a new at-most-once call. ``tools`` are the at-most-once ones."""
         # A key spans scopes, so a script may have been given the answer of a call that another one sent.
         given = {call for delivery in self.order(scope) for call in delivery.calls} if scope else ()
         return {
-            call: record
-            for call, record in self.records.items()
-            if (record.start.at_most_once or self.renames.current(record.start.tool) in tools)
-            and (record.start.scope == scope or call in given)
-            and not (record.released or record.never_arrived)
+            record.start.call: record
+            for record in self.side_effects(tools)
+            if record.start.scope == scope or record.start.call in given or is_row(record.start.scope)
         }
+
+    def side_effects(self, tools: Collection[str]) -> Iterator[CallRecord]:
+        """The recorded calls of any scope that may have acted, less those that were released."""
+        for record in self.records.values() if tools or self._any_at_most_once else ():
+            guarded = record.start.at_most_once or self.renames.current(record.start.tool) in tools
+            if guarded and not (record.released or record.never_arrived):
+                yield record
 
     def name_for_key(self, tool: str, key: str, tools: Container[str]) -> str:
         """The tool's own name, or a former one, gone from ``tools``, under which the key is recorded."""

@@ -8,6 +8,7 @@ _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 #: In seconds. A shorter sleep is not worth a deadline or a place.
 _LONG_SLEEP = 1.0
 _TIMEOUT = "sleep-timeout-"
+_ROW = "row:"
 
 
 def digest(*content: Any) -> str:
@@ -60,6 +61,15 @@ class Identities:
         occurrence = self._counts.get(first, 0)
         self._counts[first] = occurrence + 1
         return f"{content}.{occurrence}" if occurrence else first
+
+
+def row_scope(content: str, occurrence: int) -> str:
+    """A row is known by the digest of its content, and by which occurrence of that it is."""
+    return f"{_ROW}{content}.{occurrence}"
+
+
+def is_row(scope: str) -> bool:
+    return scope.startswith(_ROW)
 
 
 def keyed_identity(tool: str, key: str) -> str:

@@ -19,8 +19,10 @@ class RecordedOrder:
     given: list[ev.Delivered] = field(default_factory=list)
     #: How many of ``given`` the script had seen when it last asked for an at-most-once call.
     pinned: int = 0
+    #: For a row: when its clock starts.
+    began: float | None = None
+    edition: str | None = None
     _first_edition: str | None = None
-    _edition: str | None = None
     _earlier_editions: dict[str, list[ev.Delivered]] = field(default_factory=dict)
 
     def begin_pass(self) -> None:
@@ -33,14 +35,14 @@ class RecordedOrder:
 
         An at-most-once call's prompt can depend on that order. Under the edited script's, it would be held for good.
         """
-        if self._edition is not None and self._edition != edition:
-            self._earlier_editions[self._edition] = self.to_repeat
+        if self.edition is not None and self.edition != edition:
+            self._earlier_editions[self.edition] = self.to_repeat
             self.to_repeat = _followed_by(self._earlier_editions.pop(edition, []), self.to_repeat)
-        self._first_edition, self._edition = self._first_edition or edition, edition
+        self._first_edition, self.edition = self._first_edition or edition, edition
 
     @property
     def edited(self) -> bool:
-        return self._edition != self._first_edition
+        return self.edition != self._first_edition
 
 
 def _followed_by(order: list[ev.Delivered], other: list[ev.Delivered]) -> list[ev.Delivered]:

@@ -76,6 +76,10 @@ class CallRecord:
             return replace(self, ending=replace(self.ending, masked=True))
         return self
 
+    def age(self) -> None:
+        """Another try has begun."""
+        self.this_try = self.replayed = False
+
     def replay(self, event: ev.CallReplayed) -> None:
         self.replayed = True
         if event.outcome == "answered":  # So the answer fits ``output_type`` as it now is.

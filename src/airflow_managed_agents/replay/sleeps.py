@@ -2,6 +2,7 @@
 
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import SleepId
+from airflow_managed_agents.replay.maps import Map, NewMap
 
 
 class Sleeps:
@@ -12,22 +13,22 @@ class Sleeps:
     known by the call that it follows.
     """
 
-    def __init__(self) -> None:
-        self.ended: set[str] = set()
+    def __init__(self, new_map: NewMap) -> None:
+        self.ended: Map[str, None] = new_map()
         #: When each long sleep that has begun is to end.
-        self.deadlines: dict[str, float] = {}
-        self._by_place: dict[str, str] = {}
-        self._placed: set[str] = set()
+        self.deadlines: Map[str, float] = new_map()
+        self._by_place: Map[str, str] = new_map()
+        self._placed: Map[str, None] = new_map()
 
     def apply(self, event: ev.SleepBegan | ev.Slept) -> None:
         if isinstance(event, ev.SleepBegan):
             self.deadlines[event.sleep] = event.until
         else:
-            self.ended.add(event.sleep)
+            self.ended[event.sleep] = None
             self.deadlines.pop(event.sleep, None)
         if event.place and event.sleep not in self._placed:
             self._by_place[event.place] = event.sleep
-            self._placed.add(event.sleep)
+            self._placed[event.sleep] = None
 
     def in_edited_script(self, sleep: SleepId) -> SleepId:
         if sleep.place is None or (sleep.name in self.ended and sleep.name not in self._placed):  # As 0.1.0 wrote it.

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from airflow_managed_agents.exceptions import ScriptError
 from airflow_managed_agents.options import EXCEPTION_NAMES
+from airflow_managed_agents.script import per_row
 from airflow_managed_agents.script.analysis import Analysis, analyse
 from airflow_managed_agents.script.findings import Finding, doubt
 from airflow_managed_agents.script.lacks import lacks, probes
@@ -34,16 +35,24 @@ _WRONG_PROMPT = re.compile(
 
 
 async def find_problems(
-    script: Script, catalog: Catalog, inputs: Collection[str], sandbox: Sandbox, stubs: str | None = None
+    script: Script,
+    catalog: Catalog,
+    inputs: Collection[str],
+    sandbox: Sandbox,
+    stubs: str | None = None,
+    row: str | None = None,
 ) -> list[Finding]:
     """
     Check a script without running it.
 
     :param stubs: The tools' declarations, if the caller has more exact ones than each tool's own.
+    :param row: For a table's script, the declaration of the variable ``row``.
     """
+    inputs = [*inputs, *[per_row.ROW] * bool(row)]
     known = frozenset({*catalog.names, *inputs})
     analysis = analyse(script.tree, known)
     findings = [*mistakes(analysis, catalog.tools, known), *lacks(analysis)]
+    findings += per_row.mistakes(analysis, catalog.at_most_once) if row else ()
     tests = list(probes(analysis))
     failing = await sandbox.failing(list(dict.fromkeys(probe.snippet for probe in tests)))
     findings += [probe.finding for probe in tests if probe.snippet in failing]
@@ -52,7 +61,8 @@ async def find_problems(
     declarations = [
         "from typing import Any, overload",
         *(f"class {name}(Exception):\n    reason: str" for name in EXCEPTION_NAMES),
-        *(f"{name}: Any" for name in sorted(known - catalog.tools.keys())),
+        *(f"{name}: Any" for name in sorted(known - catalog.tools.keys()) if not (row and name == per_row.ROW)),
+        row or "",
         stubs or "\n".join(tool.stub for tool in catalog.tools.values()),
     ]
     flagged = {finding.line for finding in findings if finding.is_fault}

@@ -94,6 +94,10 @@ class Catalog:
     def at_most_once(self) -> set[str]:
         return {name for name, tool in self.tools.items() if tool.mode == "at_most_once"}
 
+    @property
+    def agents(self) -> dict[str, str]:
+        return {name: tool.agent for name, tool in self.tools.items()}
+
     def describe(self) -> dict[str, ev.ToolInfo]:
         described: dict[str, ev.ToolInfo] = {}
         for name, tool in self.tools.items():

@@ -1,0 +1,46 @@
+"""What is asked of a script that runs once for each row of a table."""
+
+import ast
+from collections.abc import Collection, Iterator
+
+from airflow_managed_agents.script.analysis import Analysis
+from airflow_managed_agents.script.findings import Finding, doubt
+from airflow_managed_agents.script.source import MAIN
+
+ROW = "row"
+ANY_ROW = f"{ROW}: dict[str, Any]"
+NEEDS_A_KEY = "in a table, an at-most-once call needs key=, a name for what it acts on, such as an order's id"
+_NO_VALUE = "so every row would be skipped. Give a dict, which is the row's result, or None to skip the row."
+
+
+def mistakes(script: Analysis, at_most_once: Collection[str]) -> Iterator[Finding]:
+    for node in script.nodes:
+        match node:
+            case ast.Call(ast.Name(name)) if name in at_most_once and not script.bindings(node.func):
+                if not any(keyword.arg in ("key", None) for keyword in node.keywords):
+                    yield Finding(node.lineno, f"TypeError: {name}: {NEEDS_A_KEY}.")
+    first, last = script.tree.body[0], script.tree.body[-1]
+    is_function = isinstance(first, ast.AsyncFunctionDef) and f"async def {first.name}(" == MAIN
+    values = [node.value for node in _own(first if is_function else script.tree) if isinstance(node, ast.Return)]
+    if is_function and not any(values):
+        yield Finding(first.lineno, f"The function returns no value, {_NO_VALUE}")
+    elif not (any(values) or isinstance(last, ast.Expr)):
+        yield Finding(last.lineno, f"The script's last statement is no expression, {_NO_VALUE}")
+    for value in (*values, getattr(last, "value", None) if isinstance(last, ast.Expr) else None):
+        if isinstance(value, ast.List | ast.ListComp | ast.Tuple | ast.Set | ast.JoinedStr):
+            yield Finding(value.lineno, f"{no_dict('this')}.")
+    body = ast.Module(first.body, []) if is_function else script.tree  # type: ignore[attr-defined]
+    if not any(isinstance(node, ast.Name) and node.id == ROW for node in ast.walk(body)):
+        yield doubt(first.lineno, f"The script does not read `{ROW}`, so it does the same for every row.")
+
+
+def no_dict(what: str) -> str:
+    return f'TypeError: a row\'s result must be a dict or None, not {what}. Wrap it, as in {{"answer": value}}'
+
+
+def _own(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes inside it, less those of the functions that it defines."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield child
+            yield from _own(child)
