@@ -88,7 +88,7 @@ class Driver:
     async def _step_through(self) -> Outcome:
         scope, clock = self._scope, self._clock
         seed = self._bus.first_try.journal_id + scope.name
-        step = await self._sandbox.start(self._program, self._inputs, seed, clock.moment, scope.budget.calls_left)
+        step = await self._sandbox.start(self._program, self._inputs, seed, clock.moment, self._room)
         while True:
             for text, level in step.output:
                 self._bus.emit(printed := ev.Printed(text=masked(text), level=level))
@@ -111,7 +111,12 @@ class Driver:
                 results = await (self._next_delivery() if step.blocked_for is None else self._block(step.blocked_for))
             if not isinstance(results, dict):
                 return results
-            step = await self._sandbox.deliver(results, clock.moment, scope.budget.calls_left)
+            step = await self._sandbox.deliver(results, clock.moment, self._room)
+
+    @property
+    def _room(self) -> int:
+        """More calls than this are certain to be refused. Other rows can give theirs back while one waits its turn."""
+        return self._scope.budget.max_calls if self._scope.row else self._scope.budget.calls_left
 
     def _watch_wall_clock(self) -> None:
         if self._gap_when_read is None:

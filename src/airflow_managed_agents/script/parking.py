@@ -1,23 +1,62 @@
 """Runs many scripts on a few workers. Between its steps a script is parked as bytes, so no two share a variable."""
 
 import asyncio
+from collections import deque
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 from airflow_managed_agents.script.execution import Execution
 from airflow_managed_agents.script.requests import Printer
 from airflow_managed_agents.script.rewrite import Program
-from airflow_managed_agents.script.sandbox import Sandbox
+from airflow_managed_agents.script.sandbox import Sandbox, Visit
 from airflow_managed_agents.script.steps import Moment, Step
+
+#: The steps that a worker takes in one hop, and the bytes that they may be parked in.
+_AT_ONCE, _BYTES_AT_ONCE = 32, 4 * 2**20
 
 
 class Workers:
     """:param parked: Holds each script that waits, by its seed."""
 
     def __init__(self, sandboxes: Sequence[Sandbox], parked: MutableMapping[str, bytes]) -> None:
-        self.idle, self.parked, self.printer = list(sandboxes), parked, Printer()
-        self.turns = asyncio.Semaphore(len(sandboxes))
+        self._idle, self.parked, self.printer = list(sandboxes), parked, Printer()
         self.limits = sandboxes[0].limits
+        self._waiting: deque[tuple[Visit, asyncio.Future[Step]]] = deque()
+        self._serving: set[asyncio.Task[None]] = set()
+        self._at_once = 1
+
+    @property
+    def are_behind(self) -> bool:
+        return len(self._waiting) >= self._at_once
+
+    async def step(self, visit: Visit) -> Step:
+        self._waiting.append((visit, done := asyncio.get_running_loop().create_future()))
+        if self._idle:
+            self._serving.add(task := asyncio.create_task(self._serve(self._idle.pop())))
+            task.add_done_callback(self._serving.discard)
+        return await done
+
+    def close(self) -> None:
+        for task in self._serving:
+            task.cancel()
+
+    async def _serve(self, sandbox: Sandbox) -> None:
+        while self._waiting:
+            taken = [self._waiting.popleft() for _ in range(min(self._at_once, len(self._waiting)))]
+            taken = [(visit, done) for visit, done in taken if not done.cancelled()]
+            try:
+                visits = [visit._replace(parked=self.parked.get(visit.execution.seed)) for visit, _ in taken]
+                for (visit, done), (step, parked) in zip(taken, await sandbox.host(visits), strict=True):
+                    if parked:
+                        self.parked[visit.execution.seed] = parked
+                    self._at_once = min(_BYTES_AT_ONCE // len(parked or b" ") + 1, self._at_once + 1, _AT_ONCE)
+                    if not done.cancelled():
+                        done.set_result(step)
+            except Exception as error:
+                for _, done in taken:
+                    if not done.done():
+                        done.set_exception(error)
+        self._idle.append(sandbox)
 
 
 class ParkedScript:
@@ -29,25 +68,12 @@ class ParkedScript:
 
     async def start(self, program: Program, inputs: dict[str, Any], seed: str, now: Moment, room: int) -> Step:
         self._execution = Execution(program, seed, self._workers.limits, Printer(self._workers.printer))
-        return await self._step(self._execution, inputs, now, room)
+        return await self._workers.step(Visit(self._execution, now, room, inputs))
 
     async def deliver(self, results: Mapping[int, Any], now: Moment, room: int) -> Step:
         assert self._execution
-        return await self._step(self._execution, None, now, room) if self._execution.give(results) else Step()
+        return await self._workers.step(Visit(self._execution, now, room)) if self._execution.give(results) else Step()
 
     def close(self) -> None:
         if self._execution:
-            self._workers.parked.pop(self._execution.seed, None)
-
-    async def _step(self, execution: Execution, inputs: dict[str, Any] | None, now: Moment, room: int) -> Step:
-        workers = self._workers
-        async with workers.turns:
-            sandbox = workers.idle.pop()
-            try:
-                origin = workers.parked[execution.seed] if inputs is None else inputs
-                step, parked = await sandbox.visit(execution, origin, now, room)
-            finally:
-                workers.idle.append(sandbox)
-        if parked:
-            workers.parked[execution.seed] = parked
-        return step
+            del self._workers.parked[self._execution.seed]

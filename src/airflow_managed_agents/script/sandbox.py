@@ -37,6 +37,16 @@ class TypeFinding(NamedTuple):
     message: str
 
 
+class Visit(NamedTuple):
+    """One step of a script that does not stay in its worker. It starts from ``inputs``, or else from ``parked``."""
+
+    execution: Execution
+    now: Moment
+    room: int
+    inputs: dict[str, Any] | None = None
+    parked: bytes | None = None
+
+
 class Sandbox:
     """
     One worker process, as an async context manager. Leaving it ends the process, even a spinning one.
@@ -97,21 +107,9 @@ class Sandbox:
             return Step()
         return await self._on_thread(self._execution.go_on, self._session, now, room)
 
-    async def visit(
-        self, execution: Execution, origin: dict[str, Any] | bytes, now: Moment, room: int
-    ) -> tuple[Step, bytes | None]:
-        """Run one step of a script that does not stay, from its inputs or from where it was parked."""
-
-        def run() -> tuple[Step, bytes | None]:
-            if isinstance(origin, bytes):
-                step = execution.go_on(self._session_for(execution), now, room, origin)
-            else:
-                step = self._start(execution, origin, now, room)
-            parked = execution.park(step)
-            self._check_in()
-            return step, parked
-
-        return await self._on_thread(run)
+    async def host(self, visits: Sequence[Visit]) -> list[tuple[Step, bytes | None]]:
+        """Run one step of each script. Return it, and what the script is parked in unless it has ended."""
+        return await self._on_thread(lambda: list(map(self._host, visits)))
 
     async def _on_thread(self, function: Callable[..., T], *args: Any) -> T:
         self._busy = True  # If the wait is cancelled this stays set, and leaving then kills the worker.
@@ -128,6 +126,16 @@ class Sandbox:
         self._check_in()
         if not self._borrowed:
             self._pool.__exit__(None, None, None)
+
+    def _host(self, visit: Visit) -> tuple[Step, bytes | None]:
+        execution, now, room, inputs, parked = visit
+        if inputs is None:
+            step = execution.go_on(self._session_for(execution), now, room, parked)
+        else:
+            step = self._start(execution, inputs, now, room)
+        parked = execution.park(step)
+        self._check_in()
+        return step, parked
 
     def _start(self, execution: Execution, inputs: dict[str, Any], now: Moment, room: int) -> Step:
         return execution.start(self._session_for(execution), inputs, self.fewest_batches, now, room)

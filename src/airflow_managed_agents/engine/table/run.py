@@ -67,7 +67,7 @@ class TableRun:
         machine, limits = run.scope.machine, run.scope.budget.options.limits
         async with AsyncExitStack() as stack:
             sandboxes = [await stack.enter_async_context(machine.sandbox(limits)) for _ in range(_WORKERS)]
-            workers = Workers(sandboxes, DiskMap(resident=_WORKERS))
+            workers = stack.enter_context(closing(Workers(sandboxes, DiskMap(resident=_WORKERS))))
             return await Window(prepared, workers, tally, run.stop_sessions).run(table.items, table.misfits)
 
     @staticmethod

@@ -100,12 +100,12 @@ class Window:
                 self._refusal = dispatcher.refusal
                 if self._fatal or self._refusal:
                     return
-                if dispatcher.wants_branches and len(self._open) < self._most_open and not self._workers.turns.locked():
+                if dispatcher.wants_branches and len(self._open) < self._most_open and not self._workers.are_behind:
                     break
                 dispatcher.moved.clear()
                 await dispatcher.moved.wait()
             self._open_row(item)
-            await asyncio.sleep(0)  # It takes its worker.
+            await asyncio.sleep(0)  # It queues for a worker.
 
     def _open_row(self, item: Item) -> None:
         row = InTable(item.number, self._unmatched, partial(self._warn, item), not self._history.began(item.scope))
