@@ -9,13 +9,13 @@ import click
 
 from benchmarks import plot, report
 from benchmarks.isolation import ROOT, isolated
-from benchmarks.results import Table
 from benchmarks.rig import Rig
 from benchmarks.scenarios import SCENARIOS
 
 _RESULTS = ROOT / "benchmarks" / "results"
-#: The scenarios with a section of their own in the docs, and a figure that only their table has.
-_APART = {"quota": "goodput", "journal": "reads"}
+_PAGE = ROOT / "docs" / "performance.md"
+#: The scenarios with a section of their own in the docs.
+_APART = {"quota", "journal", "table"}
 
 
 @click.command(epilog="\b\n" + "\n".join(f"{name:8}{scenario.__doc__}" for name, scenario in SCENARIOS.items()))
@@ -25,12 +25,14 @@ _APART = {"quota": "goodput", "journal": "reads"}
 @click.option("--update-docs", is_flag=True, help="Rewrite the figures and the plot of docs/performance.md.")
 def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: bool) -> None:
     """Run the named scenarios, or all. The exit status is 1 if a contender did not finish, whatever the targets."""
-    if update_docs and (quick or not _APART.keys() >= set(names)):
-        raise click.UsageError("--update-docs needs a whole run, or only `quota` and `journal`, without --quick.")
+    if update_docs and (quick or not _APART.issuperset(names)):
+        raise click.UsageError(
+            "--update-docs needs a whole run, or only `quota`, `journal` and `table`, without --quick."
+        )
     if sys.platform != "linux":
         raise click.UsageError("The benchmarks read CPU and memory as Linux reports them. Run them on Linux.")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    about, tables = report.machine(), []
+    about, tables, others = report.machine(), [], []
     click.echo(f"{about['hardware']}, {about['busy']} busy.\n{about['versions']}.")
     with isolated() as scratch, Rig(scratch, repeats=repeats, quick=quick) as rig:
         for name, scenario in SCENARIOS.items():
@@ -38,25 +40,20 @@ def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: 
                 click.echo(f"\n{name}: {scenario.__doc__}", err=True)
                 for table in scenario(rig):
                     tables.append(table)
+                    if update_docs and name in _APART:
+                        report.update_section(_PAGE, about, name, table)
+                    else:
+                        others.append(table)
                     click.echo(f"\n{table.title}\n{report.figures(table, 'simple')}")
     if any(table.targets for table in tables):
         click.echo(f"\n{report.targets(tables, 'simple')}")
     plot.draw(tables, _RESULTS / "figures.png")
     (_RESULTS / "figures.json").write_text(json.dumps({**about, "tables": list(map(asdict, tables))}, indent=1))
     click.echo(f"\nEvery sample and a plot are in {_RESULTS.relative_to(ROOT)}/.")
-    if update_docs:
-        _update_docs(about, tables)
-    sys.exit(any(row.unfinished for table in tables for row in table.rows))
-
-
-def _update_docs(about: dict[str, str], tables: list[Table]) -> None:
-    page = ROOT / "docs" / "performance.md"
-    for scenario, figure in _APART.items():
-        for table in (table for table in tables if figure in table.figures):
-            report.update_section(page, about, scenario, table)
-    if others := [table for table in tables if set(_APART.values()).isdisjoint(table.figures)]:
+    if update_docs and others:
         plot.draw(others, ROOT / "docs" / "images" / "performance.png")
-        report.update_page(page, about, others)
+        report.update_page(_PAGE, about, others)
+    sys.exit(any(row.unfinished for table in tables for row in table.rows))
 
 
 if __name__ == "__main__":

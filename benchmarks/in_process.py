@@ -14,8 +14,6 @@ from benchmarks.meter import Sample, measure, sandbox_memory
 from benchmarks.results import Unfinished
 from benchmarks.work import Work
 
-_TRIAL_SECONDS = 300
-
 # As Airflow does it: each trial is forked from one process that has done the imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.contenders.provider"])
@@ -27,11 +25,11 @@ def run(contender: str, work: Work, folder: Path) -> Sample:
     process = _CONTEXT.Process(target=_trial, args=(contender, work, folder, writer))
     process.start()
     writer.close()
-    deadline, sandbox = time.monotonic() + _TRIAL_SECONDS, 0.0
+    deadline, sandbox = time.monotonic() + work.patience, 0.0
     try:
         while not reader.poll(0.05):
             if time.monotonic() > deadline:
-                raise Unfinished(f"no result within {_TRIAL_SECONDS} s")
+                raise Unfinished(f"no result within {work.patience:,.0f} s")
             sandbox = max(sandbox, sandbox_memory(process.pid))
         sample = reader.recv()
     except EOFError:

@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
+import json
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 Ask = Callable[[str], Awaitable[str]]
 
@@ -34,6 +36,11 @@ class Work:
     @property
     def ideal(self) -> float:
         return -(-self.calls // self.concurrency) * self.seconds
+
+    @property
+    def patience(self) -> float:
+        """The seconds that a trial in a plain process may take."""
+        return 300 + self.calls / 100
 
     @property
     def prompts(self) -> list[str]:
@@ -83,6 +90,31 @@ class WordyWork(Work):
     def check(self, answers: list[str]) -> None:
         if answers != [prose(str(number), 6000)[-16:] for number in range(self.calls)]:
             raise ValueError(f"The answers are wrong or out of order: {str(answers)[:200]}")
+
+
+@dataclass(frozen=True)
+class TableWork(WordyWork):
+    """A file with a row for each call, and a file of the whole answers. ``wordy`` or not, its journal is in objects."""
+
+    wordy: bool = True
+
+    @property
+    def patience(self) -> float:
+        return 300 + self.calls / 20
+
+    def script(self, start: int = 0, stop: int | None = None, *, argument: str = "prompt") -> str:
+        return '{"id": row["id"], "answer": await ask(row["text"])}'
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        text = prose("prompts", 20_000)
+        for n in range(self.calls):
+            yield {"id": n, "text": f"{n}:" + (text[n * 7919 % 18_000 :][:2000] if self.wordy else " Is it urgent?")}
+
+    def check(self, answers: Iterable[str]) -> None:
+        for row, line in zip(self.rows(), answers, strict=True):
+            said = prose(str(row["id"]), 6000) if self.wordy else answer(row["text"])
+            if json.loads(line) != {"id": row["id"], "answer": said}:
+                raise ValueError(f"The results are wrong or out of order: {line[:200]}")
 
 
 _WORDS = ["".join(random.Random(n).choices("etaoinshrdlucmfw", k=2 + n % 8)) for n in range(3000)]

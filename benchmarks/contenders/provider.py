@@ -10,7 +10,9 @@ from airflow.sdk import ObjectStoragePath
 from cryptography.fernet import Fernet, MultiFernet
 
 from airflow_managed_agents import BaseManagedAgentToolset, Workflow
-from airflow_managed_agents.engine.run import Host, run_script
+from airflow_managed_agents.engine.run import Host, open_run, run_script
+from airflow_managed_agents.engine.table.job import TableJob
+from airflow_managed_agents.engine.table.run import TableRun
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.object_storage import ObjectFolder
 from airflow_managed_agents.journal.shelf import PLAIN, Shelf
@@ -22,7 +24,7 @@ from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
 from benchmarks.contenders import Job
 from benchmarks.contenders.transport import ARN
-from benchmarks.work import WordyWork, Work, answer, prose
+from benchmarks.work import TableWork, WordyWork, Work, answer, prose
 
 
 class InstantAgent(BaseManagedAgentToolset):
@@ -106,4 +108,16 @@ def durable(work: Work, folder: Path) -> Job:
     host = Host(journal=journal, durable=True, try_number=try_number, on_clear="resume")
     entries = as_entries([toolset(work)], durable=True)
     options = Options(max_calls=work.calls, max_concurrency=work.concurrency)
-    return lambda: BlockingRunner().run(run_script(Script.from_text(work.script()), {}, entries, options, host))
+    script = Script.from_text(work.script())
+    if not isinstance(work, TableWork):
+        return lambda: BlockingRunner().run(run_script(script, {}, entries, options, host))
+    job = TableJob(rows=folder / "rows.jsonl", result_path=folder / "results.jsonl")
+    with job.rows.open("w") as file:
+        file.writelines(f"{json.dumps(row)}\n" for row in work.rows())
+
+    async def each_row() -> Any:
+        async with open_run(entries, options, host, keeping="none") as run:
+            await TableRun(job).run(run, script, {})
+        return job.result_path.open()
+
+    return lambda: BlockingRunner().run(each_row())

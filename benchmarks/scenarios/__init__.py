@@ -4,8 +4,10 @@ from benchmarks.scenarios.engine import cpu, scale
 from benchmarks.scenarios.journal import journal
 from benchmarks.scenarios.parsing import parse
 from benchmarks.scenarios.quota import quota
+from benchmarks.scenarios.table import table
 from benchmarks.scenarios.tasks import fanout, faults, peers, writes
 
 SCENARIOS = {
-    scenario.__name__: scenario for scenario in (cpu, scale, journal, quota, parse, fanout, writes, peers, faults)
+    scenario.__name__: scenario
+    for scenario in (cpu, scale, journal, table, quota, parse, fanout, writes, peers, faults)
 }

@@ -65,7 +65,7 @@ def test_only_a_window_of_rows_is_open(table):
     most = opened = 0
     for event in task.events:
         most = max(most, opened := opened + (event.kind == "row_started") - (event.kind == "row_ended"))
-    assert 4 < most <= 12
+    assert 4 < most <= 13  # In flight, queued with one to spare, and answered.
 
 
 @pytest.mark.parametrize("wait", ["await research('x')", "await asyncio.sleep(3600)", "time.sleep(3600)"])

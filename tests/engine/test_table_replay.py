@@ -172,7 +172,7 @@ def test_the_same_action_under_a_new_key_is_held_even_in_a_changed_row(table):
     task.options["rows"] = [*tickets(2), {"id": 20, "text": "t2"}, {"id": 3, "text": "t3"}]
     with pytest.raises(ReplayError, match="same action in other words"):
         task.run()
-    assert agent.prompts == ["t0", "t1", "t2", "t3"]
+    assert sorted(agent.prompts) == ["t0", "t1", "t2", "t3"]
     settle(task, task.of("unasked")[0].calls[0], "release")
     assert task.run()["succeeded"] == 4
 

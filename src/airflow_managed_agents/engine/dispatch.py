@@ -131,10 +131,10 @@ class Dispatcher:
         return any(lane.doubts.probe for lane in self._lanes.values())
 
     @property
-    def wants_branches(self) -> bool:
-        """Whether an agent that branches start with is short of queued calls."""
+    def branches_wanted(self) -> int:
+        """How many queued calls an agent that branches start with is short of."""
         queued = (len(lane.queue) for lane in self._lanes.values() if lane.starts_branches and not lane.closed)
-        return min(queued, default=0) < self._options.max_concurrency
+        return self._options.max_concurrency + 1 - min(queued, default=0)
 
     @property
     def refusal(self) -> Exception | None:

@@ -24,6 +24,8 @@ class Workers:
         self._waiting: deque[tuple[Visit, asyncio.Future[Step]]] = deque()
         self._serving: set[asyncio.Task[None]] = set()
         self._at_once = 1
+        #: How many scripts have yet to end their first step.
+        self.starting = 0
 
     @property
     def are_behind(self) -> bool:
@@ -68,7 +70,11 @@ class ParkedScript:
 
     async def start(self, program: Program, inputs: dict[str, Any], seed: str, now: Moment, room: int) -> Step:
         self._execution = Execution(program, seed, self._workers.limits, Printer(self._workers.printer))
-        return await self._workers.step(Visit(self._execution, now, room, inputs))
+        self._workers.starting += 1
+        try:
+            return await self._workers.step(Visit(self._execution, now, room, inputs))
+        finally:
+            self._workers.starting -= 1
 
     async def deliver(self, results: Mapping[int, Any], now: Moment, room: int) -> Step:
         assert self._execution

@@ -100,7 +100,8 @@ class Window:
                 self._refusal = dispatcher.refusal
                 if self._fatal or self._refusal:
                     return
-                if dispatcher.wants_branches and len(self._open) < self._most_open and not self._workers.are_behind:
+                has_room = len(self._open) < self._most_open and not self._workers.are_behind
+                if has_room and self._workers.starting < dispatcher.branches_wanted:
                     break
                 dispatcher.moved.clear()
                 await dispatcher.moved.wait()
