@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENDORS := amazon,snowflake,azure,google,a2a,parquet,demo
+BENCH := demo,parquet
 PINNED := --constraints constraints.txt
 COMPILE := .venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate
 PYTEST := pytest -n 2 --dist loadgroup
@@ -98,5 +99,5 @@ recordings:
 	@touch $@
 
 .venv-bench/ready: pyproject.toml
-	$(call environment,.venv-bench,$(PYTHON),--overrides benchmarks/overrides.txt -e ".[demo,parquet]" --group bench)
+	$(call environment,.venv-bench,$(PYTHON),--overrides benchmarks/overrides.txt -e ".[$(BENCH)]" --group bench)
 	@touch $@
