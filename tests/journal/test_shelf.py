@@ -126,6 +126,15 @@ def test_a_missing_key_or_path_stops_the_try_and_loses_nothing(spoil, said):
     finishes_unpaid(task)
 
 
+def test_a_path_that_is_not_mounted_is_no_damage(configured, tmp_path):
+    task = halfway(configured(journal_path=(mount := tmp_path / "journals").as_uri()), 20)
+    mount.rename(tmp_path / "elsewhere")
+    fails(task, ReplayError, task.inputs, match="set or mount")
+    (tmp_path / "elsewhere").rename(mount)
+    task.clear()
+    finishes_unpaid(task)
+
+
 def test_turning_both_on_between_tries_loses_nothing():
     task = halfway(Shelf(), outages=2)
     task.shelf, task.inputs = Shelf(MemoryObjects(), MultiFernet([OLD])), {"count": 6}

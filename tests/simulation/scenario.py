@@ -24,7 +24,7 @@ from airflow_managed_agents.journal.shelf import Shelf
 from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
 from airflow_managed_agents.options import Options, as_entries
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.replay.identity import call_id
+from airflow_managed_agents.replay.identity import call_id, timed_out_call
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 from airflow_managed_agents.workflow.errors import JournalUnavailable, ReplayError, UnknownOutcome
@@ -46,17 +46,19 @@ _INJECTED = (JournalUnavailable, TransientAgentError, TerminalAgentError, Connec
 _SILENT = logging.Logger("simulation", logging.CRITICAL)
 
 
-def simulate(seed):
+def simulate(seed, kind=None):
     """Return the finished scenario. A ``Violation`` has the story so far as its note."""
     _secrets_masker().add_mask(SECRET)
-    scenario = Scenario(seed)
+    scenario = (kind or Scenario)(seed)
     with scenario.machine.running() as loop:
         loop.set_exception_handler(lambda _, context: scenario.complain(Violation(UNFINISHED, context)))
         try:
             loop.run_until_complete(scenario.play())
             scenario.check_books()
         except Exception as error:
-            error.add_note("\n".join([f"python -m tests.simulation --seed {seed}", *scenario.story]))
+            error.add_note(
+                "\n".join([f"python -m tests.simulation --seed {seed}{' --table' * bool(kind)}", *scenario.story])
+            )
             raise
     return scenario
 
@@ -192,7 +194,9 @@ class Scenario:
             observers=[lambda event: self._on_event(worker, event)],
         )
         named = [WorkflowTool(a, name=program.tool) if a.at_most_once else a for a in self._agents]
-        entries = as_entries(named, durable=True)
+        return await self._play(program, as_entries(named, durable=True), host)
+
+    async def _play(self, program, entries, host):
         if self._model:
             return await self._model.run(entries, self._options, host)
         return await run_script(Script.from_text(program.source), {}, entries, self._options, host)
@@ -249,6 +253,8 @@ class Scenario:
             self.tally["sessions ended"] += 1
         if isinstance(event, ev.CallsCancelled):
             self.tally.update({"cancelled": event.count, "timed out": event.timed_out})
+        if isinstance(event, ev.Slept):  # A clear reopens a timeout even if it cancelled nothing.
+            self.tally["expired"] += timed_out_call(event.sleep) is not None
         if isinstance(event, ev.RunStarted):
             worker.journal_id = event.journal_id
         if isinstance(event, ev.CallStarted):
@@ -319,7 +325,7 @@ class Scenario:
 
     def _reopen(self):
         """A call that is sent again has a new answer, which may change any later prompt, a turn's too."""
-        failures = self.tally["timed out"] + self.tally["gave up"] + sum(job[0] != "#" for job in self.vendor.jobs)
+        failures = self.tally["expired"] + self.tally["gave up"] + sum(job[0] != "#" for job in self.vendor.jobs)
         if self._unmarked or failures:
             self._may_start_over = True
             self._forget_turns()

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow.sdk import ObjectStoragePath
 
+from airflow_managed_agents.journal.damage import OutOfReach
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.stores import LOCAL, file_system
@@ -30,9 +31,14 @@ class ObjectFolder:
                 # Without a start, s3fs first asks for the size: a second request, which a stale listing can answer.
                 return bytes(files.cat_file(f"{self._folder(kept)}/{name}", start=0))
             except FileNotFoundError as error:
-                if self._lacks_only_the_object(error):
-                    return None
-                raise
+                if not self._lacks_only_the_object(error):
+                    raise
+        if self._is_absent():
+            raise OutOfReach(
+                "is in object storage, and this machine has no journals at its [managed_agents] journal_path; "
+                "set or mount the one that the workers write to"
+            )
+        return None
 
     def put(self, name: str, data: bytes, *, kept: bool) -> None:
         if not self._is_local:
@@ -57,7 +63,7 @@ class ObjectFolder:
         self._files.invalidate_cache()
         return any(self._files.exists(self._folder(kept)) for kept in (False, True))
 
-    def is_absent(self) -> bool:
+    def _is_absent(self) -> bool:
         """Whether the path is a local one that holds no task's objects, as when it is not mounted on this machine."""
         return self._is_local and not any(os.path.isdir(os.path.dirname(self._folder(kept))) for kept in (False, True))
 

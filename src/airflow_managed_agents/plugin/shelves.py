@@ -36,13 +36,7 @@ class _Explained:
 
     def get(self, name: str, *, kept: bool) -> bytes | None:
         with _explained("read from"):
-            data = self._folder.get(name, kept=kept)
-        if data is None and self._folder.is_absent():
-            raise OutOfReach(
-                "is in object storage, and this machine has no journals at its [managed_agents] journal_path; "
-                "set or mount the one that the workers write to"
-            )
-        return data
+            return self._folder.get(name, kept=kept)
 
     def put(self, name: str, data: bytes, *, kept: bool) -> None:
         with _explained("write to"):
@@ -61,6 +55,8 @@ class _Explained:
 def _explained(verb: str) -> Iterator[None]:
     try:
         yield
+    except OutOfReach:
+        raise
     except Exception as error:  # Each file system has errors of its own.
         cause = one_line(f"{type(error).__name__}: {error}")
         raise Unavailable(

@@ -69,6 +69,8 @@ class Tally:
 
     def verdict(self) -> Failed | None:
         """Once every row has ended."""
+        if left := len(self._table) - (self.counts.total() - self.counts["waiting"]):
+            return Failed(RuntimeError(f"{counted(left, 'row')} did not come to an end, so no file is written."))
         if self._latest and self.counts["failed"] == len(self._table):
             return self._too_many(self._latest, f"Every row failed ({len(self._table):,}).")
         return None
