@@ -12,7 +12,7 @@ import pytest
 from airflow_managed_agents import toolsets
 from airflow_managed_agents.threads import supervisor_lock
 from airflow_managed_agents.toolsets._http import tokens
-from airflow_managed_agents.toolsets._http.tokens import Token, TokenCache
+from airflow_managed_agents.toolsets._http.tokens import SignIn, Token, TokenCache
 
 A, B = (Token(secret, {"Authorization": secret}) for secret in ("hush-a", "hush-b"))
 
@@ -80,6 +80,13 @@ def test_those_that_waited_share_a_failure_and_a_later_call_tries_again(clock):
         calls = [pool.submit(cache.get) for _ in range(5)]
     assert [call.exception() for call in calls] == [down] * 5
     assert cache.get() == A
+
+
+def test_calls_that_are_refused_together_read_the_connection_once_more_under_the_lock():
+    readings = itertools.count()
+    sign_in = SignIn(lambda: (next(readings), is_locked()))
+    refused = sign_in.current
+    assert [refused, sign_in.anew(refused), sign_in.anew(refused)] == [(0, True), (1, True), (1, True)]
 
 
 def test_a_token_does_not_show_its_secret():

@@ -7,10 +7,13 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from airflow.sdk.log import mask_secret
 
 from airflow_managed_agents.threads import supervisor_lock
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +31,12 @@ TOKEN_OUTAGE = re.compile(
     r"|Throttling|IDPCommunicationError|Error when retrieving credentials",
     re.IGNORECASE,
 )
+
+
+def hide(secret: str) -> None:
+    """Have Airflow mask a secret, from any thread. Blocking, since its supervisor is told."""
+    with supervisor_lock:
+        mask_secret(secret)
 
 
 class TokenCache:
@@ -68,7 +77,22 @@ class TokenCache:
         with supervisor_lock if self._reads_connection else nullcontext():
             token = self._fetch()
         if self._token is None or token.secret != self._token.secret:
-            with supervisor_lock:
-                mask_secret(token.secret)
+            hide(token.secret)
         self._token, self._fetched_at = token, time.monotonic()
         return token
+
+
+class SignIn(Generic[T]):
+    """Holds what ``read`` makes of an Airflow connection, for a hook that cannot be told to drop a refused token."""
+
+    def __init__(self, read: Callable[[], T]) -> None:
+        self._read = read
+        with supervisor_lock:
+            self.current = read()
+
+    def anew(self, refused: T) -> T:
+        """Blocking. The calls that were refused together share one new reading."""
+        with supervisor_lock:
+            if self.current is refused:
+                self.current = self._read()
+            return self.current

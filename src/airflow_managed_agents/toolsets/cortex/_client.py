@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import requests
 
 from airflow_managed_agents.exceptions import TransientAgentError
-from airflow_managed_agents.threads import supervisor_lock
 from airflow_managed_agents.toolsets._http.connections import new_connection_for
 from airflow_managed_agents.toolsets._http.session import pooled_session
-from airflow_managed_agents.toolsets._http.tokens import Token
+from airflow_managed_agents.toolsets._http.tokens import SignIn, Token
 from airflow_managed_agents.toolsets._http.wire import (
     CONNECT_SECONDS,
     end_if_abandoned,
@@ -56,14 +55,14 @@ class CortexClient:
 
     def __init__(self, conn_id: str, target: Target, timeout: float | None) -> None:
         self._run_path, self._context = target.run_path(), target.headers()
-        self._conn_id = conn_id
-        self._account = Account(conn_id)
-        for warning in target.unused(self._account.sql_context):
+        self._sign_in = SignIn(partial(Account, conn_id))
+        account = self._sign_in.current
+        for warning in target.unused(account.sql_context):
             log.warning("Connection %r: %s", conn_id, warning)
         self._session = pooled_session()
         # Read once: requests would search the whole environment for proxies on every call.
         self._options: dict[str, Any] = {
-            **self._session.merge_environment_settings(self._account.url, {}, True, None, None),
+            **self._session.merge_environment_settings(account.url, {}, True, None, None),
             "timeout": (CONNECT_SECONDS, silence_limit(timeout)),
         }
 
@@ -99,22 +98,17 @@ class CortexClient:
 
     def _fetch(self, call: AgentCall, request: _Request) -> bytes:
         """Return the reply's body, which is empty if it was read as a stream."""
-        account = self._account
+        account = self._sign_in.current
         token = account.token()
         try:
             return self._exchange(call, request, account.url, token)
         except TokenRefused:
-            account = self._signed_in_anew(account)
+            # The hook keeps a token until its own clock says that it is due. Only a new hook gets another.
+            with BEFORE_THE_RUN:
+                account = self._sign_in.anew(account)
             if (renewed := account.token()).secret == token.secret:
                 raise
         return self._exchange(call, request, account.url, renewed)
-
-    def _signed_in_anew(self, refused: Account) -> Account:
-        """The hook keeps a token until its own clock says that it is due. Only a new hook gets another."""
-        with BEFORE_THE_RUN, supervisor_lock:
-            if self._account is refused:
-                self._account = Account(self._conn_id)
-            return self._account
 
     def _exchange(self, call: AgentCall, request: _Request, url: str, token: Token) -> bytes:
         headers = {

@@ -8,13 +8,12 @@ from urllib.parse import unquote
 import httpx
 from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
 from airflow.sdk import Connection
-from airflow.sdk.log import mask_secret
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.exceptions import NoCredentialsError
 
 from airflow_managed_agents.exceptions import TerminalAgentError
-from airflow_managed_agents.threads import supervisor_lock
+from airflow_managed_agents.toolsets._http.tokens import hide
 
 _REGION = re.compile(r"(?:bedrock-agentcore|execute-api|lambda-url)[.:]([a-z]+(?:-[a-z]+)+-\d+)[.:]")
 _SERVICES = {".execute-api.": "execute-api", ".lambda-url.": "lambda"}
@@ -39,8 +38,7 @@ def signer(connection: Connection, url: httpx.URL, audience: str | None) -> Call
     @lru_cache(maxsize=2)
     def mask(secret: str | None) -> None:
         if secret:
-            with supervisor_lock:
-                mask_secret(secret)
+            hide(secret)
 
     def sign(request: httpx.Request) -> dict[str, str]:
         current = credentials.get_frozen_credentials()
