@@ -50,7 +50,10 @@ def _mask(value: Any, known: re.Pattern[str]) -> Any:
 def _in_any_spelling(known: re.Pattern[str]) -> re.Pattern[str]:
     """``known`` is the secrets, each through ``re.escape``, with bars between."""
     secrets = [re.sub(r"(?s)\\(.)", r"\1", one) for one in re.findall(r"(?s)(?:\\.|[^|\\])+", known.pattern)]
-    return re.compile("|".join("".join(map(_spellings, secret)) for secret in sorted(secrets, key=len, reverse=True)))
+    spelled = "|".join("".join(map(_spellings, secret)) for secret in sorted(secrets, key=len, reverse=True))
+    # Many secrets begin alike, as JSON and keys do. One look ahead spares trying each of them at every position.
+    beginnings = "|".join(map(_spellings, sorted({secret[0] for secret in secrets})))
+    return re.compile(f"(?={beginnings})(?:{spelled})")
 
 
 def _spellings(character: str) -> str:
@@ -59,12 +62,21 @@ def _spellings(character: str) -> str:
         return character
     code, utf8 = ord(character), character.encode("utf-8", "surrogatepass")
     units = re.findall("....", character.encode("utf-16-be", "surrogatepass").hex())
-    escapes = [
-        "".join(f"{_BACKSLASHES}u{unit}" for unit in units),
-        "".join(f"{_BACKSLASHES}x{byte:02x}" for byte in utf8),
-        f"{_BACKSLASHES}(?:x{code:02x}|U{code:08x})",
-        "".join(f"%{byte:02x}" for byte in utf8),
-        f"&(?:#0*{code}|#x0*{code:x}|{codepoint2name.get(code, 'apos')});",
+    numbers = dict.fromkeys(
+        [
+            _BACKSLASHES.join(f"u{unit}" for unit in units),
+            _BACKSLASHES.join(f"x{byte:02x}" for byte in utf8),
+            f"x{code:02x}",
+            f"U{code:08x}",
+        ]
+    )
+    short = _SHORT_ESCAPES.get(character, re.escape(character))
+    # Only a backslash can need one of the run for itself. For any other character, giving some back is wasted time.
+    run = _BACKSLASHES if character == "\\" else f"{_BACKSLASHES}+"
+    spellings = [
+        f"{run}(?:(?i:{'|'.join(numbers)})|{short})",
+        f"%(?i:{'%'.join(f'{byte:02x}' for byte in utf8)})",
+        f"&(?i:#0*{code}|#x0*{code:x}|{codepoint2name.get(code, 'apos')});",
+        "[ +]" if character == " " else re.escape(character),
     ]
-    escaped = _BACKSLASHES + _SHORT_ESCAPES.get(character, re.escape(character))
-    return f"(?:(?i:{'|'.join(escapes)})|{escaped}|{'[ +]' if character == ' ' else re.escape(character)})"
+    return f"(?:{'|'.join(spellings)})"

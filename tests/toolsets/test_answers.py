@@ -3,6 +3,7 @@
 import enum
 import json
 import math
+import time
 import uuid
 from dataclasses import dataclass, field
 from datetime import date, datetime
@@ -408,7 +409,13 @@ def test_a_schema_that_cannot_be_applied_refuses_nothing(schema):
     assert misfit(schema, "7") is None
 
 
-# At this size quadratic time would run into the suite's timeout.
+def cpu_to_reject(unit, size):
+    output, answer, began = OutputType(Verdict), "x" + unit * (size // len(unit)), time.thread_time()
+    with pytest.raises(AgentRejected):
+        output.read(answer)
+    return time.thread_time() - began
+
+
 @pytest.mark.parametrize(
     "unit",
     [
@@ -426,9 +433,24 @@ def test_a_schema_that_cannot_be_applied_refuses_nothing(schema):
         "result: ",
     ],
 )
-def test_a_hostile_answer_is_rejected(unit):
-    with pytest.raises(AgentRejected):
-        OutputType(Verdict).read("x" + unit * (1_000_000 // len(unit)))
+def test_a_hostile_answer_is_rejected_in_linear_time(unit):
+    # Twenty times the text may take fifty times as long, where quadratic time takes 400. Noise gets two more tries.
+    assert any(cpu_to_reject(unit, 200_000) < 50 * cpu_to_reject(unit, 10_000) + 0.05 for _ in range(3))
+
+
+def test_an_answer_of_too_many_pieces_is_rejected_unread():
+    with pytest.raises(AgentRejected, match="more than 100,000 JSON values, fences and tags"):
+        OutputType(Verdict).read("x" + "</think>" * 100_001 + GOOD)
+
+
+@pytest.mark.parametrize("unit", "\\%&")
+def test_more_secrets_do_not_slow_the_rejection_of_an_answer_full_of_escapes(secret, unit):
+    secret('{"key": "first"}')
+    with_one = cpu_to_reject(unit, 200_000)
+    for number in range(50):
+        secret(f'{{"key": {number}}}')
+    cpu_to_reject(unit, 1)  # This compiles their spellings.
+    assert any(cpu_to_reject(unit, 200_000) < 3 * with_one for _ in range(3))
 
 
 @pytest.mark.parametrize("depth", [300, 900, 100_000])

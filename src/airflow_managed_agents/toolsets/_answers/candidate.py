@@ -3,9 +3,8 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Misfit(Exception):
@@ -25,8 +24,7 @@ class Place(IntEnum):
     BLOCK = auto()  #: It is the whole answer, its first paragraph, or all that is in a JSON fence.
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     text: str
     place: Place
     data: Any = None

@@ -26,7 +26,7 @@ _SHOWS = re.compile(r"(?:\A\W*|\b(?:an|for) )example\b(?!\.\w)|\bwould look\b", 
 _SUPPOSES = re.compile(
     r"\b(?:example(?!\.\w)|if|would|might|maybe)\b|(?:\blike|\binput|error|exception)\W*\Z|\A\W*thought:", re.I
 )
-_SENTENCE_END = re.compile(r"[.!?](?:\s|\Z)|[。}]")
+_SENTENCE_END = re.compile(r"[.!?](?:\s|\Z)|。")
 
 
 def is_hedged(before: str, *, block: bool) -> bool:
@@ -34,4 +34,4 @@ def is_hedged(before: str, *, block: bool) -> bool:
     line = (words := before.rstrip()).rpartition("\n")[2]
     if "\n" in before[len(words) :] and not (line.rstrip("*").endswith(":") or line.startswith(("#", "**"))):
         return False
-    return bool((_SHOWS if block else _SUPPOSES).search(_SENTENCE_END.split(line)[-1]))
+    return bool((_SHOWS if block else _SUPPOSES).search(_SENTENCE_END.split(line.rpartition("}")[2])[-1]))

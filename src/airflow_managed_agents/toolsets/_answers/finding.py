@@ -7,7 +7,6 @@ Finds the candidates in an answer that is more than JSON, and says where each on
 """
 
 import re
-from dataclasses import replace
 
 from airflow_managed_agents.toolsets._answers import cues
 from airflow_managed_agents.toolsets._answers.candidate import Candidate, Misfit, Place, parse
@@ -129,14 +128,14 @@ class _Scan:
         for trusted in self._trusted[: 1 + blocks]:
             while trusted and trusted[-1] >= since:
                 index = trusted.pop()
-                self._found[index] = replace(self._found[index], doubt=why)
+                self._found[index] = self._found[index]._replace(doubt=why)
 
     def _add(self, candidate: Candidate, doubt: str) -> None:
         if not re.fullmatch(_THINK, self._label):
             doubt = _IN_TAG if self._unclosed else _SHOWN if self._fence and self._shown else doubt
             if not doubt:
                 self._trusted[candidate.place is Place.BLOCK].append(len(self._found))
-            self._found.append(replace(candidate, doubt=doubt))
+            self._found.append(candidate._replace(doubt=doubt) if doubt else candidate)
             self._say("\n\ufffc\n")  # The words on its two sides must not read as one line.
 
     def _around(self, start: int, end: int) -> tuple[str, str]:
@@ -183,7 +182,7 @@ class _Scan:
             if _NOT_CODE.fullmatch(label) or not value.worded:
                 goes_on = self._around(*line.span())[1].lstrip("`~ \r\n")[:1].islower()
                 is_quote = goes_on and not label and not cues.INTRODUCES.search(before.rstrip())
-                value = replace(value, worded=value.worded or value.place is not Place.BLOCK)
+                value = value._replace(worded=value.worded or value.place is not Place.BLOCK)
                 self._add(value, MID_SENTENCE if is_quote else "")
         return line.end(1) if line else heading.end()
 

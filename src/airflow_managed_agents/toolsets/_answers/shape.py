@@ -1,7 +1,6 @@
 """What a JSON schema says of the top of a value. The fields of a list's items count as the list's."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.text import one_line
@@ -88,7 +87,7 @@ class Shape:
         start = _FIRST_KEY.match(candidate.text)
         if not start or not self.is_wrapper(key) or (self._objects and key in self.fields):
             return None
-        return replace(candidate, text=candidate.text[start.end() : -1].strip(), data=data)
+        return candidate._replace(text=candidate.text[start.end() : -1].strip(), data=data)
 
     def strangers(self, data: Any, plain: Any) -> set[int]:
         """The positions of the objects in ``data`` that share no field with what the type made of them."""

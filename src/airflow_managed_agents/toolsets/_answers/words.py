@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from airflow_managed_agents.toolsets._answers.candidate import Candidate, Misfit, Place, parse
 from airflow_managed_agents.toolsets._answers.cues import CITATION, CORRECTS
@@ -50,7 +49,7 @@ def scalars_in(prose: str) -> Iterator[Candidate]:
         is_plain = is_last and (not mention["label"] or _BEFORE_LABEL.search(prose[: mention.start()][-NEAR:]))
         yield _trimmed(mention["announced"] or mention["alone"], Place.STATED if is_plain else Place.ASIDE)
     if CORRECTS.search(ending := prose[-NEAR:]):
-        yield replace(_trimmed(ending.split()[-1].rstrip(".!"), Place.STATED), doubt="it is only the last word")
+        yield _trimmed(ending.split()[-1].rstrip(".!"), Place.STATED)._replace(doubt="it is only the last word")
 
 
 def _trimmed(words: str, place: Place) -> Candidate:
@@ -58,4 +57,4 @@ def _trimmed(words: str, place: Place) -> Candidate:
     if marks := _LAST_CITATIONS.search(words, max(0, len(words) - NEAR)):
         words = words[: marks.start()]
     words = words.strip("*` ")
-    return replace(scalar(words[:-1].rstrip("*` ") if words.endswith((".", "!")) else words, place), worded=True)
+    return scalar(words[:-1].rstrip("*` ") if words.endswith((".", "!")) else words, place)._replace(worded=True)
