@@ -312,10 +312,10 @@ def test_all_that_cannot_be_taken_in_is_told_at_once(load, tmp_path):
     }
     assert {name: problem for name, (problem, _) in told.items() if expected[name] not in problem} == {}
     assert told.keys() == expected.keys()
-    assert told["LOCK"][1].startswith(f"  at {tmp_path}/a_dag.py, line 26: ")
-    assert told["nowhere"][1] == f"  at {tmp_path}/a_dag.py, line 21: return requests.get(nowhere), agent"
+    assert told["LOCK"][1].startswith(f"  at {tmp_path}/a_dag.py, line 24: return [Label, LOCK")
+    assert told["nowhere"][1] == f"  at {tmp_path}/a_dag.py, line 19: return requests.get(nowhere), agent"
     ((_, line, message),) = checked(type("Module", (), {"__file__": str(tmp_path / "a_dag.py")}))
-    assert (line, message.count("cannot be taken into")) == (26, len(expected))
+    assert (line, message.count("cannot be taken into")) == (24, len(expected))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import re
 from collections import Counter
 
 from airflow_managed_agents.journal import streams
-from tests.simulation.scenario import simulate
+from tests.simulation.scenario import Scenario, simulate
+from tests.simulation.scripts import Block, Program
+from tests.simulation.vendor import Agent
 
 SEEDS = range(300)
 
@@ -23,8 +25,24 @@ def test_the_invariants_hold():
     assert tally["finished"] + tally["bad row"] >= 0.98 * len(SEEDS)
 
 
+class ExpiringSession(Scenario):
+    """Between two turns, an unmarked tool runs and the script sleeps for longer than the session lasts."""
+
+    async def play(self):
+        kinds = ("long conversation", "long sleep", "fan-out", "long conversation")
+        self._program = Program(tuple((Block(f"b{n}", kind, 1, ""),) for n, kind in enumerate(kinds)), kinds)
+        self._model, self._unmarked, self._replayed_tools = None, True, {"search", "chat"}
+        self.vendor.lifetime, self.vendor.leak_rate = 4, 0
+        self._agents = [
+            Agent(name, self.vendor, reattaches=False, replayable=name in self._replayed_tools)
+            for name in ("ask", "search", "chat")
+        ]
+        await self._try()
+        await self._try()
+
+
 def test_a_session_that_expires_after_an_unmarked_tool_has_run_costs_one_retry():
-    *_, expired, last = simulate(7678).story
+    expired, last = simulate(0, ExpiringSession).story
     assert "has to start over" in expired
     assert last.endswith("green")
 

@@ -67,7 +67,7 @@ def test_sessions_that_are_left_running_are_warned_of_past_100(server, warnings,
     assert (server.stops, len(server.live_sessions)) == ([], 202)
     (warning,) = warnings("sessions running")
     assert "billed" in warning
-    assert "900 s" in warning
+    assert "15 minutes" in warning
 
 
 @pytest.mark.parametrize("reason", ["timeout", "crashed"])
