@@ -5,7 +5,8 @@ VENDORS := amazon,snowflake,azure,google,a2a,parquet,demo
 BENCH := demo,parquet
 PINNED := --constraints constraints.txt
 COMPILE := .venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate
-PYTEST := pytest -n 2 --dist loadgroup
+# Many tests wait for a server or a timeout, so two workers would leave two cores half idle.
+PYTEST := pytest -n 3 --dist loadgroup
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without bytecode, every Airflow process takes several times as long to start.
@@ -40,7 +41,7 @@ test: lint browser .venv/s3/ready
 	.venv/bin/$(PYTEST)
 
 quick: lint
-	.venv/bin/$(PYTEST) -m "not slow" --ignore tests/toolsets --ignore tests/simulation
+	.venv/bin/$(PYTEST) -n 2 -m "not slow" $(addprefix --ignore tests/,toolsets frameworks simulation engine/test_memory.py)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -1,10 +1,12 @@
 """Keeps the suite on loopback and out of the user's own Airflow. Runs before anything imports Airflow."""
 
 import atexit
+import gc
 import json
 import os
 import runpy
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -36,6 +38,32 @@ settings.register_profile("seeded", derandomize=True, max_examples=100, deadline
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import is near a million objects that stay. Each full garbage collection would visit them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def loaded_maskers():
+    """The Task SDK and Airflow's core each have one."""
+    names = (f"{package}._shared.secrets_masker.secrets_masker" for package in ("airflow.sdk", "airflow"))
+    return [sys.modules[name]._secrets_masker() for name in names if name in sys.modules]
+
+
+@pytest.fixture(autouse=True)
+def _forget_secrets():
+    """Airflow keeps each secret for the life of the process, and compiles them all again whenever it learns one."""
+    before = {masker: (set(masker.patterns), masker.replacer) for masker in loaded_maskers()}
+    yield
+    for masker in loaded_maskers():
+        masker.patterns, masker.replacer = before.get(masker, (set(), None))
+
+
 @pytest.fixture
 def add_connection(monkeypatch):
     """Define an Airflow connection for one test: ``add_connection("id", conn_type="aws", ...)``."""
@@ -56,16 +84,12 @@ def no_shared_sandboxes():
 
 
 @pytest.fixture
-def secret(monkeypatch):
+def secret():
     """Tell Airflow of a secret for one test: ``secret("hunter2")``."""
     from airflow.sdk._shared.secrets_masker import _secrets_masker
 
-    masker = _secrets_masker()
-    monkeypatch.setattr(masker, "patterns", set(masker.patterns))
-    monkeypatch.setattr(masker, "replacer", masker.replacer)
-
     def add(text):
-        masker.add_mask(text)
+        _secrets_masker().add_mask(text)
         return text
 
     return add

@@ -62,6 +62,7 @@ def test_or_are_warned_of(name):
     assert str(raised.value).split("\n")[0] in task.of("notice")[-1].text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generate", GENERATORS)
 def test_generated_scripts_give_cpythons_result(generate):
     for seed in range(30):

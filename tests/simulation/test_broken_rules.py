@@ -60,20 +60,21 @@ def broken(seed):
     return None
 
 
+# Each search begins at a seed that has shown the fault. A change to the engine may move it, which only costs time.
 @pytest.mark.parametrize(
-    ("switch_off", "invariant"),
+    ("switch_off", "invariant", "first"),
     [
-        (deliver_before_committing, audit.PAID_AGAIN),
-        (deliver_in_any_order, audit.PAID_AGAIN),
-        (deliver_in_any_order, audit.UNFINISHED),
-        (send_without_a_stored_mark, audit.SENT_TWICE),
-        (send_an_unknown_outcome_again, audit.SENT_TWICE),
-        (hold_nothing_back, audit.SENT_TWICE),
-        (carry_on_any_conversation, audit.WRONG_RESULT),
-        (forget_cancellations, audit.UNFINISHED),
-        (count_every_failure, audit.TOO_SOON),
+        (deliver_before_committing, audit.PAID_AGAIN, 7),
+        (deliver_in_any_order, audit.PAID_AGAIN, 0),
+        (deliver_in_any_order, audit.UNFINISHED, 29),
+        (send_without_a_stored_mark, audit.SENT_TWICE, 2),
+        (send_an_unknown_outcome_again, audit.SENT_TWICE, 2),
+        (hold_nothing_back, audit.SENT_TWICE, 10),
+        (carry_on_any_conversation, audit.WRONG_RESULT, 39),
+        (forget_cancellations, audit.UNFINISHED, 42),
+        (count_every_failure, audit.TOO_SOON, 83),
     ],
 )
-def test_it_fails_without_a_rule(monkeypatch, switch_off, invariant):
+def test_it_fails_without_a_rule(monkeypatch, switch_off, invariant, first):
     switch_off(monkeypatch.setattr)
-    assert invariant in map(broken, range(300))
+    assert invariant in map(broken, [*range(first, 300), *range(first)])

@@ -141,6 +141,25 @@ class FoundryServer(ScriptedServer):
 
         return await app(scope, receive_again, send)
 
+    def leave_out_the_libraries(self, patch):
+        """Answer plain runs without Azure's container libraries, which cost more than both client and gateway."""
+        patch(self, "_responses", self._bare_response)
+        patch(self, "_invocations", self._bare_invocation)
+
+    async def _bare_response(self, scope, receive, send):
+        fields = await Request(scope, receive).json()
+        text = await self._work(fields["input"], session := fields["agent_session_id"], [])
+        message = {"type": "message", "content": [{"type": "output_text", "text": text}]}
+        reply = {"id": "r", "status": "completed", "output": [message], "agent_session_id": session}
+        await JSONResponse(reply)(scope, receive, send)
+
+    async def _bare_invocation(self, scope, receive, send):
+        request = Request(scope, receive)
+        text = await self._work(
+            (await request.json())["message"], session := request.query_params["agent_session_id"], []
+        )
+        await JSONResponse({"response": text}, headers={"x-agent-session-id": session})(scope, receive, send)
+
     def _in_a_sandbox(self, app, scope, body):
         """Start the session that a request names, or a new one, and tell the container which it is."""
         fields = json.loads(body) if app is self._responses else dict(Request(scope).query_params)

@@ -88,7 +88,8 @@ def calls_tool(name, **arguments):
 
 @functools.cache
 def _private_key():
-    key = rsa.generate_private_key(public_exponent=65537, key_size=2048)
+    # Every toolset loads it, and checking a key of the usual size takes longer than the rest of most tests.
+    key = rsa.generate_private_key(public_exponent=65537, key_size=1024)
     pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return pem.decode()
 

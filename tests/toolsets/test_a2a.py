@@ -338,6 +338,7 @@ toolset = A2AAgentToolset(tool_name="ask", description="Answers.", http_conn_id=
 assert not {"a2a", "airflow.providers.http.hooks.http"} & set(sys.modules)
 toolset.prepare()
 gc.collect()
+gc.freeze()
 problems = []
 warnings.simplefilter("always")
 warnings.showwarning = sys.unraisablehook = lambda *details: problems.append(details)

@@ -66,7 +66,9 @@ def test_20_calls_leave_no_sandbox(server, way):
 
 @both_protocols
 @pytest.mark.parametrize(("calls", "quota"), [(6, 2), pytest.param(2000, 50, marks=pytest.mark.slow)])
-def test_more_calls_than_the_quota_of_live_sessions_finish_and_leave_none(server, protocol, calls, quota):
+def test_more_calls_than_the_quota_of_live_sessions_finish_and_leave_none(server, monkeypatch, protocol, calls, quota):
+    if calls > 100:  # The quota is the gateway's.
+        server.leave_out_the_libraries(monkeypatch.setattr)
     server.session_quota = quota
     fan_out(calls, agent(protocol=protocol, end_sessions=True))
     assert (len(server.prompts), server.count("stop"), server.live_sessions) == (calls, calls, set())
