@@ -202,8 +202,8 @@ class Run:
     async def stop_sessions(self, scope: str | None) -> None:
         """Stop those of one row's conversations, or of all."""
         bus, tools, live = self.scope.bus, self.scope.catalog.tools, self.scope.bus.history.conversations.live
-        used = [each for name in (live if scope is None else [scope]) for each in live.get(name, {}).items()]
-        sessions = [session for name, tool in used if tool in tools and (session := tools[tool].session(name))]
+        used = {id_: tool for name in (live if scope is None else [scope]) for id_, tool in live.get(name, {}).items()}
+        sessions = [session for name, tool in used.items() if tool in tools and (session := tools[tool].session(name))]
         if names := [session.id for session in sessions if session.ends]:
             bus.emit(ev.SessionsEnded(sessions=names, scope=scope))
             try:

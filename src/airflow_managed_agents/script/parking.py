@@ -32,7 +32,7 @@ class Workers:
         return len(self._waiting) >= self._at_once
 
     async def step(self, visit: Visit) -> Step:
-        self._waiting.append((visit, done := asyncio.get_running_loop().create_future()))
+        self._waiting.append((visit, done := asyncio.Future[Step]()))
         if self._idle:
             self._serving.add(task := asyncio.create_task(self._serve(self._idle.pop())))
             task.add_done_callback(self._serving.discard)
