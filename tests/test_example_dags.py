@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from contextlib import ExitStack
 
+import pyarrow.parquet
 import pytest
 
 from airflow_managed_agents._rig.airflow_client import wait_until
@@ -116,6 +117,29 @@ def test_refund_vote_counts_an_improper_ballot_as_an_abstention(airflow, runtime
     task.wait("success")
     assert task.xcom() == {"decision": decision, "votes": ["approve", fraud_vote, "abstain"]}
     assert [["Refund $5." in prompt for prompt in judge.prompts] for judge in panel.values()] == [[True]] * 3
+
+
+def test_ticket_labels_writes_a_table_and_its_failed_rows(airflow, runtimes, tmp_path):
+    async def classify(prompt):
+        return "No idea." if "???" in prompt else json.dumps({"topic": "billing", "urgent": "twice" in prompt})
+
+    classifier = runtimes(classifier_agent=classify)["classifier_agent"]
+    airflow.add_variable("lake", tmp_path.as_uri())
+    (day := tmp_path / "tickets" / "2030-03-04").mkdir(parents=True)
+    (day / "a.csv").write_text("ID;Text\n1;Charged twice\n2;\nthree;Hello\n")
+    (day / "b.csv").write_text("id,text\n4,???\n5,Send the invoice\n")
+
+    task = airflow.api.trigger("ticket_labels").task("label")
+
+    assert task.wait("success")["try_number"] == 1
+    assert [task.xcom()[count] for count in ("rows", "succeeded", "skipped", "failed")] == [5, 2, 1, 2]
+    assert pyarrow.parquet.read_table(tmp_path / "labels" / "2030-03-04.parquet").to_pylist() == [
+        {"id": 1, "topic": "billing", "urgent": True},
+        {"id": 5, "topic": "billing", "urgent": False},
+    ]
+    failed = (tmp_path / "failed" / "2030-03-04.jsonl").read_text().splitlines()
+    assert [line.get("id") or line["ID"] for line in map(json.loads, failed)] == ["three", "4"]
+    assert classifier.requests == 3
 
 
 class Vetting:

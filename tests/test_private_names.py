@@ -36,6 +36,7 @@ HOMES = {
 #: common.ai's ``_timeout`` is not listed, since classes of our own have one too.
 ATTRIBUTES = {
     "_secrets_masker": "masking.py",
+    **dict.fromkeys(["_expand_input", "_key"], "operators/instances.py"),
     "_token_uri": "toolsets/a2a/_sign_in/google.py",
     **dict.fromkeys(["_tool_name", "_description", "_vendor_options"], "toolsets/common_ai.py"),
     **dict.fromkeys(["_instructions", "_system_prompts"], "tools/agent.py"),

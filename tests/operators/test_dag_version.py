@@ -7,13 +7,16 @@ import sys
 import pytest
 
 PROGRAM = """
+import dataclasses
+from pathlib import Path
+
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.providers.common.ai.toolsets.sql import SQLToolset
-from airflow.sdk import DAG, TaskGroup, task
+from airflow.sdk import DAG, ObjectStoragePath, TaskGroup, task, task_group
 from airflow.serialization.serialized_objects import DagSerialization
 from pydantic_ai import Agent, FunctionToolset
 
-from airflow_managed_agents import AgentWorkflowOperator, LLMWorkflowOperator, WorkflowTool
+from airflow_managed_agents import AgentForEachOperator, AgentWorkflowOperator, LLMWorkflowOperator, WorkflowTool
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 
 def paid(claim: str): ...
@@ -67,6 +70,23 @@ for kind, builders in KINDS.items():
                 build(toolsets)
             data = DagSerialization.to_dict(dag)
             print("dag", kind, way, entries, SerializedDagModel.hash(data), " at 0x" in str(data))
+
+@dataclasses.dataclass
+class Ticket:
+    id: int
+
+async def per_row(row): return row
+FILES = [Path("/in/a.csv"), ObjectStoragePath("file:///in/b.csv")]
+for name, path in {"path": Path, "object": lambda text: ObjectStoragePath(f"file://{text}")}.items():
+    own = {"toolsets": wrapped(), "row_type": Ticket, "result_path": path("/out/{{ ti.map_index }}.jsonl")}
+    with DAG("d", default_args={"row_type": Ticket, "failure_path": path("/f/{{ ti.map_index }}.jsonl")}) as dag:
+        AgentForEachOperator(task_id="a", script="row", rows=[Ticket(1)], **own)
+        AgentForEachOperator.partial(task_id="b", script="row", **own).expand(rows=FILES)
+        label = task.agent_for_each(**own)(per_row)
+        label(rows=FILES), label.expand(rows=FILES), label.override(row_type=Ticket).expand_kwargs([{"rows": FILES}])
+        task_group(group_id="g")(lambda file: label(rows=file)).expand(file=FILES)
+    data = DagSerialization.to_dict(dag)
+    print("dag table", name, "wrapped", SerializedDagModel.hash(data), " at 0x" in str(data))
 """
 #: Where Airflow stores an entry's own ``repr``. ``managed-agents check`` warns of these.
 NEED_THE_WRAPPER = {"default_args", "default_args_mapped", "expand", "expand_kwargs", "override"}
@@ -82,6 +102,6 @@ def test_two_processes_serialize_the_same_dag_wherever_toolsets_is_given(tmp_pat
         for seed in "12"
     ]
     first, second = ([s.split() for s in p.communicate()[0].splitlines() if s.startswith("dag ")] for p in parses)
-    assert len(first) == 40
+    assert len(first) == 42
     unstable = {tuple(one[1:4]) for one, other in zip(first, second, strict=True) if one != other or "True" in one}
     assert unstable == {(kind, way, "bare") for kind in ("agent", "llm") for way in NEED_THE_WRAPPER}

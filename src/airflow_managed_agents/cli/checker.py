@@ -15,12 +15,15 @@ from typing import Any
 from airflow_managed_agents.cli.dag_file import DagFile
 from airflow_managed_agents.cli.dag_tasks import Task, tasks_of
 from airflow_managed_agents.exceptions import ScriptError, WorkflowError
-from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries
+from airflow_managed_agents.operators.table_arguments import options_of
+from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries, picked
 from airflow_managed_agents.script.analysis import MODULES, analyse
 from airflow_managed_agents.script.inputs import check_inputs
+from airflow_managed_agents.script.per_row import ANY_ROW, NAME_IS_TAKEN, ROW
 from airflow_managed_agents.script.preflight import find_problems
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.tables.row_type import RowType
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.threads import BlockingRunner, SerialThread, in_thread
@@ -106,15 +109,19 @@ def _undefined_names(script: Script) -> set[str]:
     return analyse(script.tree).free_names.keys() - {*dir(builtins), *MODULES, *EXCEPTION_NAMES}
 
 
-async def _check_script(script: Script, catalog: Catalog, inputs: Collection[str]) -> AsyncIterator[Problem]:
+async def _check_script(
+    script: Script, catalog: Catalog, inputs: Collection[str], row: str | None = None
+) -> AsyncIterator[Problem]:
+    if row and ROW in (*inputs, *catalog.names):
+        raise WorkflowError(NAME_IS_TAKEN)
     check_inputs(dict.fromkeys(inputs), catalog.names)
     async with Sandbox(Options().limits, SerialThread()) as sandbox:
-        findings = await find_problems(script, catalog, inputs, sandbox)
+        findings = await find_problems(script, catalog, inputs, sandbox, row=row)
     for finding in findings:
         yield Problem(*script.place(finding.line), finding.message, finding.certain)
     for node in ast.walk(script.tree):
         match node:
-            case ast.Call(func=ast.Name(id=name), keywords=keywords) if name in catalog.at_most_once:
+            case ast.Call(func=ast.Name(id=name), keywords=keywords) if name in catalog.at_most_once and not row:
                 if not any(keyword.arg in ("key", None) for keyword in keywords):
                     message = f"{name} is at_most_once and has no key=, so a changed prompt will stop a retry."
                     yield Problem(*script.place(node.lineno), message, is_error=False)
@@ -141,6 +148,8 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
             yield about_task(problem)
     if not task.is_workflow:
         return
+    if task.shared_files:
+        yield about_task(task.shared_files)
     for line, stored in task.stored:
         for kind in _with_addresses(stored):
             message = (
@@ -150,7 +159,7 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
             yield Problem(str(path), line, message, is_error=False)
     durable = task.options.get("durable", False)
     entries = as_entries(toolsets, durable=durable)
-    options = Options(**{name: task.options[name] for name in Options.__dataclass_fields__ if name in task.options})
+    options = options_of(task.options) if task.is_table else picked(Options, task.options)
     options.check_for(durable=durable)
     if options.give_up_after and not any(entry.mode == "replayable" for entry in entries):
         yield about_task("give_up_after has no effect, since no agent is marked replayable=True.", is_error=False)
@@ -165,11 +174,17 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         catalog = await _catalog_of(entries, resources, durable)
         if found := _script_of(path, task, catalog):
             script, inputs = found
-            async for in_script in _check_script(script, catalog, inputs):
+            async for in_script in _check_script(script, catalog, inputs, _row_of(task)):
                 if in_script.file == "script":
                     message = f"line {in_script.line} of its script: {in_script.message}"
                     in_script = about_task(message, is_error=in_script.is_error)
                 yield in_script
+
+
+def _row_of(task: Task) -> str | None:
+    if not task.is_table:
+        return None
+    return RowType(kind).stub if (kind := task.options.get("row_type")) else ANY_ROW
 
 
 def _with_addresses(toolsets: Any) -> list[str]:
@@ -210,7 +225,8 @@ def _script_of(path: Path, task: Task, catalog: Catalog) -> tuple[Script, Collec
         return script, {name for inputs in each for name in inputs}
     # The inputs come from another task, so any name that is not called may be one.
     calls = (node.func for node in ast.walk(script.tree) if isinstance(node, ast.Call))
-    return script, _undefined_names(script) - catalog.names - {f.id for f in calls if isinstance(f, ast.Name)}
+    others = {*catalog.names, *(f.id for f in calls if isinstance(f, ast.Name)), *[ROW] * task.is_table}
+    return script, _undefined_names(script) - others
 
 
 def _managed_agents(toolsets: Any) -> Iterator[BaseManagedAgentToolset]:

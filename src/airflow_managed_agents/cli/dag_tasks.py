@@ -3,23 +3,30 @@
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow.sdk import DAG, XComArg
 
+from airflow_managed_agents.operators.agent_for_each import BaseTableOperator
 from airflow_managed_agents.operators.base import BaseWorkflowOperator, unwrapped
+from airflow_managed_agents.operators.shared_files import shared_files
+from airflow_managed_agents.operators.table_arguments import PLACES
 from airflow_managed_agents.operators.xcom_row import expanded_over
+
+#: No check depends on the values of these.
+_DATA = ("inputs", *PLACES)
 
 
 @dataclass
 class Task:
     """
-    A task with toolsets. One that is mapped over other arguments than ``inputs`` gives one for each set of them.
+    A task with toolsets. One that is mapped over other arguments than its data gives one for each set of them.
 
     :param options: The operator's arguments, as far as they are known before a run.
     :param expanded: The others that it is mapped over, or ``None`` if not even their names are known.
     :param stored: The lists of toolsets whose ``repr`` Airflow stores in the serialized Dag, each with its line.
+    :param shared_files: For a table, what is wrong with its instances' paths.
     """
 
     task_id: str
@@ -28,10 +35,17 @@ class Task:
     options: Mapping[str, Any]
     expanded: Mapping[str, Any] | None
     stored: Sequence[tuple[int, Any]]
+    is_table: bool = False
+    shared_files: str | None = None
 
 
 def tasks_of(dags: Sequence[DAG], lines: list[str]) -> list[Task]:
-    tasks = [found for dag in dags for task in dag.tasks for found in _describe(dag, task, lines)]
+    tasks: list[Task] = []
+    for dag in dags:
+        for task in dag.tasks:
+            is_table = issubclass(task.operator_class, BaseTableOperator)
+            shared = shared_files(task) if is_table else None
+            tasks += [replace(found, is_table=is_table, shared_files=shared) for found in _describe(dag, task, lines)]
     return [task for task in tasks if task.is_workflow or task.options.get("toolsets")]
 
 
@@ -60,14 +74,14 @@ def _describe(dag: DAG, task: Any, lines: list[str]) -> Iterator[Task]:
 def _variants(over: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any] | None]]:
     """Each set of arguments that the Dag file writes out, and those that go with it but are no single known value."""
     if isinstance(over, dict):
-        known = {name: values for name, values in over.items() if name != "inputs" and isinstance(values, Sequence)}
+        known = {name: values for name, values in over.items() if name not in _DATA and isinstance(values, Sequence)}
         rest = {name: values for name, values in over.items() if name not in known}
         yield from ((dict(zip(known, row, strict=True)), rest) for row in itertools.product(*known.values()))
         return
     rows = over if isinstance(over, Sequence) else [over]
     if not all(isinstance(row, Mapping) for row in rows):
         yield {}, None
-    # Rows that differ only in their inputs' values are checked once.
+    # Rows that differ only in their data are checked once.
     for row in {_shape(row): row for row in rows if isinstance(row, Mapping)}.values():
         rest = {name: value for name, value in row.items() if isinstance(value, XComArg)}
         yield {name: value for name, value in row.items() if name not in rest}, rest
@@ -79,7 +93,7 @@ def _shape(row: Mapping[str, Any]) -> tuple[object, ...]:
             return tuple(value)
         return tuple(map(id, value)) if isinstance(value, list) else id(value)
 
-    return tuple((name, part(name, value)) for name, value in row.items())
+    return tuple((name, part(name, value)) for name, value in row.items() if name not in PLACES)
 
 
 def _line_of(pattern: str, lines: list[str]) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 from airflow_managed_agents.decorators.agent_workflow import FunctionOperator, as_task
 from airflow_managed_agents.decorators.function_script import FunctionScript
-from airflow_managed_agents.operators.agent_for_each import PLACES, BaseTableOperator, check_table
+from airflow_managed_agents.operators.agent_for_each import BaseTableOperator
+from airflow_managed_agents.operators.table_arguments import PLACES, check_given, checking_when_expanded
 
 __all__ = ["agent_for_each_task"]
 
@@ -18,9 +19,13 @@ class _AgentForEachDecoratedOperator(FunctionOperator, BaseTableOperator):
 
     def __init__(self, *, op_kwargs: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         # `expand` and `partial` can give a decorated task only its function's arguments.
-        given = dict(op_kwargs or {})
-        kwargs |= {name: given.pop(name) for name in PLACES if name in given}
+        given, defaults = dict(op_kwargs or {}), kwargs["default_args"]
+        for name in given.keys() & PLACES:
+            # Airflow adds default_args to those, and they must not replace what the decorator was given.
+            if name not in kwargs or name not in defaults or given[name] is not defaults[name]:
+                kwargs[name] = given[name]
         super().__init__(op_kwargs=given, **kwargs)
+        self.op_kwargs = {name: value for name, value in self.op_kwargs.items() if name not in PLACES}
 
 
 def agent_for_each_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
@@ -37,8 +42,8 @@ def agent_for_each_task(python_callable: Callable[..., Any] | None = None, **kwa
     own = function.signature.parameters
     if taken := [name for name in PLACES if name in own]:
         raise TypeError(f"{taken[0]} is an argument of the task, so {python_callable.__name__} cannot have one too.")
-    check_table(kwargs)
+    check_given(kwargs)
     places = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in PLACES]
     # The function's `-> dict` is not about the task's XCom.
     options = {"multiple_outputs": False, **kwargs}
-    return as_task(python_callable, function, _AgentForEachDecoratedOperator, options, places)
+    return checking_when_expanded(as_task(python_callable, function, _AgentForEachDecoratedOperator, options, places))

@@ -12,6 +12,7 @@ from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 from airflow_managed_agents.decorators.definitions import file_of
 from airflow_managed_agents.decorators.surroundings import Surroundings
 from airflow_managed_agents.exceptions import ScriptError
+from airflow_managed_agents.script.analysis import analyse
 from airflow_managed_agents.script.inputs import Exact
 from airflow_managed_agents.script.per_row import ROW
 from airflow_managed_agents.script.source import MAIN, Script
@@ -34,7 +35,7 @@ class FunctionScript:
                 f"{function.__name__} has another decorator, which the sandbox would not run. Remove it, or put it "
                 f"above {decorator}."
             )
-        parameters, self._per_row = inspect.signature(function).parameters, per_row
+        parameters = inspect.signature(function).parameters
         if per_row and ROW not in parameters:
             raise TypeError(f"{decorator} gives each row to a parameter named `{ROW}`. Add it to {function.__name__}.")
         self.signature = inspect.Signature([p for p in parameters.values() if not (per_row and p.name == ROW)])
@@ -45,7 +46,10 @@ class FunctionScript:
         if not any(lines):
             raise ScriptError(f"The source of {function.__name__} cannot be read. Define it in a file.")
         self._body = _body_in_place("".join(inspect.getblock([f"{line}\n" for line in lines])))
+        # The type checker knows the global's type but not a parameter's, so it is one only if the function assigns it.
+        self._takes_row = per_row
         script = self._script(self.signature.parameters)
+        self._takes_row = per_row and _assigns_row(script.tree)
         self._gather = partial(Surroundings, cast(FunctionType, function), script, parameters)
         self._when_defined = self._gather(imported=False)
 
@@ -77,9 +81,15 @@ class FunctionScript:
         names = ", ".join(inputs)
         added = "\n".join(["", *statements, f"await _wf_main({names})"])
         # The body's indentation is kept, since dedenting would change its multi-line strings.
-        parameters = ", ".join([*inputs, *[f"{ROW}={ROW}"] * self._per_row])  # The default gives it its type.
+        parameters = ", ".join([*inputs, *[f"{ROW}={ROW}"] * self._takes_row])
         source = f"{MAIN}{parameters}):{self._body}{added}"
         return Script(source, self._filename, self._first_line, generated=added.count("\n")).checked()
+
+
+def _assigns_row(tree: ast.Module) -> bool:
+    main = cast(ast.AsyncFunctionDef, tree.body[0])
+    is_shared = any(ROW in node.names for node in ast.walk(main) if isinstance(node, ast.Nonlocal))
+    return is_shared or len(analyse(tree).bindings(main.args.args[-1])) > 1
 
 
 def _body_in_place(source: str) -> str:

@@ -1,47 +1,49 @@
 """The operator that runs a script once for each row of a table."""
 
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal
 
-from airflow.sdk import Context, ObjectStoragePath
-from airflow.sdk.definitions.mappedoperator import MappedOperator
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.operators.agent_workflow import AgentWorkflowOperator
-from airflow_managed_agents.operators.base import BaseWorkflowOperator
-from airflow_managed_agents.operators.xcom_row import expanded_over
+from airflow_managed_agents.operators.base import BaseWorkflowOperator, unwrapped
+from airflow_managed_agents.operators.lineage import lineage_of
+from airflow_managed_agents.operators.shared_files import shared_files
+from airflow_managed_agents.operators.table_arguments import (
+    PLACES,
+    check_complete,
+    check_given,
+    checking_when_expanded,
+    options_of,
+)
+from airflow_managed_agents.operators.xcom_row import plain_texts
 from airflow_managed_agents.options import Options, picked
 from airflow_managed_agents.script.source import Script
-from airflow_managed_agents.tables.outputs import check_suffixes
-from airflow_managed_agents.tables.place import PathLike, is_path, text_of
+from airflow_managed_agents.tables.place import PathLike
 from airflow_managed_agents.tables.row_type import RowType
 
 if TYPE_CHECKING:
+    from airflow.providers.openlineage.extractors import OperatorLineage
+
     from airflow_managed_agents.engine.run import Run
-    from airflow_managed_agents.engine.table.run import TableRun
 
 __all__ = ["AgentForEachOperator"]
-
-#: The arguments that say where a table is, and where its rows go.
-PLACES = ("rows", "result_path", "failure_path")
-_LIMITS = ("max_calls", "max_failures")
-_BY_INSTANCE = re.compile(r"(?s)\{[{%].*(map_index|\btask\b)")
 
 
 class BaseTableOperator(BaseWorkflowOperator):
     """``AgentForEachOperator`` describes the arguments."""
 
     _journal_keeping = "none"
-    _table_run: "TableRun | None" = None
-    _shared_files: Sequence[str] = ()
 
     def __init__(
         self,
         *,
-        rows: Any,
-        result_path: PathLike,
+        rows: Any = None,
+        result_path: PathLike | None = None,
         failure_path: PathLike | None = None,
         row_type: type[Any] | None = None,
         encoding: str = "utf-8",
@@ -50,36 +52,41 @@ class BaseTableOperator(BaseWorkflowOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(max_calls=max_calls, max_failures=max_failures, **kwargs)  # type: ignore[arg-type]
-        self.rows = _renderable(rows)
-        self.result_path = _renderable(result_path)
-        self.failure_path = _renderable(failure_path)
-        self.row_type = row_type
+        self.rows = rows
+        self.result_path = result_path
+        self.failure_path = failure_path
+        self.row_type = unwrapped(row_type)
         self.encoding = encoding
-        check_table(vars(self))
+        if not self._mapped_arguments:  # The run refuses an XCom's values, with no retry and without quoting them.
+            check_complete(self.task_id, vars(self))
 
-    @classmethod
-    def partial(cls, **kwargs: Any) -> Any:
-        check_table(kwargs)
-        return super().partial(**kwargs)
+    def get_openlineage_facets_on_start(self) -> "OperatorLineage[Any, Any]":
+        return lineage_of(self.rows, [self.result_path, self.failure_path])
 
     def _options(self) -> Options:
-        given = {name: value for name, value in vars(self).items() if name not in _LIMITS or value != "auto"}
-        return picked(Options, given).check_for(durable=self.durable)
+        return options_of(vars(self)).check_for(durable=self.durable)
+
+    def _before_rendering(self, spared: set[int]) -> set[int]:
+        for name in PLACES:
+            setattr(self, name, _renderable(getattr(self, name), spared))
+        # Jinja would take a cell's last line break, and in a native Dag make a number of "42".
+        return spared | set(map(id, plain_texts(self.rows)))
+
+    def _run_script(self, context: Context, script_for: Callable[..., tuple[Script, Mapping[str, Any]]]) -> Any:
+        dag, map_index = self.get_dag(), getattr(context.get("ti"), "map_index", None)
+        is_one_of_many = map_index is not None and map_index >= 0
+        if dag and is_one_of_many and (problem := shared_files(dag.task_dict[self.task_id], context)):
+            raise AirflowFailException(f"{problem} No call was made.")
+        return super()._run_script(context, script_for)
 
     async def _play(self, run: "Run", script: Script, inputs: Mapping[str, Any]) -> Any:
         from airflow_managed_agents.engine.table.job import TableJob
         from airflow_managed_agents.engine.table.run import TableRun
 
-        if self._shared_files:
-            raise WorkflowError(overwriting(self._shared_files))
+        if self.result_path is None:
+            raise WorkflowError("result_path is None. If it is an XCom, check that its task returns the path.")
         row_type = self.row_type and RowType(self.row_type)
-        self._table_run = TableRun(picked(TableJob, vars(self) | {"row_type": row_type}))
-        return await self._table_run.run(run, script, inputs)
-
-    def _before_rendering(self, context: Context) -> None:
-        map_index, dag = getattr(context.get("ti"), "map_index", None), self.get_dag()
-        if dag and map_index is not None and map_index >= 0:
-            self._shared_files = shared_files(dag.task_dict[self.task_id], vars(self))
+        return await TableRun(picked(TableJob, vars(self) | {"row_type": row_type})).run(run, script, inputs)
 
 
 class AgentForEachOperator(BaseTableOperator, AgentWorkflowOperator):
@@ -104,41 +111,18 @@ class AgentForEachOperator(BaseTableOperator, AgentWorkflowOperator):
 
     template_fields: Sequence[str] = (*AgentWorkflowOperator.template_fields, *PLACES)
 
-
-def check_table(arguments: Mapping[str, Any]) -> None:
-    """Raise what is wrong with those of a table's arguments that are known."""
-    if arguments.get("result_path", "") is None:
-        raise TypeError("result_path is missing. Give the file that the results go to.")
-    check_suffixes(arguments.get("result_path"), arguments.get("failure_path"))
-    if arguments.get("row_type") is not None:
-        RowType(arguments["row_type"])
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:
+        if cls.__init__ is not AgentForEachOperator.__init__:  # A subclass may work its places out for itself.
+            return super().partial(**kwargs)
+        check_given(kwargs)
+        return checking_when_expanded(super().partial(**kwargs))
 
 
-def shared_files(task: Any, unrendered: Mapping[str, Any]) -> list[str]:
-    """The arguments that name one file for all instances of a task that is mapped, or in a mapped group."""
-    over = expanded_over(task) if isinstance(task, MappedOperator) else {}
-    fixed = {**getattr(task, "partial_kwargs", {}), **getattr(task, "partial_kwargs", {}).get("op_kwargs", {})}
-    in_mapped_group = task.get_closest_mapped_task_group() is not None
-    shared = []
-    for name in PLACES[1:]:
-        if (value := unrendered.get(name)) is None:
-            continue
-        if name in over if isinstance(over, Mapping) else value != _renderable(fixed.get(name)):
-            continue
-        if not (_BY_INSTANCE.search(text_of(value)) if is_path(value) else in_mapped_group):
-            shared.append(name)
-    return shared
-
-
-def overwriting(names: Sequence[str]) -> str:
-    return (
-        f"Every instance of this mapped task has the same {' and '.join(names)}, so each would overwrite the others' "
-        "rows. Put {{ ti.map_index }} into the path, or give each its own with expand_kwargs."
-    )
-
-
-def _renderable(value: Any) -> Any:
-    """Airflow takes anything with a ``resolve`` method for an XCom, and so would call a ``pathlib.Path``'s."""
-    if isinstance(value, list | tuple) and value and is_path(value[0]):
-        return [_renderable(path) for path in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) and not isinstance(value, ObjectStoragePath) else value
+def _renderable(value: Any, spared: set[int]) -> Any:
+    """Airflow renders text and an ``ObjectStoragePath``, but no ``pathlib.Path``."""
+    if id(value) in spared:
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(item, PurePath) for item in value):
+        return [_renderable(item, spared) for item in value]
+    return os.fspath(value) if isinstance(value, PurePath) else value

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from airflow_managed_agents.operators.usage import CountingJournal
     from airflow_managed_agents.tools.catalog import Catalog
 
-#: The arguments that hold clients, locks or functions. They can be neither deep-copied nor serialized.
-_LIVE_ARGUMENTS = ("toolsets", "on_event")
+#: The arguments that hold clients, locks, functions or classes. They can be neither deep-copied nor serialized.
+_LIVE_ARGUMENTS = ("toolsets", "on_event", "row_type")
 #: The template fields that are settings. Any other may hold a prompt or an input.
 _PUBLIC_FIELDS = ("llm_conn_id", "model_id", "usage_limits")
 _DATABASE_BACKEND = "airflow.state.metastore.MetastoreBackend"
@@ -249,10 +249,7 @@ class BaseWorkflowOperator(BaseOperator):
 
         # This hook, unlike render_template_fields, also runs for a mapped task. `toolsets` is no template field,
         # since its repr would change the Dag's hash at every parse.
-        row = None
-        if parent is self:
-            self._before_rendering(context)
-            row = self._xcom_row(context)
+        row = self._xcom_row(context) if parent is self else None
         if row:
             seen_oids = row.spared(seen_oids)
             for name in row.lookalikes():
@@ -261,6 +258,8 @@ class BaseWorkflowOperator(BaseOperator):
                     "one, move it to partial(), or render it in the upstream task.",
                     name,
                 )
+        if parent is self:
+            seen_oids = self._before_rendering(seen_oids)
         if parent is self and encrypts():
             self._render_privately(list(template_fields), context, jinja_env, seen_oids)
         else:
@@ -276,8 +275,9 @@ class BaseWorkflowOperator(BaseOperator):
         if parent is self:
             self.toolsets = [replace(e, tool=leaves.with_templates(e.tool, render)) for e in self._entries()]
 
-    def _before_rendering(self, context: Context) -> None:
-        """A subclass can look at its arguments here, as the Dag gave them."""
+    def _before_rendering(self, spared: set[int]) -> set[int]:
+        """Take the ids of the objects that are not to be rendered, and return them with any that a subclass adds."""
+        return spared
 
     def _render_privately(
         self, names: list[str], context: Context, jinja_env: jinja2.Environment, seen_oids: set[int]

@@ -8,6 +8,7 @@ from airflow.providers.common.ai.hooks.pydantic_ai import PydanticAIHook
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowNotFoundException
 from pydantic import BaseModel
+from pydantic_ai import Agent
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.usage import UsageLimits
@@ -155,6 +156,18 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
             raise WorkflowError(composed("The prompt must be a string that is not blank, not ", given, "."))
         return self.prompt
 
+    def _agent(self) -> Agent[Any, Any]:
+        try:
+            hook = PydanticAIHook.get_hook(self.llm_conn_id, hook_params={"model_id": self.model_id})
+            agent: Agent[Any, Any] = hook.create_agent(**self._agent_options())
+        except (AirflowNotFoundException, ImportError, UserError, ValueError) as error:
+            raise WorkflowError(f"The connection {self.llm_conn_id!r} gives no model: {error}") from error
+        return agent
+
+    def _agent_options(self) -> dict[str, Any]:
+        settings = self.model_settings
+        return {"output_type": self.output_type, "instructions": self.system_prompt, "model_settings": settings}
+
     def _converse(self, context: Context, prompt: str, gate: "Gate | None") -> Any:
         from airflow_managed_agents.authoring.dialogue import Dialogue
 
@@ -162,15 +175,8 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
             usage_limits = coerce_usage_limits(self.usage_limits)
         except (TypeError, ValueError) as error:
             raise WorkflowError(str(error)) from error
-        try:
-            hook = PydanticAIHook.get_hook(self.llm_conn_id, hook_params={"model_id": self.model_id})
-            agent = hook.create_agent(
-                output_type=self.output_type, instructions=self.system_prompt, model_settings=self.model_settings
-            )
-        except (AirflowNotFoundException, ImportError, UserError, ValueError) as error:
-            raise WorkflowError(f"The connection {self.llm_conn_id!r} gives no model: {error}") from error
         dialogue = Dialogue(
-            agent=agent,
+            agent=self._agent(),
             prompt=prompt,
             system_prompt=self.system_prompt,
             usage_limits=usage_limits,

@@ -65,6 +65,11 @@ def has_jinja(value: object) -> bool:
     return any(isinstance(leaf, str) and _JINJA.search(leaf) for leaf in _leaves(value))
 
 
+def plain_texts(value: object) -> Iterator[str]:
+    """The strings in it that are no templates."""
+    return (leaf for leaf in _leaves(value) if isinstance(leaf, str) and not _JINJA.search(leaf))
+
+
 def _from_xcom(value: object, source: XComArg) -> Iterator[object]:
     """Leaves out what a function of ``map`` added: its own templates, and references that are yet to be resolved."""
     functions = [function for step in _steps(source) if isinstance(step, MapXComArg) for function in step.callables]

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Collection, Iterator
+from typing import TypeGuard
 
 from airflow_managed_agents.script.analysis import Analysis
 from airflow_managed_agents.script.findings import Finding, doubt
@@ -9,6 +10,7 @@ from airflow_managed_agents.script.source import MAIN
 
 ROW = "row"
 ANY_ROW = f"{ROW}: dict[str, Any]"
+NAME_IS_TAKEN = f"{ROW!r} is the script's name for its row. Rename the input or tool of that name."
 NEEDS_A_KEY = "in a table, an at-most-once call needs key=, a name for what it acts on, such as an order's id"
 _NO_VALUE = "so every row would be skipped. Give a dict, which is the row's result, or None to skip the row."
 
@@ -19,8 +21,11 @@ def mistakes(script: Analysis, at_most_once: Collection[str]) -> Iterator[Findin
             case ast.Call(ast.Name(name)) if name in at_most_once and not script.bindings(node.func):
                 if not any(keyword.arg in ("key", None) for keyword in node.keywords):
                     yield Finding(node.lineno, f"TypeError: {name}: {NEEDS_A_KEY}.")
+            case ast.Attribute(ast.Name("row") as row, name) if not hasattr(dict, name) and _is_the_row(script, row):
+                message = f'AttributeError: `{ROW}` is a dict, whatever its row_type. Write {ROW}["{name}"].'
+                yield Finding(node.lineno, message, script.will_run(node) and not script.is_guarded(node))
     first, last = script.tree.body[0], script.tree.body[-1]
-    is_function = isinstance(first, ast.AsyncFunctionDef) and f"async def {first.name}(" == MAIN
+    is_function = _is_main(first)
     values = [node.value for node in _own(first if is_function else script.tree) if isinstance(node, ast.Return)]
     if is_function and not any(values):
         yield Finding(first.lineno, f"The function returns no value, {_NO_VALUE}")
@@ -36,6 +41,17 @@ def mistakes(script: Analysis, at_most_once: Collection[str]) -> Iterator[Findin
 
 def no_dict(what: str) -> str:
     return f'TypeError: a row\'s result must be a dict or None, not {what}. Wrap it, as in {{"answer": value}}'
+
+
+def _is_the_row(script: Analysis, name: ast.Name) -> bool:
+    """A decorated function has it as a parameter."""
+    first = script.tree.body[0]
+    parameters = first.args.args if _is_main(first) else []
+    return all(binding in parameters for binding in script.bindings(name))
+
+
+def _is_main(node: ast.stmt) -> TypeGuard[ast.AsyncFunctionDef]:
+    return isinstance(node, ast.AsyncFunctionDef) and f"async def {node.name}(" == MAIN
 
 
 def _own(node: ast.AST) -> Iterator[ast.AST]:
