@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from pydantic_ai.models import Model
+
 from airflow_managed_agents.exceptions import ReplayError
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.journal.memory import MemoryStore
@@ -17,6 +19,7 @@ from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.identity import call_id
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.testing._swap import swapped, with_each_fake
+from airflow_managed_agents.testing._table import TableXCom
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.testing.tasks import TaskTries
 from airflow_managed_agents.text import counted, one_line
@@ -37,6 +40,8 @@ def assert_replay_safe(
     inputs: Mapping[str, Any] | None = None,
     context: Mapping[str, Any] | None = None,
     expanded: Mapping[str, Any] | None = None,
+    rows: Any = None,
+    model: Model | None = None,
 ) -> Any:
     """
     Raise ``AssertionError`` if a crash at any step makes the retry pay for a finished call again, or not finish.
@@ -44,6 +49,7 @@ def assert_replay_safe(
     The workflow runs once unbroken, which must succeed; that run's result is returned, and the fakes record only
     its calls. Then a retry starts from the journal as it was after each write. An at-most-once call that was in
     flight is settled with its answer. Tools that are not agents run for real, in every retry that needs them.
+    A table's retry from the whole journal must also write the files of the unbroken run.
 
     :param workflow: A task, as for :func:`run_task`, which also describes the other arguments. Or a ``Workflow``,
         or a script's text whose tools are ``fakes``. These two run as if durable, and ``fakes`` may be
@@ -52,9 +58,11 @@ def assert_replay_safe(
     __tracebackhide__ = True
     tries: TaskTries | _WorkflowTries
     if isinstance(workflow, Workflow | str):
+        if rows is not None or model is not None:
+            raise TypeError("rows and model are for a task. A Workflow or a script takes neither.")
         tries = _WorkflowTries(workflow, fakes, inputs)
     else:
-        tries = TaskTries(workflow, fakes, inputs, context, expanded)
+        tries = TaskTries(workflow, fakes, inputs, context, expanded, rows, model)
     if not tries.durable:
         raise AssertionError("The task keeps no journal, so a retry pays for every call again. Set durable=True.")
     store = _Snapshots()
@@ -62,7 +70,9 @@ def assert_replay_safe(
     unbroken = History(streams.read(store.get, 1).for_replay())
     findings: dict[str, str] = {}
     for values in store.snapshots:
-        for problem, example in _retry(tries, MemoryStore(values), unbroken):
+        # Only the whole journal settles every answer and every reading of the clock.
+        expected = result if values is store.snapshots[-1] and isinstance(result, TableXCom) else None
+        for problem, example in _retry(tries, MemoryStore(values), unbroken, expected):
             findings.setdefault(problem, example)
     if findings:
         lines = (f"- {problem}\n  {example}" for problem, example in findings.items())
@@ -107,7 +117,9 @@ class _WorkflowTries:
         return BlockingRunner[Any]().run(run_script(script, copy.deepcopy(self._inputs), entries, options, host))
 
 
-def _retry(tries: TaskTries | _WorkflowTries, store: MemoryStore, unbroken: History) -> Iterator[tuple[str, str]]:
+def _retry(
+    tries: TaskTries | _WorkflowTries, store: MemoryStore, unbroken: History, expected: TableXCom | None
+) -> Iterator[tuple[str, str]]:
     """Resume from one crash. Yield each problem, with an example of it."""
     _settle(store, unbroken)
     before = History(streams.read(store.get, 1).for_replay())
@@ -116,9 +128,9 @@ def _retry(tries: TaskTries | _WorkflowTries, store: MemoryStore, unbroken: Hist
     journal_id = before.first_try.journal_id
     finished = {call_id(journal_id, call) for call, record in before.records.items() if record.finished}
     crash = f"After a crash with {counted(len(finished), 'call')} finished"
-    error = None
+    error = result = None
     try:
-        tries.run(with_each_fake(tries.entries, lambda fake: fake._rewound(finished)), store, 2, 1)
+        result = tries.run(with_each_fake(tries.entries, lambda fake: fake._rewound(finished)), store, 2, 1)
     except Exception as failure:
         error = failure
     events = streams.read(store.get, 2).tries[2].events
@@ -134,7 +146,12 @@ def _retry(tries: TaskTries | _WorkflowTries, store: MemoryStore, unbroken: Hist
     unmarked = [start for start in starts if start.why == "not replayable"]
     for start in unmarked:
         yield f"{start.tool} is paid again for calls that had finished. {_MARK}", f"{crash}: {_shown(start)}"
+    if any(isinstance(event, ev.ModelTurn) and event.number == 1 and not event.replayed for event in events):
+        yield f"The model is paid again, because its prompt changes. {_STEADY}.", f"{crash}: it began again."
+    if expected and result and not (unmarked or started_over) and (change := expected.change_to(result)):
+        yield f"The retry writes other files than an unbroken run. {_STEADY}.", f"{crash}: {change}"
     used = {event.call for event in events if isinstance(event, ev.CallReplayed)}
+    used |= tries.replayed if isinstance(tries, TaskTries) else set()
     wasted = [r.start for call, r in before.records.items() if call not in used and _is_answered(r)]
     for start in starts:
         if (old := next((old for old in wasted if (old.tool, old.line) == (start.tool, start.line)), None)) is None:
