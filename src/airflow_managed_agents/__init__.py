@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from airflow_managed_agents.authoring.toolset import WorkflowToolset
     from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
+    from airflow_managed_agents.memories import Cache, Ledger
     from airflow_managed_agents.operators.agent_for_each import AgentForEachOperator
     from airflow_managed_agents.operators.agent_workflow import AgentWorkflowOperator
     from airflow_managed_agents.operators.llm_workflow import LLMWorkflowOperator
@@ -20,7 +21,9 @@ __all__ = [
     "AgentRejected",
     "AgentWorkflowOperator",
     "BaseManagedAgentToolset",
+    "Cache",
     "LLMWorkflowOperator",
+    "Ledger",
     "Workflow",
     "WorkflowTool",
     "WorkflowToolset",
@@ -35,6 +38,8 @@ _MODULES = {
     "AgentWorkflowOperator": "operators.agent_workflow",
     "BaseManagedAgentToolset": "toolsets.base",
     "LLMWorkflowOperator": "operators.llm_workflow",
+    "Cache": "memories",
+    "Ledger": "memories",
     "Workflow": "workflow.api",
     "WorkflowTool": "options",
     "WorkflowToolset": "authoring.toolset",

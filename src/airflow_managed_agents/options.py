@@ -1,8 +1,9 @@
 """What a user can set on a workflow, checked when the Dag is parsed."""
 
+import copy
 import keyword
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
 from inspect import iscoroutinefunction
 from typing import Any, Literal, Self, TypeVar
@@ -10,9 +11,11 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.toolsets import AbstractToolset
 
+from airflow_managed_agents.memories import Cache, Ledger, check_memories, one_kind_of_action
 from airflow_managed_agents.replay.events import Mode, Observer
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
+from airflow_managed_agents.toolsets.leaves import with_templates
 from airflow_managed_agents.toolsets.rates import RateLimit, read_rate
 
 __all__ = ["WorkflowTool"]
@@ -60,6 +63,8 @@ class WorkflowTool:
     :param shared: All calls in a run are turns of one conversation.
     :param max_calls: A ceiling for each of this entry's tools, under the workflow's own.
     :param rate_limit: Such as ``"50/min"``, for all of this entry's tools together. It replaces the toolset's own.
+    :param cache: For a replayable entry. It replaces the toolset's own.
+    :param ledger: For an at-most-once entry that has one tool. It replaces the toolset's own.
     :param when: Called with the task's context (in a plain ``Workflow``, its inputs). If it returns false,
         that run cannot call the tool.
     """
@@ -73,6 +78,8 @@ class WorkflowTool:
     shared: bool | None = None
     max_calls: int | None = None
     rate_limit: str | None = None
+    cache: Cache | None = None
+    ledger: Ledger | None = None
     when: Callable[[Any], object] | None = None
 
     def __post_init__(self) -> None:
@@ -90,6 +97,10 @@ class WorkflowTool:
         if self.max_calls is not None:
             _check_number("max_calls", self.max_calls, 0)
         read_rate(self.rate_limit)
+        own = self.memory if self.cache is None and self.ledger is None else None
+        given = (own, None) if isinstance(own, Cache) else (self.cache, own or self.ledger)
+        modes = {"replayable": self.mode == "replayable", "at_most_once": self.mode == "at_most_once"}
+        check_memories(repr(self.known_name or type(self.tool).__name__), *given, **modes)
         if self.known_name is not None:
             check_name(self.known_name, "tool", "Give it another with WorkflowTool(..., name=).")
 
@@ -118,6 +129,22 @@ class WorkflowTool:
         return read_rate(self.rate_limit) or own
 
     @property
+    def memory(self) -> Cache | Ledger | None:
+        own = self.tool._shared_memory if isinstance(self.tool, BaseManagedAgentToolset) else None
+        return self.cache or self.ledger or own
+
+    def rendered(self, render: Callable[[Any], object]) -> "WorkflowTool":
+        """Have ``render`` change a copy of each of its parts that has templated fields."""
+        entry = replace(self, tool=with_templates(self.tool, render))
+        if self.memory is None:
+            return entry
+        render(memory := copy.copy(self.memory))
+        return entry.remembering_in(memory)
+
+    def remembering_in(self, memory: Cache | Ledger) -> "WorkflowTool":
+        return replace(self, cache=memory) if isinstance(memory, Cache) else replace(self, ledger=memory)
+
+    @property
     def mode(self) -> Mode:
         # Other common.ai toolsets say that they are replayable even when they write.
         own = self.tool if isinstance(self.tool, CommonAgentToolset) else None
@@ -138,6 +165,10 @@ def as_entries(toolsets: Toolsets, *, durable: bool = False) -> list[WorkflowToo
     # Two entries may share a name if `when` picks between them.
     certain = [entry for entry in entries if entry.when is None]
     _check_unique([entry.known_name for entry in certain if entry.known_name])
+    ledgers: dict[str, WorkflowTool] = {}
+    for entry in certain:
+        if isinstance(entry.memory, Ledger) and (first := ledgers.setdefault(entry.memory.uri, entry)) is not entry:
+            raise ValueError(one_kind_of_action(first.known_name or "One tool", entry.known_name or "another"))
     check_modes({entry.known_name or type(entry.tool).__name__: entry.mode for entry in certain}, durable=durable)
     return entries
 

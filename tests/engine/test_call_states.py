@@ -25,8 +25,8 @@ def test_every_state_is_reached_and_leads_to_an_end():
     assert not LAST & UNDER_WAY
 
 
-def test_no_call_is_answered_by_an_agent_without_being_sent():
-    assert State.ANSWERED not in reachable(State.ASKED, avoiding=[State.SENT])
+def test_no_call_is_answered_without_being_sent_or_looked_up():
+    assert State.ANSWERED not in reachable(State.ASKED, avoiding=[State.SENT, State.LOOKING])
 
 
 def test_a_move_that_is_not_in_the_table_is_refused():

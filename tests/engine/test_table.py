@@ -246,8 +246,8 @@ def test_the_log_has_progress_with_a_total_and_is_bounded(table, caplog, monkeyp
     monkeypatch.setattr("airflow_managed_agents.observe.log._MOST_LINES", 30)
     caplog.set_level(logging.INFO)
     table(LABEL, ask(by_prompt={"t99": Fail.REJECTED}, delay=1), rows=tickets(100), max_concurrency=2).run()
-    assert "Progress: 38 of 100 rows are done, 2 calls in flight. Pace: 1.9 rows a second" in caplog.text
-    assert "About 33 s left." in caplog.text
+    assert "Progress: 38 of 100 rows are done, 2 calls in flight. Pace: 2.0 rows a second" in caplog.text
+    assert "About 31 s left." in caplog.text
     assert caplog.text.count("sent, answered") == 30
     assert "Failed row 100: AgentRejected: content_filter:" in caplog.text
     assert "100 rows: 99 succeeded, 0 skipped, 1 failed." in caplog.text

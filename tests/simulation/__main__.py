@@ -11,6 +11,7 @@ import tests.conftest  # noqa: F401  The socket guard, and an Airflow home of it
 
 # isort: split
 
+from tests.simulation.ledger import LedgerScenario
 from tests.simulation.scenario import simulate
 from tests.simulation.table import TableScenario
 
@@ -20,17 +21,17 @@ def main():
     parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--start", type=int, default=0, help="the first of them")
     parser.add_argument("--seed", type=int, help="run only this seed, and print what happens")
-    parser.add_argument("--table", action="store_true", help="run tables, with a row for each block")
+    for scenario in (TableScenario, LedgerScenario):
+        parser.add_argument(scenario.flag, action="store_const", const=scenario, dest="kind", help=scenario.__doc__)
     options = parser.parse_args()
-    kind = TableScenario if options.table else None
     logging.disable()  # common.ai logs each failure that a model's tool meets.
     if options.seed is not None:
-        print(*simulate(options.seed, kind).story, sep="\n")
+        print(*simulate(options.seed, options.kind).story, sep="\n")
         return 0
     began, tally, failed = time.monotonic(), Counter(), []
     for seed in range(options.start, options.start + options.seeds):
         try:
-            tally += simulate(seed, kind).tally
+            tally += simulate(seed, options.kind).tally
         except Exception as error:
             failed.append(seed)
             print(*traceback.format_exception_only(error), sep="", flush=True)

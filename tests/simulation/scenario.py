@@ -57,7 +57,7 @@ def simulate(seed, kind=None):
             scenario.check_books()
         except Exception as error:
             error.add_note(
-                "\n".join([f"python -m tests.simulation --seed {seed}{' --table' * bool(kind)}", *scenario.story])
+                "\n".join([f"python -m tests.simulation --seed {seed} {getattr(kind, 'flag', '')}", *scenario.story])
             )
             raise
     return scenario

@@ -22,6 +22,10 @@ def keyed(program):
 
 
 class TableScenario(Scenario):
+    """Tables, with a row for each block."""
+
+    flag = "--table"
+
     def __init__(self, seed):
         super().__init__(seed)
         self._model = None
@@ -42,7 +46,7 @@ class TableScenario(Scenario):
             job = job if self._acts else replace(job, failure_path=failures)
             async with open_run(entries, self._options, host, keeping="none") as run:
                 await TableRun(job).run(run, Script.from_text(source), {})
-            return self._as_one_log(rows, _lines(results), _lines(failures))
+            return self._as_one_log(rows, lines(results), lines(failures))
 
     def _as_one_log(self, rows, results, failures):
         failed = {row["block"] for row in failures}
@@ -57,5 +61,5 @@ class TableScenario(Scenario):
         return {name: [each for row in results for each in row[name]] for name in ("calls", "naps")}
 
 
-def _lines(path):
+def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []

@@ -38,7 +38,7 @@ class _TryStore:
 class Task:
     """On the real clock, with real threads."""
 
-    machine = Machine()
+    machine, key = Machine(), KEY
 
     def __init__(self, script, toolsets, store=None, **options):
         self.script, self.toolsets, self.options = script, toolsets, options
@@ -64,10 +64,11 @@ class Task:
     async def _run(self, inputs, kill_when, on_clear, durable):
         store = _TryStore(self.store)
         host = Host(
-            journal=Journal(store, KEY, self.try_number, durable=durable, shelf=self.shelf, sizes=self.sizes),
+            journal=Journal(store, self.key, self.try_number, durable=durable, shelf=self.shelf, sizes=self.sizes),
             durable=durable,
             try_number=self.try_number,
             max_tries=self.max_tries,
+            retries=9,
             on_clear=on_clear,
             observers=[self.events.append],
             machine=self.machine,

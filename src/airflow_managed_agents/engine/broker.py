@@ -1,5 +1,6 @@
 """Gets each call of a script its result: from the journal, from an agent, or in a later try."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,12 +16,14 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay import rules
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.holds import Group, Unmatched, is_reworded
+from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Action
 from airflow_managed_agents.tools.prompt import Details, details_of
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 T = TypeVar("T")
+_UNSENT = (State.LOOKING, State.QUEUED, State.STARTING)
 
 
 def consumed(items: list[T]) -> Iterator[T]:
@@ -34,8 +37,8 @@ def _can_be_stopped(call: Call) -> bool:
     if call.conversation or call.followers or call.met_outage:
         return False
     if call.at_most_once:
-        return call.state is State.WITHHELD or (call.state is State.QUEUED and not call.remote)
-    return call.state in (State.WITHHELD, State.QUEUED, State.STARTING, State.SENT)
+        return call.state in (State.WITHHELD, State.LOOKING) or (call.state is State.QUEUED and not call.remote)
+    return call.state in (State.WITHHELD, State.LOOKING, State.QUEUED, State.STARTING, State.SENT)
 
 
 def holders_of(held: Iterable[Call], unmatched: Unmatched) -> list[CallRecord]:
@@ -53,6 +56,7 @@ class Broker:
         self._scope, self._inbox, self._paid = scope, inbox, paid
         self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
         self._asked: set[str] = set()
+        self._occurrences: Counter[str] = Counter()
         #: The latest turn of each conversation, and each call that is parked or unknown. Both by identity.
         self._last_turns: dict[str | None, Call] = {}
         self._stuck: dict[str, Call] = {}
@@ -62,7 +66,7 @@ class Broker:
         #: The names of the calls that are under way.
         self.coming: set[str] = set()
         self.unmatched = scope.row.unmatched if scope.row else self._recorded_side_effects()
-        #: Whether one of its at-most-once calls has reached its agent, in this try or another.
+        #: Whether one of its at-most-once calls has reached its agent, in this try or another, and no ledger knows.
         self.acted = False
         #: Whether an agent has given it a result in this pass.
         self._is_under_way = False
@@ -92,6 +96,9 @@ class Broker:
                 self._reconsider(call)
         cancelled = self._history.cancellations.calls(self._scope.name)
         for call in consumed(calls):
+            if call.is_remembered and not call.at_most_once:
+                call.occurrence = self._occurrences[content := digest(call.tool.name, call.arguments)]
+                self._occurrences[content] += 1
             before = self._last_turns.pop(call.parent, None)
             if call.conversation:
                 self._last_turns[call.identity] = call
@@ -184,14 +191,17 @@ class Broker:
 
     def landed(self, call: Call) -> None:
         self._inbox.wake()
-        record = self._history.records.get(call.identity) if call.ending else None
+        found, call.found = call.found, None
+        record = self._history.records.get(call.identity) if call.ending or found else None
+        if found and found.sent not in (None, digest(call.arguments)):
+            self.reworded.append(call.key or "")
         kept = call.backoff is not None or (call.state is State.DOUBTED and call.error is not None)
         if call.tool.mode == "default" and call.ending and not (record and record.never_arrived):
             self._unreplayable = call.tool.name
-        if record and rules.needs_settling(record, call.tool.mode):
-            call.why = rules.why_unknown(record)
+        if record and ((found and found.is_unknown) or rules.needs_settling(record, call.tool.mode)):
+            call.why = (found and call.ending and found.why) or rules.why_unknown(record)
             self._leave_unknown(call)
-        elif call.failed_as("lost") or (call.error is None and call.state in (State.QUEUED, State.STARTING)):
+        elif call.failed_as("lost") or (call.error is None and call.state in _UNSENT and not found):
             self._reconsider(call)
         elif self.restart and kept and call.state is not State.ABANDONED:
             self._reconsider(call)  # The next pass has its retry, or judges it.
@@ -247,7 +257,7 @@ class Broker:
         )
         if action is Action.REPLAY and record:
             self._replay(call, record, result)
-        elif action is Action.SETTLE:
+        elif action is Action.SETTLE and (self.restart or not call.tool.has_ledger):
             self._leave_unknown(call)
         elif action is Action.HOLD:
             self._move(call, State.HELD)
@@ -269,8 +279,9 @@ class Broker:
             call.remote = record.remote if record and action is Action.REATTACH else None
             call.setbacks = record.outages if record else 0
             call.continues = self._is_under_way if self._scope.row else call.continues
-            self._move(call, State.QUEUED)
-            self._dispatcher.submit(call)
+            looks = call.is_remembered and not call.remote
+            self._move(call, State.LOOKING if looks else State.QUEUED)
+            (self._dispatcher.look_up if looks else self._dispatcher.submit)(call)
 
     def _holding(self, call: Call) -> list[Group]:
         if not (call.at_most_once and self.unmatched):
@@ -309,7 +320,8 @@ class Broker:
             result = self._with_details(call, result)
         self._paid.add(call.identity)
         self._is_under_way |= state is State.ANSWERED
-        self.acted |= call.at_most_once and getattr(result, "reached", None) is not Reached.NO
+        arrived = getattr(result, "reached", None) is not Reached.NO
+        self.acted |= call.at_most_once and arrived and not call.tool.has_ledger
         if not (self._scope.policy.rereads or call.key):
             self._history.records.pop(call.identity, None)
         self._inbox.put(call.name, result, stored=stored)

@@ -12,6 +12,9 @@ from typing import Any, Protocol
 
 from airflow_managed_agents.engine.pacing import Send
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.sharing.claims import Log
+from airflow_managed_agents.sharing.files import Said
+from airflow_managed_agents.sharing.found import Found
 from airflow_managed_agents.tools.base import Tool
 
 
@@ -21,6 +24,7 @@ class State(IntEnum):
     FOLLOWING = auto()  # It waits for another call that has its key.
     HELD = auto()  # It waits for the script to ask for the recorded at-most-once calls that it could be.
     WITHHELD = auto()  # The script cancelled it in an earlier pass, and is expected to do so again.
+    LOOKING = auto()  # Its tool's cache or ledger is being read, or it waits for another task's claim on its key.
     QUEUED = auto()  # It waits for its tool's pace and for room, and after a failure for its backoff.
     STARTING = auto()  # Its start is emitted, and may have to be stored first. The agent certainly lacks it.
     SENT = auto()  # The agent may have it.
@@ -42,6 +46,7 @@ MOVES: dict[State, set[State]] = {
         _S.FOLLOWING,
         _S.HELD,
         _S.WITHHELD,
+        _S.LOOKING,
         _S.QUEUED,
         _S.REPLAYED,
         _S.PARKED,
@@ -52,6 +57,7 @@ MOVES: dict[State, set[State]] = {
     _S.BEHIND: {_S.ASKED, _S.PARKED},
     _S.FOLLOWING: {_S.ASKED, _S.PARKED},
     _S.HELD: {_S.ASKED},
+    _S.LOOKING: {_S.QUEUED, _S.ASKED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN},
     _S.QUEUED: {_S.STARTING, _S.SENT, _S.ASKED, _S.PARKED, _S.DROPPED},  # One that is re-attached was sent long ago.
     _S.STARTING: {_S.SENT, _S.RECALLED, _S.ASKED, _S.PARKED},  # A turn's session can expire before it leaves.
     _S.SENT: {_S.QUEUED, _S.ASKED, _S.DOUBTED, _S.ABANDONED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN},  # A run can be lost.
@@ -60,7 +66,9 @@ MOVES: dict[State, set[State]] = {
     _S.ABANDONED: {_S.ASKED, _S.ANSWERED, _S.UNKNOWN, _S.DROPPED},  # It may end before the cancellation arrives.
 }
 #: A call in one of these may still get a result in this try, whatever the script does.
-UNDER_WAY = frozenset({_S.BEHIND, _S.FOLLOWING, _S.QUEUED, _S.STARTING, _S.SENT, _S.DOUBTED, _S.RECALLED, _S.ABANDONED})
+UNDER_WAY = frozenset(
+    {_S.BEHIND, _S.FOLLOWING, _S.LOOKING, _S.QUEUED, _S.STARTING, _S.SENT, _S.DOUBTED, _S.RECALLED, _S.ABANDONED}
+)
 
 
 class Owner(Protocol):
@@ -133,6 +141,16 @@ class Call:
     met_outage: bool = False
     advice: str = ""
 
+    #: For a cache: how many like it its script has asked for before.
+    occurrence: int = 0
+    #: For a ledger: its key's log as it was last read, and the token of its own claim.
+    log: Log | None = None
+    claim: str | None = None
+    #: What its cache or ledger had for it.
+    found: Found | None = None
+    #: What its agent answered, secrets and all, until its cache or ledger has taken that.
+    said: Said | None = None
+
     #: The last event of its last send, or ``None`` if it landed without one.
     ending: ev.CallAnswered | ev.CallFailed | None = None
     #: What the script gets, unless there is an ``error``, which no script may catch.
@@ -149,6 +167,11 @@ class Call:
     @property
     def at_most_once(self) -> bool:
         return self.tool.mode == "at_most_once"
+
+    @property
+    def is_remembered(self) -> bool:
+        """Whether other runs share it, through a cache or a ledger."""
+        return self.tool.memory is not None and self.conversation is None and not self.probe
 
     @property
     def owners(self) -> list[Owner]:

@@ -16,6 +16,7 @@ from airflow_managed_agents.engine.recovery import Recovery
 from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.exceptions import Reached, TransientAgentError
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.sharing.found import Found
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.rates import RateLimit
@@ -26,7 +27,7 @@ class Dispatcher:
 
     def __init__(self, bus: Bus, budget: Budget, sender: Sender, chance: Callable[[], float]) -> None:
         self._bus, self._budget, self._sender, self._chance = bus, budget, sender, chance
-        self._options = budget.options
+        self._options, self._lookups = budget.options, sender.lookups
         self._loop = asyncio.get_running_loop()
         self._lanes: dict[Tool, Lane] = {}
         self._recovery = Recovery(bus, self._options, sender, self._lanes.values(), self.submit, self._hand_back)
@@ -48,6 +49,25 @@ class Dispatcher:
         call.continues = self._backlog if call.continues is None else call.continues
         (lane := self._lane(call.tool.origin)).queue.push(call)
         lane.starts_branches |= not (call.continues or call.probe)
+
+    def look_up(self, call: Call) -> None:
+        """Take a call that is ``LOOKING``. It is queued unless its cache or ledger has something for it."""
+        self.active[call.identity] = call
+        call.ending = call.error = None
+        self._lookups.add(call, self._looked)
+
+    def _looked(self, call: Call, found: Found | Exception | None) -> None:
+        if found is None:
+            call.move(State.QUEUED)
+            self.submit(call)
+        else:
+            if isinstance(found, Found):
+                call.found = found._replace(said=None, is_unknown=found.said is None or found.said.masked)
+                self._sender.take(call, found)
+            else:
+                call.error = found
+            self._hand_back(call)
+        self.pump()
 
     def note_answer(self, call: Call) -> None:
         """The script has the call's answer, from its agent or from the journal."""
@@ -101,11 +121,12 @@ class Dispatcher:
         for call in calls:
             if call in self._flights:
                 self.abandon(call, for_good=True)
-        if any(call.state is State.QUEUED for call in calls):
+        if any(call.state in (State.QUEUED, State.LOOKING) for call in calls):
             self._take_out(lambda call: call.cancelled)
 
     def _take_out(self, unwanted: Callable[[Call], bool]) -> None:
-        for call in [call for lane in self._lanes.values() for call in lane.remove(unwanted)]:
+        queued = [call for lane in self._lanes.values() for call in lane.remove(unwanted)]
+        for call in [*queued, *self._lookups.remove(unwanted)]:
             self._hand_back(call)
         self._look_ahead(self._loop.time())
 
@@ -134,7 +155,7 @@ class Dispatcher:
     def branches_wanted(self) -> int:
         """How many queued calls an agent that branches start with is short of."""
         queued = (len(lane.queue) for lane in self._lanes.values() if lane.starts_branches and not lane.closed)
-        return self._options.max_concurrency + 1 - min(queued, default=0)
+        return 0 if self._lookups.are_behind else self._options.max_concurrency + 1 - min(queued, default=0)
 
     @property
     def refusal(self) -> Exception | None:
@@ -224,6 +245,7 @@ class Dispatcher:
         if call.probe:
             self._lanes[call.tool.origin].doubts.probe = None
             return
+        self._lookups.landed(call)
         followers, call.followers = call.followers, None
         call.owner.landed(call)
         for follower in followers or ():

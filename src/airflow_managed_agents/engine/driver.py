@@ -22,7 +22,6 @@ from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import Identities, SleepId, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
-from airflow_managed_agents.script.per_row import NEEDS_A_KEY
 from airflow_managed_agents.script.rewrite import Program
 from airflow_managed_agents.script.steps import Ending, Raised, RawCall, Step, Stepper
 from airflow_managed_agents.script.waits import Cancelled
@@ -186,8 +185,8 @@ class Driver:
             raise self._script.error(message, raw.line)
         try:
             given = tool.bind(raw.args, raw.kwargs)
-            if self._scope.row and tool.mode == "at_most_once" and given.key is None:
-                raise TypeError(NEEDS_A_KEY)
+            if given.key is None and (why := tool.why_a_key(in_table=bool(self._scope.row))):
+                raise TypeError(why)
             return tool, given
         except (TypeError, ValueError) as error:
             raise self._script.error(f"TypeError: {tool.name}: {one_line(str(error))}.", raw.line) from None

@@ -5,10 +5,12 @@ import copy
 import logging
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+from cryptography.fernet import MultiFernet
 
 from airflow_managed_agents.engine import explain
 from airflow_managed_agents.engine.budgets import Budget
@@ -19,10 +21,11 @@ from airflow_managed_agents.engine.outcome import Done
 from airflow_managed_agents.engine.passes import play
 from airflow_managed_agents.engine.scope import Policy, Scope
 from airflow_managed_agents.engine.sender import Sender
+from airflow_managed_agents.engine.shared.lookups import Lookups
 from airflow_managed_agents.exceptions import JournalUnavailable
 from airflow_managed_agents.inspection.progress import Gauge
+from airflow_managed_agents.journal import settings
 from airflow_managed_agents.journal.recorder import Recorder
-from airflow_managed_agents.journal.settings import encrypts
 from airflow_managed_agents.journal.store import Journal, Keeping
 from airflow_managed_agents.masking import mask_error, masked
 from airflow_managed_agents.observe.log import Logger, RunLog
@@ -47,6 +50,7 @@ class Host:
     What whoever starts a run gives it. The defaults suit a run outside Airflow.
 
     :param journal: Keeps the run's record, and with ``durable`` also what a later try replays.
+    :param retries: How many the task has. A clear raises ``max_tries`` above that.
     :param context: What each ``WorkflowTool.when`` is called with.
     :param check_catalog: Raises if the host cannot run these tools, and returns any warnings to log.
     :param private: The log and the run's error quote no data. Events, and so the journal, still do.
@@ -57,13 +61,15 @@ class Host:
     durable: bool = False
     try_number: int = 1
     max_tries: int = 0
+    retries: int | None = None
     on_clear: ev.OnClear = "auto"
+    cipher: Callable[[], MultiFernet | None] = settings.cipher
     context: Any = None
     logger: Logger = logging.getLogger("airflow_managed_agents.workflow")  # noqa: RUF009
     observers: Sequence[ev.Observer] = ()
     check_catalog: Callable[[Catalog], Sequence[str]] | None = None
     machine: Machine = Machine()  # noqa: RUF009
-    private: bool = field(default_factory=encrypts)
+    private: bool = field(default_factory=settings.encrypts)
     logs_prints: bool = True
 
 
@@ -108,7 +114,10 @@ class Run:
             observers.append(partial(self._pass_on, on_event))
         bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now), Budget(options)
         self._stopper = SessionStopper(partial(bus.tell, warning=True))
-        sender = Sender(bus, budget, machine, self._stopper, durable=host.durable, private=host.private)
+        self.lookups = resources.enter_context(
+            closing(Lookups(bus, machine, host.journal.task.as_payer() if host.journal else None))
+        )
+        sender = Sender(bus, budget, machine, self._stopper, self.lookups, durable=host.durable, private=host.private)
         dispatcher = Dispatcher(bus, budget, sender, machine.chance.random)
         policy = Policy(durable=host.durable)
         self.scope = Scope(
@@ -139,6 +148,8 @@ class Run:
         if opening.action == "refuse":
             raise explain.unreadable_journal(opening, bus)
         resumed, damaged = opening.action == "resume", bool(history.damage)
+        raised = host.retries is not None and host.try_number > 1 and host.max_tries > host.retries
+        was_cleared = opening.cleared or (raised and history.last_try is None)
         new_id = uuid.UUID(int=host.machine.chance.getrandbits(128), version=4).hex
         bus.emit(
             ev.RunStarted(
@@ -149,6 +160,7 @@ class Run:
                 max_tries=host.max_tries,
                 on_clear=host.on_clear,
                 cleared=opening.cleared,
+                asks_again=not resumed and was_cleared and any(tool.memory for tool in catalog.tools.values()),
                 keep=guarded or (resumed and history.holds_at_most_once),
                 tools=catalog.describe(),
             )
@@ -183,6 +195,8 @@ class Run:
             return
         self._ended = True
         try:
+            if ending.outcome != "succeeded":
+                await self.lookups.wind_down(_LAST_WRITE_WHEN_STOPPED if ending.outcome == "stopped" else None)
             await self._end_conversations(ending)
             await self._stopper.finish(_LAST_STOPS_WHEN_STOPPED if ending.outcome == "stopped" else None)
         finally:
@@ -229,7 +243,9 @@ async def open_run(
         run = Run(host, keeping)
         await run.begin(catalog, options, resources)
         try:
+            await run.lookups.open(list(catalog.tools.values()), host.cipher)
             yield run
+            await run.lookups.finish()
         except Exception as error:
             mask_error(error)
             text = masked("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))

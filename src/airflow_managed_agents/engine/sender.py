@@ -11,6 +11,7 @@ from airflow_managed_agents.engine.call import Call, State
 from airflow_managed_agents.engine.lane import Lane
 from airflow_managed_agents.engine.machine import Machine
 from airflow_managed_agents.engine.resending import Resending
+from airflow_managed_agents.engine.shared.lookups import Lookups
 from airflow_managed_agents.exceptions import (
     JournalUnavailable,
     Reached,
@@ -23,6 +24,9 @@ from airflow_managed_agents.masking import masked
 from airflow_managed_agents.observe.privacy import outline_of
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import call_id, digest
+from airflow_managed_agents.sharing.files import Said
+from airflow_managed_agents.sharing.found import Found
+from airflow_managed_agents.sharing.ledger import key_name
 from airflow_managed_agents.text import Quoting, composed
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.call import AgentCall
@@ -50,11 +54,12 @@ class Sender:
         budget: Budget,
         machine: Machine,
         stopper: SessionStopper,
+        lookups: Lookups,
         *,
         durable: bool,
         private: bool = False,
     ) -> None:
-        self._stopper, self._private = stopper, private
+        self._stopper, self.lookups, self._private = stopper, lookups, private
         self._bus, self._budget, self._machine, self.durable = bus, budget, machine, durable
         self.resending = Resending(budget.options, machine.chance.random)
         self._trusted_until = machine.now() + _TRUSTED_SECONDS
@@ -76,9 +81,12 @@ class Sender:
 
     async def send(self, call: Call, agent_call: AgentCall, lane: Lane) -> None:
         """Set the call's ``ending``, and its ``result`` or ``error``."""
+        if call.is_remembered and not await self.lookups.claim(call):
+            return
         clock, now = asyncio.get_running_loop().time, self._machine.now()
         call.starts += 1
-        self._bus.emit(_start_of(call, now))
+        earlier = self._bus.history.records.get(call.identity) if call.remote else None
+        self._bus.emit(_start_of(call, now, claim=earlier.start.claim if earlier else call.claim))
         call.backoff = None
         began = clock()
         try:
@@ -107,18 +115,37 @@ class Sender:
                 self._fail(call, agent_call, lane, error, clock() - began)
         else:
             self._responded(call, lane)
-            self._answered(call, agent_call, answer, clock() - began)
+            self._answered(call, agent_call, {"answer": answer, "parts": agent_call.parts.stored()}, clock() - began)
 
-    def _answered(self, call: Call, agent_call: AgentCall, answer: Any, seconds: float) -> None:
-        tool, said = call.tool, {"answer": answer, "parts": agent_call.parts.stored()}
+    def take(self, call: Call, found: Found) -> None:
+        """Record what a cache or a ledger has for a call as its ending, as if that had just come from its agent."""
+        agent_call, said, record = self.agent_call(call), found.said, self._bus.history.records.get(call.identity)
+        if said is None and record and record.unsettled and not record.start.source:
+            return  # Its own send is what needs settling.
+        self._bus.emit(_start_of(call, self._machine.now(), claim=found.claim, source=found.source))
+        origin: dict[str, Any] = {"source": found.source, "paid_by": found.by}
+        if said is None:
+            self._end(
+                call, agent_call, ev.CallFailed, 0.0, outcome="transient", reached="maybe", error=found.why, **origin
+            )
+            return
+        origin |= {"request_id": said.request_id, "agent": said.agent}
+        if said.masked:
+            self._end(call, agent_call, ev.CallAnswered, 0.0, answer=said.answer, masked=True, **origin)
+        else:
+            self._answered(call, agent_call, {"answer": said.answer, "parts": said.parts}, 0.0, **origin)
+
+    def _answered(self, call: Call, agent_call: AgentCall, said: dict[str, Any], seconds: float, **origin: Any) -> None:
+        tool = call.tool
         hidden = masked(said)
         call.result = tool.result_of(ev.CallAnswered(call="", number=0, tool="", **said))
         misfit = str(call.result) if isinstance(call.result, Exception) else None
         shown = hidden is not said and tool.shows_secrets
-        read = [answer, agent_call.parts.last_message]
+        read = [said["answer"], (said["parts"] or {}).get("last_message")]
         secret = shown and (call.details or masked(read) is not read)
         flags = {"masked": secret, "masked_parts": shown and not secret}
-        self._end(call, agent_call, ev.CallAnswered, seconds, **hidden, misfit=misfit, **flags)
+        ending = self._end(call, agent_call, ev.CallAnswered, seconds, **hidden, misfit=misfit, **flags, **origin)
+        call.said = Said.of(ending, **said) if call.is_remembered else None
         if shown:
             self._bus.emit(ev.Unmasked(call=call.identity, **said))
         if secret and agent_call.durable and not self._bus.encrypts and tool.name not in self._warned_of_secrets:
@@ -227,14 +254,12 @@ class Sender:
             call=call.identity,
             number=call.number,
             tool=call.tool.name,
-            agent=call.tool.stand_in(agent_call),
             seconds=round(seconds, 4),
-            request_id=agent_call.request_id,
             input_tokens=agent_call.input_tokens,
             output_tokens=agent_call.output_tokens,
             handle=agent_call.handle if turn else None,
             session=agent_call.used[-1].id if turn and agent_call.used else None,
-            **rest,
+            **{"agent": call.tool.stand_in(agent_call), "request_id": agent_call.request_id, **rest},
         )
         self._bus.emit(call.ending)
         return call.ending
@@ -244,7 +269,7 @@ def _left(call: Call) -> bool:
     return call.state in (State.SENT, State.ABANDONED)
 
 
-def _start_of(call: Call, now: float) -> ev.CallStarted:
+def _start_of(call: Call, now: float, *, claim: str | None, source: ev.Source | None = None) -> ev.CallStarted:
     arguments = masked(call.arguments)
     return ev.CallStarted(
         at=now,
@@ -264,6 +289,9 @@ def _start_of(call: Call, now: float) -> ev.CallStarted:
         why=call.why,
         resend=call.backoff is not None,
         probe=call.probe,
+        source=source,
+        entry=key_name(call.key) if call.key and call.tool.has_ledger else None,
+        claim=claim,
     )
 
 

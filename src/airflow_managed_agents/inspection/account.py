@@ -1,7 +1,8 @@
 """The one count of a run's calls. The log, the page, ``show``, the metrics and the usage XCom read it. No I/O."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from tabulate import tabulate
@@ -11,10 +12,13 @@ from airflow_managed_agents.text import counted, one_line
 
 #: The row of the model that writes the scripts, whose calls are its turns. No tool can have this name.
 MODEL = "(model)"
+_MOST_PAYERS = 100
 _COLUMNS = (
     "sent",
     "reattached",
     "replayed",
+    "from_cache",
+    "from_ledger",
     "rejected",
     "failed",
     "throttled",
@@ -24,7 +28,7 @@ _COLUMNS = (
     "seconds",
 )
 #: These are left out of a table while they are 0.
-_RARE = ("reattached", "throttled", "resent", "gave_up")
+_RARE = ("reattached", "from_cache", "from_ledger", "throttled", "resent", "gave_up")
 
 
 @dataclass(slots=True)
@@ -39,6 +43,8 @@ class Counts:
     sent: int = 0
     reattached: int = 0
     replayed: int = 0
+    from_cache: int = 0
+    from_ledger: int = 0
     answered: int = 0
     rejected: int = 0
     failed: int = 0
@@ -97,6 +103,8 @@ class Account:
         self.in_flight: dict[str, ev.CallStarted] = {}
         self._counted: set[str] = set()
         self.rows: RowCounts | None = None
+        #: The answers from caches and ledgers, by their source and the Dag and run that paid for them.
+        self.paid_by: Counter[tuple[ev.Source, str | None, str | None]] = Counter()
 
     def apply(self, event: ev.Event) -> tuple[str, dict[str, float]] | None:
         """Return the row that the event adds to, and what it adds."""
@@ -108,9 +116,21 @@ class Account:
             setattr(counts, name, getattr(counts, name) + amount)
         return entry
 
+    def add(self, other: "Account") -> None:
+        """Take in the counts of other events of the same try."""
+        for tool, counts in other.by_tool.items():
+            add_up(self.by_tool.setdefault(tool, Counts()), counts)
+        self.paid_by += other.paid_by
+        if other.rows:
+            self.rows = self.rows or RowCounts(0)
+            add_up(self.rows, other.rows)
+
     def _entry(self, event: ev.Event) -> tuple[str, dict[str, float]] | None:
         match event:
-            case ev.CallStarted():
+            case ev.CallAnswered(source=source, paid_by=by) if source:
+                self.paid_by[source, by and by["dag"], by and by["run"]] += 1
+                return event.tool, {f"from_{source}": 1}
+            case ev.CallStarted(source=None):
                 self.in_flight[event.call] = event
                 (self._counted.add if event.reattached else self._counted.discard)(event.call)
                 return (event.tool, {"resent": 1}) if event.resend else None
@@ -148,6 +168,11 @@ class Account:
         elif event.outcome in ("failed", "transient", "terminal"):
             added["failed"] = 1
         return added
+
+    def payers(self) -> list[dict[str, Any]]:
+        """The runs that paid for most of what came from caches and ledgers."""
+        most = self.paid_by.most_common(_MOST_PAYERS)
+        return [{"source": source, "dag": dag, "run": run, "calls": calls} for (source, dag, run), calls in most]
 
     def table(self) -> Iterator[str]:
         """The lines of a table with a row for each tool that was used."""
@@ -193,6 +218,7 @@ class Usage:
             "total": total([self._account]).as_data(),
             "tools": rows,
             "model": model and {"name": self._model, **model},
+            "paid_by": self._account.payers(),
             "complete": self.knows_earlier and self._whole,
         }
 
@@ -207,8 +233,18 @@ def total(accounts: Iterable[Account]) -> Counts:
     return counts
 
 
+def add_up(into: Any, other: Any) -> None:
+    """Both are of one dataclass, whose fields are numbers."""
+    for each in fields(into):
+        setattr(into, each.name, getattr(into, each.name) + getattr(other, each.name))
+
+
 def row_name(number: int, where: str | None) -> str:
     return f"row {number:,}" + f" ({where})" * bool(where)
+
+
+def run_in_words(dag: str | None, run: str | None) -> str:
+    return one_line(f"run {run} of {dag}") if dag else "a workflow outside Airflow"
 
 
 def cost_in_words(seconds: float, tokens: int) -> str:

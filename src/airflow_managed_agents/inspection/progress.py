@@ -37,6 +37,7 @@ class Gauge:
                 self._working.add(event.scope)
             case ev.TableRead():
                 self._rows = event.rows
+                self._readings.clear()  # The time that it took to read says nothing of the pace.
             case ev.RowEnded():
                 self._rows_done += event.outcome != "waiting"
                 self._rows_failed += event.outcome == "failed"

@@ -72,14 +72,16 @@ _CAUSE: dict[str, Any] = {"failed_call": None, "max_failures": None, "never_made
 _TURN: dict[str, Any] = {"conversation": None, "parent": None}
 _SEND: dict[str, Any] = {"at_most_once": False, "seen": 0, "reattached": False, "why": None}
 _WHICH_SEND: dict[str, Any] = {"sent": None, "resend": False, "probe": False}
-_ANSWER: dict[str, Any] = {"masked": False, "masked_parts": False, "parts": None, "session": None}
-_FATE: dict[str, Any] = {"run_kept": False, "throttle": False, "session": None}
+_WHICH_SEND |= {"source": None, "entry": None, "claim": None}
+_FOUND: dict[str, Any] = {"source": None, "paid_by": None}
+_ANSWER: dict[str, Any] = {"masked": False, "masked_parts": False, "parts": None, "session": None, **_FOUND}
+_FATE: dict[str, Any] = {"run_kept": False, "throttle": False, "session": None, **_FOUND}
 _ROWS: dict[str, Any] = {"rows": 0, "rows_done": 0, "rows_failed": 0, "rows_per_second": 0.0}
 _FAULT: dict[str, Any] = {"met_failure": False, "error": None, "where": None, "line": None}
 
 #: By stored kind.
 EVENTS: dict[str, Codec[Any]] = {
-    "run_started": Codec(ev.RunStarted, *_TRY, cleared=False, on_clear="auto", keep=False),
+    "run_started": Codec(ev.RunStarted, *_TRY, cleared=False, on_clear="auto", keep=False, added={"asks_again": False}),
     "run_ended": Codec(ev.RunEnded, "at", "outcome", error=None, retryable=False, added={"retry_after": None}),
     "script_started": Codec(ev.ScriptStarted, "at", "source", "filename", scope="", first_line=1),
     "edition_named": Codec(ev.EditionNamed, "at", "edition", scope=""),
@@ -105,6 +107,7 @@ EVENTS: dict[str, Codec[Any]] = {
     "calls_cancelled": Codec(ev.CallsCancelled, "at", "calls", "count", "timed_out", scope="", since=2),
     "repeated": Codec(ev.Repeated, "at", "calls", "deliveries", since=2),
     "unmasked": Codec(ev.Unmasked, "at", "call", answer=None, parts=None, since=2),
+    "ledger_told": Codec(ev.LedgerTold, "at", "call", "ledger", since=2),
     "gave_up": Codec(ev.GaveUp, *_CALL, "error", since=2),
     "progress": Codec(
         ev.Progress, "at", "finished", "asked", "in_flight", per_second=0.0, refused=0.0, **_ROWS, since=2

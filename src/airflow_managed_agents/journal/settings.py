@@ -17,7 +17,7 @@ def encrypts() -> bool:
 
 def shelf_for(task: TaskInstanceKey) -> Shelf:
     """Raises ``WorkflowError`` for a setting that is wrong."""
-    return Shelf(ObjectFolder(_root(path), task) if (path := _setting("journal_path")) else None, _cipher())
+    return Shelf(ObjectFolder(_root(path), task) if (path := _setting("journal_path")) else None, cipher())
 
 
 def _setting(name: str) -> str:
@@ -38,7 +38,7 @@ def _root(text: str) -> ObjectStoragePath:
     return root
 
 
-def _cipher() -> MultiFernet | None:
+def cipher() -> MultiFernet | None:
     if not (text := _setting("encryption_keys")):
         return None
     try:

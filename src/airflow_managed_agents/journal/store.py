@@ -41,6 +41,9 @@ class TaskInstanceKey:
     task_id: str
     map_index: int = -1
 
+    def as_payer(self) -> ev.Payer:
+        return {"dag": self.dag_id, "run": self.run_id, "task": self.task_id, "map_index": self.map_index}
+
     def command(self, verb: str, *options: str) -> str:
         """The ``managed-agents`` command line for this task instance, safe to paste into a shell."""
         which = [f"--dag={self.dag_id}", f"--run={self.run_id}", f"--task={self.task_id}"]
@@ -68,7 +71,7 @@ class Journal:
         shelf: Shelf = PLAIN,
     ) -> None:
         self._store, self._try_number, self._durable, self._limits = store, try_number, durable, sizes
-        self._confirms, self.command, self.shelf = confirms, task.command, shelf
+        self._confirms, self.task, self.command, self.shelf = confirms, task, task.command, shelf
         self.bodies = Bodies(store.get, shelf)
         self._repeats = Repeats()
         #: What this try's head says of the earlier streams.

@@ -4,13 +4,15 @@ import logging
 from collections import Counter
 from typing import Any, Protocol
 
-from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, row_name, total
+from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, row_name, run_in_words, total
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.observe.privacy import outline
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.text import WITHHELD, Quoting, counted, one_line
 
 _UNFOLDED_CALLS = 20
+_MOST_PAYERS = 10
+_MOST_ERROR_LINES = 8
 #: Of a table's calls and rows: so many lines that are warnings, and so many that are not.
 _MOST_LINES = 1000
 
@@ -40,6 +42,8 @@ class RunLog:
         self._lines = self._caught = self._failures = 0
         self._repaid = Counts()
         self._sent_again: Counter[str] = Counter()
+        #: The number of each open row, by its scope.
+        self._rows: dict[str, int] = {}
         self._in_table: Counter[bool] = Counter()
         self._folded = False
         self._unfinished_line = ""
@@ -48,6 +52,10 @@ class RunLog:
         match event:
             case ev.Progress():
                 self._say(f"Progress: {in_words(event)}")
+            case ev.CallAnswered(source=str(source), paid_by=by):
+                payer = run_in_words(by and by["dag"], by and by["run"])
+                if not self._account.rows:
+                    self._call_line(f"{self._call_name(event)} from the {source}, paid for by {payer}")
             case ev.CallAnswered() | ev.CallFailed():
                 self._call_ended(event)
             case ev.CallReplayed():
@@ -82,6 +90,8 @@ class RunLog:
             case ev.TableRead():
                 files = f", from {counted(event.files, 'file')}" * bool(event.files)
                 self._say(f"The table has {counted(event.rows, 'row')}{files}.", warning=not event.rows)
+            case ev.RowStarted():
+                self._rows[event.scope] = event.row
             case ev.RowEnded():
                 self._row_ended(event)
             case ev.ScriptEnded():
@@ -102,6 +112,7 @@ class RunLog:
             # An ARN or a resource name ends with the part that tells agents apart.
             self._agents[name] = one_line(info["agent"].rpartition("/")[2], 80)
             mode = "" if info["mode"] == "default" else f", {info['mode']}"
+            mode += "".join(f", {kind} {one_line(str(info.get(kind)))}" for kind in ("cache", "ledger") if kind in info)
             self._say(f"  {name}: {one_line(info['agent'])} on {one_line(info['platform'])}{mode}")
 
     def _call_ended(self, event: ev.CallAnswered | ev.CallFailed) -> None:
@@ -122,8 +133,7 @@ class RunLog:
                 self._repaid.input_tokens += event.input_tokens
                 self._repaid.output_tokens += event.output_tokens
                 self._repaid.seconds += event.seconds
-        agent = f"fallback {one_line(event.agent)}" if event.agent else self._agents.get(event.tool, "")
-        parts = [f"#{event.number} {event.tool} [{agent}] {how}, {_VERBS[outcome]} {event.seconds:.2f} s"]
+        parts = [f"{self._call_name(event, start.scope, event.agent)} {how}, {_VERBS[outcome]} {event.seconds:.2f} s"]
         parts += [counted(tokens, "token")] if tokens else []
         parts += (
             [f"request {one_line(event.request_id, 100)}"] if event.request_id and event.request_id not in error else []
@@ -133,8 +143,13 @@ class RunLog:
 
     def _call_replayed(self, event: ev.CallReplayed) -> None:
         outcome = "" if event.outcome == "answered" else f" as {event.outcome}"
-        agent = self._agents.get(event.tool, "")
-        self._call_line(f"#{event.number} {event.tool} [{agent}] replayed{outcome}, saving {event.seconds:.2f} s")
+        if not event.scope:  # A table has too many, and they would use up its lines.
+            self._call_line(f"{self._call_name(event)} replayed{outcome}, saving {event.seconds:.2f} s")
+
+    def _call_name(self, event: ev.CallEvent, scope: str = "", fallback: str | None = None) -> str:
+        agent = f"fallback {one_line(fallback)}" if fallback else self._agents.get(event.tool, "")
+        row = f" of row {self._rows[scope]:,}" if scope in self._rows else ""
+        return f"#{event.number} {event.tool} [{agent}]{row}"
 
     def _print(self, text: str) -> None:
         *lines, self._unfinished_line = (self._unfinished_line + text).split("\n")
@@ -149,10 +164,11 @@ class RunLog:
             self._call_line(f"The script cancelled {counted(others, 'call')}.")
 
     def _row_ended(self, event: ev.RowEnded) -> None:
+        self._rows.pop(event.scope, None)
         if self._unfinished_line:
             self._print("\n")
         if event.error:
-            why = " ".join(one_line(line.strip()) for line in self._shown(event.error).split("\n")[:4])
+            why = " | ".join(one_line(line.strip()) for line in self._shown(event.error).split("\n")[:4])
             self._call_line(f"Failed {row_name(event.row, event.where)}: {why}", warning=True)
 
     def _script_ended(self, event: ev.ScriptEnded) -> None:
@@ -169,12 +185,17 @@ class RunLog:
         advice = "" if event.outcome != "failed" else f" A retry {'can' if event.retryable else 'cannot'} help."
         advice += f" An agent asks to wait {event.retry_after:,.0f} s first." if event.retry_after else ""
         self._say(f"Workflow {verdict} after {event.at - self._began:.1f} s.{advice}")
+        if self._account.rows and event.outcome == "failed" and not self._private:
+            for line in (event.error or "").split("\n")[:_MOST_ERROR_LINES]:  # Its notes name the row and the way out.
+                self._say(f"  {one_line(line)}", warning=True)
         for line in self._account.table():
             self._say(line)
         counts = total([self._account])
         if counts.replayed:
             saved = cost_in_words(counts.saved_seconds, counts.saved_tokens)
             self._say(f"Replay saved {counted(counts.replayed, 'call')}: {saved}.")
+        for (source, dag, run), count in self._account.paid_by.most_common(_MOST_PAYERS):
+            self._say(f"The {source} had {counted(count, 'answer')} that {run_in_words(dag, run)} paid for.")
         if counts.reattached:
             self._say(f"Re-attached to {counted(counts.reattached, 'call')} that had been sent before.")
         if self._sent_again:

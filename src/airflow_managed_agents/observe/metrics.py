@@ -20,6 +20,8 @@ class Metrics:
             self._tags |= {name: {"tool": name, "platform": info["platform"]} for name, info in event.tools.items()}
         elif isinstance(event, ev.CallReplayed):
             stats.incr("managed_agents.calls", tags=self._tags_of(event.tool, outcome="replayed"))
+        elif isinstance(event, ev.CallEnded) and event.source:
+            stats.incr("managed_agents.calls", tags=self._tags_of(event.tool, outcome=f"from_{event.source}"))
         elif isinstance(event, ev.CallAnswered | ev.CallFailed):
             tags = self._tags_of(event.tool, outcome=event.outcome)
             stats.incr("managed_agents.calls", tags=tags)

@@ -21,7 +21,7 @@ class Spans:
         elif not self._run.is_recording():
             return
         elif isinstance(event, ev.CallStarted):
-            self._calls[event.call] = self._call_span(event, replayed=False)
+            self._calls[event.call] = self._call_span(event, replayed=event.source is not None)
         elif isinstance(event, ev.CallReplayed):
             _end(self._call_span(event, replayed=True), event, event.outcome, failed=False)
         elif isinstance(event, ev.CallAnswered | ev.CallFailed) and (span := self._calls.pop(event.call, None)):
@@ -30,6 +30,7 @@ class Spans:
                 "gen_ai.usage.output_tokens": event.output_tokens,
                 "gen_ai.response.id": event.request_id,
                 "managed_agents.fallback": event.agent,
+                "managed_agents.source": event.source,
             }
             span.set_attributes({name: value for name, value in reported.items() if value})
             _end(span, event, event.outcome, failed=event.outcome != "answered")

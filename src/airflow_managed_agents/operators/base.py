@@ -214,6 +214,7 @@ class BaseWorkflowOperator(BaseOperator):
             durable=self.durable,
             try_number=ti.try_number,
             max_tries=ti.max_tries,
+            retries=self.retries,
             on_clear=self.on_clear,
             check_catalog=_check_deployment,
         )
@@ -273,7 +274,7 @@ class BaseWorkflowOperator(BaseOperator):
                 self._do_render_template_fields(toolset, names, context, jinja_env, seen_oids)
 
         if parent is self:
-            self.toolsets = [replace(e, tool=leaves.with_templates(e.tool, render)) for e in self._entries()]
+            self.toolsets = [entry.rendered(render) for entry in self._entries()]
 
     def _before_rendering(self, spared: set[int]) -> set[int]:
         """Take the ids of the objects that are not to be rendered, and return them with any that a subclass adds."""

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NotRequired, TypedDict, dataclass_tra
 
 Mode = Literal["default", "replayable", "at_most_once"]
 OnClear = Literal["auto", "resume", "restart"]
+Source = Literal["cache", "ledger"]
 Settlement = Literal["answer", "resend", "release", "fail"]
 #: A row that is ``waiting`` is left for a later round or try.
 RowOutcome = Literal["succeeded", "skipped", "failed", "waiting"]
@@ -31,6 +32,18 @@ class ToolInfo(TypedDict):
     mode: Mode
     #: For an at-most-once agent with an ``output_type``: what a person's answer must fit.
     schema: NotRequired[dict[str, Any]]
+    #: The URI of its cache, or of its ledger.
+    cache: NotRequired[str]
+    ledger: NotRequired[str]
+
+
+class Payer(TypedDict):
+    """The task instance that sent a call."""
+
+    dag: str
+    run: str
+    task: str
+    map_index: int
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +76,8 @@ class RunStarted(Event):
     on_clear: OnClear = "auto"
     #: Whether the journal guards at-most-once calls, and so must never expire.
     keep: bool = False
+    #: A clear has started the task over, so no cache answers it with what is older than this.
+    asks_again: bool = False
     tools: dict[str, ToolInfo] = field(default_factory=dict)
 
 
@@ -182,6 +197,11 @@ class CallStarted(CallEvent):
     resend: bool = False
     #: It repeats an answered call under a name of its own, only to learn whether the agent is up.
     probe: bool = False
+    #: No request leaves: its ending, which follows at once, is what was found there.
+    source: Source | None = None
+    #: For a ledger: the name of the key's log, and the token of the claim that the call holds or has met.
+    entry: str | None = None
+    claim: str | None = None
 
 
 @_event
@@ -206,6 +226,9 @@ class CallEnded(CallEvent):
     handle: str | None = None
     #: The billed session that the conversation goes on in.
     session: str | None = None
+    #: Where it was found instead of being sent, and who had sent it.
+    source: Source | None = None
+    paid_by: Payer | None = None
 
 
 @_event
@@ -250,6 +273,15 @@ class GaveUp(CallEvent):
 
     kind = "gave_up"
     error: str
+
+
+@_event
+class LedgerTold(Event):
+    """The ledger with this digest has the call's answer, so no later try need look."""
+
+    kind = "ledger_told"
+    call: str
+    ledger: str
 
 
 @_event

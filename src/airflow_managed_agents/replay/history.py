@@ -32,6 +32,7 @@ class History:
 
     def _forget(self) -> None:
         self.first_try: ev.RunStarted | None = None
+        self.tries_began: set[float] = set()
         self.damage: list[str] = []
         #: Why a part that is whole cannot be read here, if one cannot.
         self.out_of_reach: str | None = None
@@ -54,7 +55,8 @@ class History:
     def apply(self, event: ev.Event) -> None:
         match event:
             case ev.CallStarted():
-                self.strikes.started(event)
+                if not event.source:
+                    self.strikes.started(event)
                 if not event.probe:
                     self._start(event)
             case ev.CallAnswered() | ev.CallFailed():
@@ -80,6 +82,8 @@ class History:
                 self.records[event.call].replay(event)
             case ev.Settled() if event.call in self.records:
                 self.records[event.call].settle(event)
+            case ev.LedgerTold() if event.call in self.records:
+                self.records[event.call].told = event.ledger
             case ev.Unmasked() if event.call in self.records:
                 self.records[event.call].unmask(event)
             case ev.SleepBegan() | ev.Slept():
@@ -124,6 +128,7 @@ class History:
             self._forget()
             self.first_try = event
         self.last_try, self.succeeded, self.paused = event, False, False
+        self.tries_began.add(event.at)
         self.renames.begin_try(event.tools)
         self.records.change_all(CallRecord.age)
         if event.cleared:
@@ -257,6 +262,9 @@ class History:
             guarded = record.start.at_most_once or self.renames.current(record.start.tool) in tools
             if guarded and not (record.released or record.never_arrived):
                 yield record
+
+    def keyed(self) -> Iterator[CallRecord]:
+        return (record for record in self.records.values() if record.start.key is not None)
 
     def name_for_key(self, tool: str, key: str, tools: Container[str]) -> str:
         """The tool's own name, or a former one, gone from ``tools``, under which the key is recorded."""

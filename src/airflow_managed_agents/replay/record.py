@@ -30,6 +30,8 @@ class CallRecord:
     written_off: bool = False
     #: A try stopped because the outcome was unknown.
     flagged: bool = False
+    #: The digest of the ledger that is known to have its answer.
+    told: str | None = None
     #: The latest try started it.
     this_try: bool = True
     #: The latest try was answered from it.

@@ -1,7 +1,7 @@
 """What is asked of a script that runs once for each row of a table."""
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import TypeGuard
 
 from airflow_managed_agents.script.analysis import Analysis
@@ -11,16 +11,12 @@ from airflow_managed_agents.script.source import MAIN
 ROW = "row"
 ANY_ROW = f"{ROW}: dict[str, Any]"
 NAME_IS_TAKEN = f"{ROW!r} is the script's name for its row. Rename the input or tool of that name."
-NEEDS_A_KEY = "in a table, an at-most-once call needs key=, a name for what it acts on, such as an order's id"
 _NO_VALUE = "so every row would be skipped. Give a dict, which is the row's result, or None to skip the row."
 
 
-def mistakes(script: Analysis, at_most_once: Collection[str]) -> Iterator[Finding]:
+def mistakes(script: Analysis) -> Iterator[Finding]:
     for node in script.nodes:
         match node:
-            case ast.Call(ast.Name(name)) if name in at_most_once and not script.bindings(node.func):
-                if not any(keyword.arg in ("key", None) for keyword in node.keywords):
-                    yield Finding(node.lineno, f"TypeError: {name}: {NEEDS_A_KEY}.")
             case ast.Attribute(ast.Name("row") as row, name) if not hasattr(dict, name) and _is_the_row(script, row):
                 message = f'AttributeError: `{ROW}` is a dict, whatever its row_type. Write {ROW}["{name}"].'
                 yield Finding(node.lineno, message, script.will_run(node) and not script.is_guarded(node))

@@ -10,7 +10,7 @@ from airflow_managed_agents.script import per_row
 from airflow_managed_agents.script.analysis import Analysis, analyse
 from airflow_managed_agents.script.findings import Finding, doubt
 from airflow_managed_agents.script.lacks import lacks, probes
-from airflow_managed_agents.script.mistakes import field_as_attribute, mistakes
+from airflow_managed_agents.script.mistakes import field_as_attribute, missing_keys, mistakes
 from airflow_managed_agents.script.rewrite import rewrite
 from airflow_managed_agents.script.sandbox import Sandbox, TypeFinding
 from airflow_managed_agents.script.source import Script
@@ -52,7 +52,8 @@ async def find_problems(
     known = frozenset({*catalog.names, *inputs})
     analysis = analyse(script.tree, known)
     findings = [*mistakes(analysis, catalog.tools, known), *lacks(analysis)]
-    findings += per_row.mistakes(analysis, catalog.at_most_once) if row else ()
+    findings += per_row.mistakes(analysis) if row else ()
+    findings += missing_keys(analysis, catalog.tools, in_table=bool(row))
     tests = list(probes(analysis))
     failing = await sandbox.failing(list(dict.fromkeys(probe.snippet for probe in tests)))
     findings += [probe.finding for probe in tests if probe.snippet in failing]

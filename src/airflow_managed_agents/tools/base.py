@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached
 from airflow_managed_agents.masking import masked
+from airflow_managed_agents.memories import Ledger
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.toolsets.call import AgentCall
@@ -32,6 +33,7 @@ class Tool(ABC):
     signature: inspect.Signature
     holds_conversations = False
     max_concurrency: int | None = None
+    timeout: float | None = None
     #: The JSON schema of what the script gets, if known.
     returns: dict[str, Any] | None = None
     #: The JSON schema that its text is read by, if it has an ``output_type``.
@@ -48,7 +50,7 @@ class Tool(ABC):
         self.max_calls = entry.max_calls
         self.rate = entry.rate
         self.shared = bool(entry.shared)
-        self.mode = entry.mode
+        self.mode, self.memory = entry.mode, entry.memory
         #: The tool inside all wrappers. Its calls share one queue and one cap.
         self.origin: Tool = self
 
@@ -95,6 +97,17 @@ class Tool(ABC):
             return AgentRejected(masked(str(misfit)), reached=misfit.reached)
         except Exception as error:  # A validator of the user's own must not lose an answer that is paid for.
             return AgentRejected(masked(f"bad_output: reading the answer raised {type(error).__name__}: {error}"))
+
+    @property
+    def has_ledger(self) -> bool:
+        return isinstance(self.memory, Ledger)
+
+    def why_a_key(self, *, in_table: bool) -> str | None:
+        """Say why each of its calls must have a key, if so."""
+        if not (self.has_ledger or (in_table and self.mode == "at_most_once")):
+            return None
+        which = "with a ledger, each call" if self.has_ledger else "in a table, an at-most-once call"
+        return f"{which} needs key=, a name for what it acts on, such as an order's id"
 
     def why_no_conversation(self) -> str | None:
         if self.mode == "at_most_once":

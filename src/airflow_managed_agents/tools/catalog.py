@@ -104,6 +104,8 @@ class Catalog:
             info = described[name] = {"platform": tool.platform, "agent": tool.agent, "mode": tool.mode}
             if tool.mode == "at_most_once" and tool.output_schema is not None:
                 info["schema"] = tool.output_schema
+            if tool.memory:
+                info["ledger" if tool.has_ledger else "cache"] = tool.memory.uri
         return described
 
     def with_tools(self, tools: Iterable[Tool]) -> Self:
@@ -130,6 +132,11 @@ class Catalog:
                 raise ValueError(
                     f"The rate_limit of {agent.id} cannot hold inside {type(source).__name__}. List the toolset "
                     "itself, or set it around the wrapper with WorkflowTool(..., rate_limit=)."
+                )
+            if agent is not source and getattr(agent, "_shared_memory", None) and not entry.memory:
+                raise ValueError(
+                    f"The cache or ledger of {agent.id} cannot hold inside {type(source).__name__}. List the toolset "
+                    "itself, and rename it with WorkflowTool(toolset, name=...)."
                 )
         with as_part_of_a_workflow():
             toolset = await source.for_run(self._ctx)

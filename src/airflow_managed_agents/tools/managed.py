@@ -32,7 +32,7 @@ class ManagedTool(PromptTool):
             self.why_no_files = f"its fallback {unable[0]} has no place for files" if unable else None
         self.shared = toolset.shared if entry.shared is None else entry.shared
         self.holds_conversations = toolset.holds_conversations
-        self.max_concurrency = toolset.max_concurrency
+        self.max_concurrency, self.timeout = toolset.max_concurrency, toolset.timeout
         self.output_schema = self._caller.output.schema if self._caller.output else None
         self.returns = self.TEXT if self.output_schema is None else self.output_schema
 

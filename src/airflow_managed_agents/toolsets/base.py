@@ -10,6 +10,7 @@ from pydantic_ai import RunContext
 from pydantic_ai.toolsets import ToolsetTool
 
 from airflow_managed_agents.exceptions import RunLost, TerminalAgentError
+from airflow_managed_agents.memories import Cache, Ledger, check_memories
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.call import AgentCall, current_call
@@ -40,6 +41,8 @@ class BaseManagedAgentToolset(AgentToolset):
     :param send_schema: Whether to append the ``output_type``'s JSON schema to each prompt.
     :param max_concurrency: The most calls to this agent that a workflow has in flight.
     :param rate_limit: The most requests that one workflow run sends it: ``"5/s"``, ``"50/min"`` or ``"1000/h"``.
+    :param cache: Keeps a replayable agent's answers for other tasks and runs. Only a workflow uses it.
+    :param ledger: Has an at-most-once agent get each ``key`` at most once, over all tasks and runs.
     :param shared: All calls in a workflow run are turns of one conversation.
     :param fallback: Toolsets to try, in order, when this agent is down.
     :param max_retries: How often a calling model may rephrase.
@@ -47,6 +50,7 @@ class BaseManagedAgentToolset(AgentToolset):
 
     at_most_once: bool = False
     _rate_limit: RateLimit | None = None
+    _shared_memory: Cache | Ledger | None = None
     fallback: tuple["BaseManagedAgentToolset", ...] = ()
     #: Used when ``timeout`` is ``None``.
     default_timeout: ClassVar[float | None] = None
@@ -75,6 +79,8 @@ class BaseManagedAgentToolset(AgentToolset):
         send_schema: bool = True,
         max_concurrency: int | None = None,
         rate_limit: str | None = None,
+        cache: Cache | None = None,
+        ledger: Ledger | None = None,
         shared: bool = False,
         fallback: Sequence["BaseManagedAgentToolset"] = (),
         max_retries: int = 1,
@@ -111,6 +117,10 @@ class BaseManagedAgentToolset(AgentToolset):
             raise ValueError(f"A fallback of {tool_name!r} is at_most_once, so {tool_name!r} must be too.")
         if shared and self.at_most_once:
             raise ValueError(f"{tool_name!r} cannot be shared: an at_most_once agent holds no conversation.")
+        check_memories(repr(tool_name), cache, ledger, replayable=self.replayable, at_most_once=self.at_most_once)
+        if any(other._shared_memory for other in fallback):
+            raise ValueError(f"A fallback's own cache or ledger would not be used. Give it to {tool_name!r} instead.")
+        self._shared_memory = cache or ledger
         self.output_type = output_type
         self.send_schema = send_schema
         self.max_concurrency = max_concurrency

@@ -15,7 +15,7 @@ from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.journal.scratch import DiskMap
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.script.parking import Workers
-from airflow_managed_agents.script.per_row import ANY_ROW, ROW
+from airflow_managed_agents.script.per_row import ANY_ROW, NAME_IS_TAKEN, ROW
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.text import counted
 from airflow_managed_agents.values import size_of
@@ -27,9 +27,7 @@ _LARGE_INPUTS = 10**6
 
 
 class TableRun:
-    """``run`` must be opened to keep none of its journal in memory. ``table`` is set once that has been read."""
-
-    table: Table | None = None
+    """``run`` must be opened to keep none of its journal in memory."""
 
     def __init__(self, job: TableJob) -> None:
         self._job = job
@@ -38,7 +36,7 @@ class TableRun:
         """Return the task's XCom."""
         job, scope, bus, machine = self._job, run.scope, run.scope.bus, run.scope.machine
         if ROW in (*inputs, *scope.catalog.names):
-            raise WorkflowError(f"{ROW!r} is the script's name for its row. Rename the input or tool of that name.")
+            raise WorkflowError(NAME_IS_TAKEN)
         prepared = await prepare(scope, script, inputs, row=job.row_type.stub if job.row_type else ANY_ROW)
         if (size := size_of(prepared.inputs)) > _LARGE_INPUTS:
             advice = "Join what a row needs into the table instead."
@@ -46,7 +44,7 @@ class TableRun:
                 f"Each row gets its own copy of {size / 1e6:,.0f} MB of inputs, which is slow. {advice}", warning=True
             )
         with closing(machine.thread()) as thread:
-            self.table = table = await thread.run(Table, job, machine.disk_map())
+            table = await thread.run(Table, job, machine.disk_map())
             bus.emit(ev.TableRead(rows=len(table), files=len(table.source.files)))
             scope.budget.max_calls = _CALLS_A_ROW * len(table) if job.max_calls == "auto" else job.max_calls
             tally = Tally(job, table, bus, machine.disk_map)
@@ -57,6 +55,7 @@ class TableRun:
             if outcome:
                 raise explain.error_of(outcome, script, bus)
             await thread.run(table.source.check_unchanged)
+            await run.lookups.finish()
             await bus.commit()  # Airflow refuses it if another worker has taken the task over.
             await thread.run(table.outputs.publish, tally.results.values(), tally.failures.values())
         self._report(run, tally, summary := tally.summary())

@@ -57,7 +57,7 @@ class Tally:
                 failed,
                 item,
                 "The row had a side effect, which a run over the failure file would repeat. So it fails the task. "
-                "Mend the script or the row, or catch the error, and clear the task.",
+                "Mend the script, catch the error or give the agent a ledger, and clear the task.",
             )
         if self._job.failure_path is None:
             return in_row(failed, item, "To write such rows to a file and go on, set failure_path.")

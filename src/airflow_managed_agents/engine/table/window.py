@@ -41,8 +41,12 @@ class Window:
         self._most_open = max(scope.machine.most_open_rows, _ROWS_A_CALL * scope.budget.options.max_concurrency)
         recorded = [replace(each, ending=None) for each in self._history.side_effects(scope.catalog.at_most_once)]
         self._unmatched = Unmatched(recorded, scope.catalog.agents)
-        #: The rows that had a side effect in an earlier try.
-        self._acted = {record.start.scope for record in recorded}
+        #: The rows that had a side effect in an earlier try, which no ledger holds.
+        held = {name for name, tool in scope.catalog.tools.items() if tool.has_ledger}
+        renamed = self._history.renames.current
+        self._acted = {
+            each.start.scope for each in recorded if renamed(each.start.tool) not in held or not each.start.key
+        }
         self._history.drop_new_arguments()
         self._open: dict[asyncio.Task[None], Passes] = {}
         self._warnings = 0

@@ -1,0 +1,78 @@
+"""What a person may add to a ledger. Each function blocks, and raises ``Refusal`` rather than do harm."""
+
+from collections.abc import Callable
+from typing import Any
+
+from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.sharing.claims import Entry, Log
+from airflow_managed_agents.sharing.files import Said
+from airflow_managed_agents.sharing.ledger import LedgerStore
+
+#: Whether a task instance is neither running nor about to. One that no longer exists is at rest.
+AtRest = Callable[[ev.Payer], bool]
+
+
+class Refusal(Exception):
+    """Nothing was added. The text says why, and what to do."""
+
+
+def payer_in_words(by: ev.Payer | None) -> str:
+    if by is None:
+        return "a workflow outside Airflow"
+    index = f"[{by['map_index']}]" if by["map_index"] >= 0 else ""
+    return f"task {by['task']}{index} of Dag {by['dag']}, run {by['run']}"
+
+
+def check_settlement(log: Log, claim: str, action: ev.Settlement, answer: Any, at_rest: AtRest) -> bool:
+    """
+    Return whether the ledger has to be told of a person's word on the call that met, or holds, ``claim``.
+
+    It need not be if it has never known that claim, or has that very word already.
+    """
+    state = log.state
+    if action == "release" or not log.has(claim):
+        return False
+    last = log.entries[-1]
+    if last.claim == claim and last.why == action and (last.said and last.said.answer) == answer:
+        return False
+    if state is None and action != "answer":
+        return False
+    if state and state.claim != claim:
+        now = "has an answer" if state.kind == "answer" else f"is claimed by {payer_in_words(state.by)}"
+        raise Refusal(f"The key has been settled elsewhere, and now {now}. Clear the task: it reads the ledger.")
+    if state and state.kind == "claim" and state.by and not at_rest(state.by):
+        raise Refusal(f"The key is claimed by {payer_in_words(state.by)}, which may still act. Wait for that to end.")
+    return True
+
+
+def settle(
+    store: LedgerStore, log: Log, claim: str, action: ev.Settlement, answer: Any, *, by: str | None, at: float
+) -> None:
+    """Add a word that :func:`check_settlement` has passed for this very ``log``."""
+    _add(store, log, claim, action, Said(answer=answer) if action == "answer" else None, by, at)
+
+
+def allow(store: LedgerStore, log: Log, at_rest: AtRest, *, by: str | None, at: float) -> None:
+    """Let the key be sent once more."""
+    if (state := log.state) is None:
+        raise Refusal("The key is free already: the next call that has it is sent.")
+    check_settlement(log, state.claim, "resend", None, at_rest)
+    _add(store, log, state.claim, "allow", None, by, at)
+
+
+def mark_done(store: LedgerStore, log: Log, answer: Any, *, by: str | None, at: float) -> bool:
+    """Give an answer to a key that is free, or whose answer is erased. Return whether it was such a key."""
+    if (state := log.state) and (state.kind == "claim" or state.said):
+        return False
+    _add(store, log, state.claim if state else digest(log.name, at), "done", Said(answer=answer), by, at)
+    return True
+
+
+def _add(store: LedgerStore, log: Log, claim: str, why: str, said: Said | None, by: str | None, at: float) -> None:
+    holder = next((entry.by for entry in log.entries if entry.claim == claim), None)
+    entry = Entry(
+        kind="answer" if said else "free", claim=claim, at=at, by=holder, said=said, person=by or "?", why=why
+    )
+    if not store.add(log, entry):
+        raise Refusal("The key has changed in the ledger just now. Look at it again.")
