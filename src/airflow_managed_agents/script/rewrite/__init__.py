@@ -75,7 +75,7 @@ def rewrite(script: Script, tools: Iterable[str], inputs: Iterable[str], finding
     return _rewrite(script, frozenset(tools), frozenset(inputs), tuple(each for each in findings if each.lack))
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
 def _rewrite(script: Script, tools: frozenset[str], inputs: frozenset[str], lacks: tuple[Finding, ...]) -> Program:
     analysis = Analysis(tree := parse(script.source), tools | inputs)
     calls = Calls(analysis, tools)
