@@ -175,6 +175,8 @@ class LedgerScenario:
         error = TransientAgentError("gone") if gone else worker.task.exception()
         self.story.append(f"{instance.key.run_id} {instance.keys}: {worker.struck or 'no fault'}; {error!r:.250}")
         self.tally.update([worker.struck, "tries"])
+        if self._violation:
+            raise self._violation
         if error is None:
             self._check(instance, worker.task.result())
         return error
