@@ -26,7 +26,7 @@ from tests.engine.cast import NEVER, Chat, agent, desk, fails, settle
 from tests.engine.test_sessions import Billed
 from tests.journal.test_shelf import text_for
 from tests.support.instance import Instance
-from tests.support.tries import KEY, VirtualTask
+from tests.support.tries import KEY, TableTask, VirtualTask
 
 FIXTURES = Path(__file__).parent / "fixtures"
 #: It guards nothing but these fixtures.
@@ -211,7 +211,43 @@ class Dialogue(Story):
         return result
 
 
-STORIES = [Merged, Encrypted, Settled, Troubled, Dialogue]
+class Table(Story):
+    """Rows of a file that succeed, are skipped, fail and catch a failure. The second try stored most as counts."""
+
+    script = """
+found = await ask(row["text"])
+if row["text"] == "caught":
+    try:
+        await billed("a", conversation="c")
+        await ask("rude")
+    except AgentRejected:
+        pass
+assert row["text"] != "bad"
+None if row["text"] == "skip" else {"found": found}
+"""
+
+    def define(self):
+        texts = ["bad", "skip", "caught", "late", "a", "b", "c", "d"]
+        (rows := self.folder / "rows.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        faults = {"late": [Fail.OUTAGE, "in time"], "rude": Fail.REJECTED}
+        tools = [FakeAgent("ask", by_prompt=faults, tokens=(3, 5), delay=20, replayable=True), Billed({}, "billed")]
+        task = TableTask(self.script, tools, self.folder, rows=rows, max_concurrency=2)
+        self.store, self.counts = task.store.values, task
+        return task, tools
+
+    def happen(self):
+        fails(self.task, TransientAgentError)
+        return self.resume()
+
+    def resume(self):
+        self.task.run()
+        results = self.task.written()
+        for name in "result_path", "failure_path":
+            self.task.options[name].unlink()
+        return results
+
+
+STORIES = [Merged, Encrypted, Settled, Troubled, Dialogue, Table]
 
 if __name__ == "__main__":
     from airflow.sdk._shared.secrets_masker import _secrets_masker

@@ -8,7 +8,7 @@ from typing import Any
 from airflow_managed_agents.inspection.account import Account
 from airflow_managed_agents.inspection.settle import unanswered
 from airflow_managed_agents.inspection.texts import whole
-from airflow_managed_agents.inspection.tries import CallRow, Totals, Try
+from airflow_managed_agents.inspection.tries import CALL_FIELDS, CallRow, Totals, Try
 from airflow_managed_agents.inspection.view import View
 from airflow_managed_agents.journal.bodies import Bodies
 from airflow_managed_agents.journal.store import TaskInstanceKey
@@ -22,7 +22,7 @@ def export(view: View, key: TaskInstanceKey, bodies: Bodies) -> Iterator[str]:
     data = {
         **asdict(key),
         "state": view.task.state,
-        "totals": asdict(Totals.of(row for one in view.tries for row in one.calls)),
+        "totals": asdict(Totals.of((), *(Totals.of(one.calls, one.only_counted) for one in view.tries))),
         "account": view.totals.as_data(),
         **open_calls(view),
         "tries": iter([_try(one, bodies, copy=view.next_try is None) for one in view.tries]),
@@ -44,17 +44,34 @@ def open_calls(view: View) -> dict[str, Any]:
 def _try(one: Try, bodies: Bodies, *, copy: bool) -> dict[str, Any]:
     # While a try runs, a row that has no answer can still change.
     rows = [replace(row) if copy and row.state not in ("sent", "replayed") else row for row in one.calls]
+    plain = asdict(replace(one, calls=[], account=Account(), table=None))
     return {
-        **asdict(replace(one, calls=[], account=Account())),
+        **{name: value for name, value in plain.items() if name not in ("table", "only_counted")},
         "calls": map(_call, whole((row for row in rows if not row.probe), bodies)),
         "account": {tool: counts.as_data() for tool, counts in one.account.by_tool.items()},
-        "totals": asdict(Totals.of(rows)),
+        "totals": asdict(Totals.of(rows, one.only_counted)),
         "probes": map(_call, whole((row for row in rows if row.probe), bodies)),
+        "rows": one.table and asdict(one.table.counts),
+        "failed_rows": iter(failed_rows(one, None)),
+        "unlisted_calls": one.table.echoed_calls + one.table.unlisted_calls if one.table else 0,
     }
 
 
+def failed_rows(one: Try, most: int | None) -> list[dict[str, Any]]:
+    """The first by their number, each with the numbers of its calls."""
+    rows = one.table.first_failed(most) if one.table else []
+    calls: dict[int | None, list[int]] = {row.row: [] for row in rows}
+    for call in one.calls if rows else ():
+        if call.row in calls:
+            calls[call.row].append(call.number)
+    return [
+        {"row": row.row, "where": row.where, "error": row.error, "line": row.line, "calls": sorted(calls[row.row])}
+        for row in rows
+    ]
+
+
 def _call(row: CallRow) -> dict[str, Any]:
-    data = {name: getattr(row, name) for name in CallRow.__slots__ if name not in ("probe", "revision")}
+    data = {name: getattr(row, name) for name in CALL_FIELDS if name != "probe"}
     return {**data, "status": row.status}
 
 

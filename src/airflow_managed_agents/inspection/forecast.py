@@ -1,9 +1,13 @@
 """What the next try will do, by the same rules that it will follow. Nothing here does I/O."""
 
+import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from airflow_managed_agents.inspection.tries import CallRow, Try
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.history import History
@@ -11,7 +15,8 @@ from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Action, decide, open_try
 from airflow_managed_agents.text import counted
 
-Step = Literal["replay", "send", "reattach", "settle"]
+#: ``cancel``: the script cancels it again, before it is sent.
+Step = Literal["replay", "send", "reattach", "settle", "cancel"]
 
 _STEPS: dict[Action, Step] = {
     Action.REPLAY: "replay",
@@ -36,8 +41,12 @@ class Forecast:
 NOT_DURABLE = Forecast("restart", "The task is not durable, so another try sends every call again.")
 
 
-def forecast(history: History, *, cleared: bool) -> Forecast:
-    """``cleared`` says that the next try comes from a clear, not from a retry."""
+def forecast(history: History, tries: Sequence[Try], latest: Mapping[str, CallRow], *, cleared: bool) -> Forecast:
+    """
+    :param tries: Those of this journal.
+    :param latest: Each call's row in the latest try that has it.
+    :param cleared: The next try comes from a clear, not from a retry.
+    """
     last = history.last_try
     who = "After a clear, the next try" if cleared else "A retry"
     tools = last.tools if last else {}
@@ -59,10 +68,17 @@ def forecast(history: History, *, cleared: bool) -> Forecast:
 
     calls = _decide_each(history, cleared)
     restarts = _start_conversations_over(history, calls)
-    unasked = {call for names in history.unasked.values() for call in names} | _edited_away(history)
+    _cancel_again(history, calls, latest, cleared)
+    tables = [one for one in tries if one.table]
+    unasked = _left_behind(history, tables[-1]) if tables else _edited_away(history)
+    unasked |= {call for names in history.unasked.values() for call in names}
     asked = {call: each for call, each in calls.items() if call not in unasked}
     steps = Counter(step for step, _ in asked.values())
-    text = f"{who} {_describe(steps, Counter(why for step, why in asked.values() if step == 'send'))}."
+    reasons = Counter(why for step, why in asked.values() if step == "send")
+    caveat = _add_counted_calls(tables, steps, reasons) if tables else ""
+    text = f"{who} {_describe(steps, reasons)}.{caveat}"
+    if steps["cancel"]:
+        text += f" It does not send the {counted(steps['cancel'], 'call')} that the script cancelled."
     if given_up := sum(step == "replay" and history.records[call].written_off for call, (step, _) in asked.items()):
         text += f" The script gets AgentFailed for {counted(given_up, 'call')} that a person gave up."
     if held := sum(map(len, history.held.values())):
@@ -118,6 +134,60 @@ def _start_conversations_over(history: History, calls: dict[str, tuple[Step, str
     return restarts
 
 
+def _cancel_again(
+    history: History, calls: dict[str, tuple[Step, str]], latest: Mapping[str, CallRow], cleared: bool
+) -> None:
+    """A cancelled call stays unsent while its timeout is replayed, or else all that its script was given before."""
+    unsent = [call for call, (step, _) in calls.items() if step in ("send", "reattach")]
+    if not (cancelled := [row for call in unsent if (row := latest.get(call)) and row.status == "cancelled"]):
+        return
+    sleeps = history.sleeps
+    if cleared:
+        cancellations, sleeps = deepcopy((history.cancellations, sleeps))
+        cancellations.reopen()
+    strays_at: dict[str, float] = {}
+    for record in (history.records[call] for call in unsent):
+        if record.ending and record.finished:
+            strays_at[record.start.scope] = min(strays_at.get(record.start.scope, math.inf), record.ending.at)
+    for row in cancelled:
+        on_path = (row.ended_at or row.at) < strays_at.get(row.scope, math.inf)
+        if any(name in sleeps.ended for name in row.timeouts) if row.timeouts else on_path:
+            calls[row.call] = "cancel", "cancelled"
+        elif calls[row.call][0] == "send":
+            calls[row.call] = "send", "timed out before" if row.timeouts else "cancelled before"
+
+
+def _left_behind(history: History, last: Try) -> set[str]:
+    """The recorded calls that a table's rows no longer make. Only a try that has reached every row shows which."""
+    if not (last.table and last.table.reached_every_row):
+        return set()
+    asked, waiting = {row.call for row in last.calls}, last.table.waiting
+    return {
+        call
+        for call, record in history.records.items()
+        if call not in asked
+        and record.start.scope not in waiting
+        and not (record.start.scope in last.table.numbers and call in history.cancellations.calls(record.start.scope))
+    }
+
+
+def _add_counted_calls(tries: Sequence[Try], steps: Counter[Step], reasons: Counter[str]) -> str:
+    """Add the calls of a table that are known only by their number. Return what makes the sum inexact, if anything."""
+    last, tables = tries[-1], [one.table for one in tries if one.table]
+    is_whole = tables[-1].reached_every_row
+    steps["replay"] += tables[-1].echoed_calls * is_whole
+    for table in tables[-1:] if is_whole else tables:
+        for tool, counts in table.unlisted.by_tool.items() if table.unlisted else ():
+            if tool in last.tools and last.tools[tool]["mode"] != "default":
+                steps["replay"] += counts.answered + counts.replayed * is_whole
+            elif table is tables[-1]:
+                steps["send"] += counts.answered
+                reasons["not replayable"] += counts.answered
+    if any(table.unlisted for table in tables):
+        return " These numbers are approximate, since not every call is listed."
+    return "" if is_whole or len(tries) == 1 else " That includes any recorded call that the table no longer makes."
+
+
 def _edited_away(history: History) -> set[str]:
     """The recorded calls that an edited script has gone past. It may yet ask for those that it has not reached."""
     reached = max((record.start.number for record in history.records.values() if record.this_try), default=0)
@@ -134,5 +204,5 @@ def _describe(steps: Counter[Step], reasons: Counter[str]) -> str:
     parts = [f"replays {counted(steps['replay'], 'call')}"]
     if steps["reattach"]:
         parts.append(f"re-attaches to {steps['reattach']:,}")
-    why = ", ".join(f"{number:,} {reason}" for reason, number in reasons.most_common())
+    why = ", ".join(f"{number:,} {reason}" for reason, number in (+reasons).most_common())
     return f"{', '.join(parts)} and sends " + (f"{steps['send']:,} again ({why})" if why else "none again")

@@ -6,12 +6,12 @@ from typing import Any
 
 from tabulate import tabulate
 
-from airflow_managed_agents.inspection.account import cost_in_words
-from airflow_managed_agents.inspection.export import open_calls
+from airflow_managed_agents.inspection.account import cost_in_words, row_name
+from airflow_managed_agents.inspection.export import failed_rows, open_calls
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.inspection.settle import PLACEHOLDER, unanswered
 from airflow_managed_agents.inspection.texts import whole
-from airflow_managed_agents.inspection.tries import CallRow, Try
+from airflow_managed_agents.inspection.tries import CallRow, ScriptRun, Try
 from airflow_managed_agents.inspection.view import NOTHING_STORED, View
 from airflow_managed_agents.journal.bodies import Bodies
 from airflow_managed_agents.journal.store import TaskInstanceKey
@@ -19,6 +19,7 @@ from airflow_managed_agents.script.source import place_of
 from airflow_managed_agents.text import counted, one_line
 
 _MOST_CALLS = 50
+_MOST_FAILED_ROWS = 20
 
 
 def heading(key: TaskInstanceKey, state: str | None) -> str:
@@ -57,7 +58,8 @@ def _to_settle(view: View, key: TaskInstanceKey, bodies: Bodies, every: bool) ->
     for row in whole(view.unknown[:most], bodies):
         call = f"--call={row.call}"
         yield ""
-        yield f"Unknown outcome: call {row.number}, of {row.tool}: {one_line(row.error or '')}"
+        in_row = f", in row {row.row:,}" if row.row else ""
+        yield f"Unknown outcome: call {row.number}, of {row.tool}{in_row}: {one_line(row.error or '')}"
         yield f"  It was sent {_shown(row.arguments)}"
         yield f"  If it happened:  {key.command('settle', call, '--answer', PLACEHOLDER)}"
         if schema := view.schema(row.tool):
@@ -90,30 +92,63 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
     if one.progress:
         yield f"  {in_words(one.progress)}"
     for script in one.scripts:
-        lines = script.source.split("\n")
-        if (line := script.failing_line) and 0 < line <= len(lines):
-            file, number = place_of(line, script.source, script.filename, script.first_line)
-            yield f"  at {file}, line {number}: {one_line(lines[line - 1].strip())}"
+        if place := _place(script, script.failing_line):
+            yield f"  {place}"
         if script.cause:
             yield f"  {script.cause}"
+    if one.table:
+        yield from (f"  {line}" for line in (one.table.counts.in_words(), *one.table.notes))
     yield from (f"  {line}" for line in one.account.table())
     if not (every or last):
         return
+    failed = failed_rows(one, None if every else _MOST_FAILED_ROWS)
+    yield from _failed_rows_report(one, failed)
     rows = one.calls
     if not every and len(rows) > _MOST_CALLS:
-        rows = [row for row in rows if row.state not in ("sent", "replayed") and not row.probe][:_MOST_CALLS]
+        named = {each["row"] for each in failed}
+        rows = [row for row in rows if (row.state not in ("sent", "replayed") or row.row in named) and not row.probe]
+        rows = sorted(rows, key=lambda row: row.row not in named)[:_MOST_CALLS]
     if rows:
         yield ""
-        headers_of_calls = ("#", "tool", "state", "seconds", "tokens", "call", "request id", "note")
-        yield from _table(map(_cells, sorted(rows, key=lambda row: row.number)), headers_of_calls, "rllrrlll")
+        headers = ("#", *["row"] * bool(one.table), "tool", "state", "seconds", "tokens", "call", "request id", "note")
+        cells = (_cells(row, in_table=bool(one.table)) for row in sorted(rows, key=lambda row: row.number))
+        yield from _table(cells, headers, "llrrlll".rjust(len(headers), "r"))
     if len(rows) < len(one.calls):
         yield f"  --all lists the other {counted(len(one.calls) - len(rows), 'call')}."
 
 
-def _cells(row: CallRow) -> Sequence[str]:
+def _place(script: ScriptRun, line: int | None) -> str | None:
+    lines = script.source.split("\n")
+    if not (line and 0 < line <= len(lines)):
+        return None
+    file, number = place_of(line, script.source, script.filename, script.first_line)
+    return f"at {file}, line {number}: {one_line(lines[line - 1].strip())}"
+
+
+def _failed_rows_report(one: Try, failed: list[dict[str, Any]]) -> Iterator[str]:
+    if not (one.table and failed):
+        return
+    yield ""
+    for row in failed:
+        numbers = ", ".join(f"#{number}" for number in row["calls"])
+        error = one_line((row["error"] or "").partition("\n")[0])
+        yield f"  Failed {row_name(row['row'], row['where'])}: {error}"
+        if one.scripts and (place := _place(one.scripts[-1], row["line"])):
+            yield f"    {place}"
+        if numbers:
+            yield f"    Calls: {one_line(numbers)}"
+    if more := len(one.table.failed) - len(failed):
+        yield f"  --all lists {counted(more, 'more failed row')}."
+    if more := one.table.counts.failed - len(one.table.failed):
+        yield f"  Only counted: {counted(more, 'more failed row')}."
+
+
+def _cells(row: CallRow, *, in_table: bool) -> Sequence[str]:
     notes = [f"settled ({row.settled.action})"] if row.settled else []
     if row.why not in (None, "new") and not row.reattached:
         notes.append(f"sent again ({row.why})")
+    if row.status == "cancelled":
+        notes.append("a timeout in the script was up" if row.cancelled == "timeout" else "by the script")
     if row.probe:
         notes.append(f"not the script's call, {'answered' if row.state in ('sent', 'rejected') else 'no answer'}")
     if row.earlier_sends:
@@ -125,7 +160,8 @@ def _cells(row: CallRow) -> Sequence[str]:
     notes += [one_line(row.error, 100)] if row.error else []
     cost = f"{row.seconds:.2f}", f"{row.input_tokens + row.output_tokens:,}"
     state = row.status.replace("_", " ").replace("reattached", "re-attached").replace("gave up", "given up")
-    return str(row.number), row.tool, state, *cost, row.call, row.request_id or "", "; ".join(notes)
+    which = str(row.number), *[str(row.row or "")] * in_table
+    return *which, row.tool, state, *cost, row.call, row.request_id or "", "; ".join(notes)
 
 
 def _table(rows: Iterable[Sequence[str]], headers: Sequence[str], alignment: str) -> Iterator[str]:

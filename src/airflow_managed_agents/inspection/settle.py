@@ -111,9 +111,10 @@ def what_reset_forgets(view: View) -> str:
         )
     records = view.history.records.values()
     guarded = sum((record.start.at_most_once or record.flagged) and not record.never_arrived for record in records)
-    text = f"A reset forgets {counted(len(records), 'recorded call')}, and the next try sends every call again."
+    over = "at least " * view.lacks_calls
+    text = f"A reset forgets {over}{counted(len(records), 'recorded call')}, and the next try sends every call again."
     if guarded:
-        text += f" That includes {counted(guarded, 'at-most-once call')}, whose side effects will happen again."
+        text += f" That includes {over}{counted(guarded, 'at-most-once call')}, whose side effects will happen again."
     if given_up := view.written_off:
         text += f" It also sends the {counted(len(given_up), 'call')} that a person gave up."
     if view.damage:
@@ -140,6 +141,8 @@ def _refusal(view: View, call: str, action: Action) -> str | None:
     if (record := view.history.records.get(call)) is None:
         if (row := view.latest.get(call)) and row.probe:
             return f"{call} is a probe, which only showed whether the agent was up. No try needs it settled."
+        if view.lacks_calls:
+            return f"No listed call is {one_line(call, 80)!r}, and no other needs settling. {_open_calls(view)}"
         return f"The journal has no call {one_line(call, 80)!r}. {_open_calls(view)}"
     if action == "release":
         if record.released:
@@ -187,6 +190,8 @@ def _why_not_fail(view: View, record: CallRecord) -> str | None:
     step = view.next_try.calls[call][0]
     if step == "replay":
         return f"Call {call} needs no giving up: the next try replays its failure, and does not send it."
+    if step == "cancel":
+        return f"Call {call} needs no giving up: the script cancelled it, and the next try does not send it."
     if step == "reattach" and (record.start.at_most_once or mode_of(view.history, record) == "at_most_once"):
         return (
             f"Call {call} did reach its agent, which may still be acting on it. Clear the task: the next try "
@@ -233,7 +238,7 @@ def _why_known(view: View, call: str) -> str:
         by = f" by {one_line(row.settled.by, 80)}" if row.settled.by else ""
         return f"it was already settled{by} ({row.settled.action})"
     step = view.next_try.calls[call][0] if view.next_try and call in view.next_try.calls else "send"
-    verb = {"replay": "replays", "reattach": "re-attaches to"}.get(step, "sends")
+    verb = {"replay": "replays", "reattach": "re-attaches to", "cancel": "does not send"}.get(step, "sends")
     return f"the next try {verb} it"
 
 

@@ -6,14 +6,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from airflow_managed_agents.inspection.account import Account
+from airflow_managed_agents.inspection.account import Account, RowCounts, add_up
+from airflow_managed_agents.inspection.table import Table
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.identity import timed_out_call
 from airflow_managed_agents.text import counted
 
 #: ``sent`` is sent and answered. ``in_flight`` in a try that is over means that the try ended first.
 CallState = Literal["sent", "replayed", "rejected", "failed", "in_flight", "unknown", "held"]
 #: What people are shown. ``show --json`` gives both, since programs rely on the coarser ``state``.
-Status = Literal[CallState, "reattached", "not_sent", "throttled", "settled", "gave_up", "probe"]
+Status = Literal[CallState, "reattached", "not_sent", "throttled", "settled", "gave_up", "probe", "cancelled"]
 
 _STATE_AFTER: dict[ev.FailedAs, CallState] = {"rejected": "rejected", "abandoned": "in_flight"}
 
@@ -71,6 +73,12 @@ class CallRow:
     probe: bool = False
     #: On the latest row of a replayable call that met outages: the failures that count towards ``give_up_after``.
     strikes: int | None = None
+    #: The number, in this try, of the table's row that asked for it.
+    row: int | None = None
+    #: What made the script stop waiting for it.
+    cancelled: Literal["script", "timeout"] | None = None
+    #: The names of the timeouts that were then up.
+    timeouts: tuple[str, ...] = ()
     #: The position, among its try's events, of the last one that changed this row.
     revision: int = 0
 
@@ -84,12 +92,18 @@ class CallRow:
             return "gave_up" if self.settled.action == "fail" else "settled"
         if self.gave_up:
             return "gave_up"
+        if self.cancelled and self.outcome in (None, "abandoned", "unsent", "throttled") and self.state != "unknown":
+            return "cancelled"
         if self.state == "failed" and self.outcome in ("throttled", "unsent"):
             arrived = any(send.reached != "no" and send.outcome != "lost" for send in self.earlier_sends)
             if self.reached == "no" and not arrived:
                 return "not_sent"
             return "throttled" if self.outcome == "throttled" else "failed"
         return "reattached" if self.state == "sent" and self.reattached else self.state
+
+
+#: Those that the page and ``show --json`` are given.
+CALL_FIELDS = tuple(name for name in CallRow.__slots__ if name not in ("timeouts", "revision"))
 
 
 @dataclass(slots=True)
@@ -109,18 +123,40 @@ class Totals:
     saved_seconds: float = 0.0
 
     @classmethod
-    def of(cls, rows: Iterable[CallRow]) -> "Totals":
+    def of(cls, rows: Iterable[CallRow], *others: "Totals") -> "Totals":
         totals = cls()
-        for row in (row for row in rows if not row.probe):
-            setattr(totals, row.state, getattr(totals, row.state) + 1)
-            if row.state == "replayed":
-                totals.saved_tokens += row.input_tokens + row.output_tokens
-                totals.saved_seconds += row.seconds
-            else:
-                totals.tokens += row.input_tokens + row.output_tokens
-                totals.seconds += row.seconds
+        totals.add(rows)
+        for other in others:
+            add_up(totals, other)
         totals.seconds, totals.saved_seconds = round(totals.seconds, 3), round(totals.saved_seconds, 3)
         return totals
+
+    def add(self, rows: Iterable[CallRow]) -> None:
+        for row in (row for row in rows if not row.probe):
+            setattr(self, row.state, getattr(self, row.state) + 1)
+            if row.state == "replayed":
+                self.saved_tokens += row.input_tokens + row.output_tokens
+                self.saved_seconds += row.seconds
+            else:
+                self.tokens += row.input_tokens + row.output_tokens
+                self.seconds += row.seconds
+
+
+@dataclass(kw_only=True)
+class Unlisted(ev.Event):
+    """Stands, once in its try, for all the rows that a ``Sieve`` leaves out. It grows as the try does."""
+
+    kind = "unlisted"
+    account: Account = field(default_factory=Account)
+    totals: Totals = field(default_factory=Totals)
+    calls: int = 0
+    until: float = 0.0
+
+    def add(self, whole_rows: list[ev.Event]) -> None:
+        one = fold(0, [ev.TableRead(rows=0), *whole_rows], durable=True, running=False)
+        self.account.add(one.account)
+        self.totals.add(one.calls)
+        self.calls, self.until = self.calls + len(one.calls), max(self.until, one.ended_at)
 
 
 @dataclass(kw_only=True)
@@ -139,12 +175,16 @@ class ScriptRun:
     failed_call: int | None = None
     max_failures: float | None = None
     never_made: int = 0
+    #: It runs once for each row of a table.
+    per_row: bool = False
 
     @property
     def cause(self) -> str:
         """What the error's first line does not say of its end."""
         parts = [f"{counted(self.never_made, 'call')} {'was' if self.never_made == 1 else 'were'} never made."]
         limit = [f"More calls were rejected or failed than max_failures={self.max_failures} allows."]
+        if self.per_row:
+            limit = [f"More rows failed or caught a failure than the {self.max_failures} that max_failures allows."]
         return " ".join(limit * (self.max_failures is not None) + parts * bool(self.never_made))
 
 
@@ -171,6 +211,9 @@ class Try:
     scripts: list[ScriptRun] = field(default_factory=list)
     calls: list[CallRow] = field(default_factory=list)
     account: Account = field(default_factory=Account)
+    table: Table | None = None
+    #: Of the calls that ``account`` has and ``calls`` lacks.
+    only_counted: Totals = field(default_factory=Totals)
 
     @property
     def wait_in_words(self) -> str | None:
@@ -212,24 +255,44 @@ class Fold:
         self._rows: dict[int, CallRow] = {}
         self._failures: dict[int, ev.CallFailed] = {}
         self._scripts: dict[str, ScriptRun] = {}
+        self._account, self._echoed = Account(), Totals()
+        self._unlisted: Unlisted | None = None
+        #: By identity, the calls that a script may yet cancel. By scope, the timeouts that it was last told of.
+        self._unanswered: dict[str, CallRow] = {}
+        self._timeouts: dict[str, tuple[str, ...]] = {}
 
     def take(self, events: Iterable[ev.Event]) -> Try:
         """Add the events that follow those which it has."""
         for event in events:
             self._position += 1
-            if not isinstance(event, ev.Damaged | ev.Delivered):  # Neither one's time is of this try.
+            if isinstance(event, ev.Delivered):
+                if timeouts := tuple(name for name in event.calls if timed_out_call(name) is not None):
+                    self._timeouts[event.scope] = timeouts
+            elif not isinstance(event, ev.Damaged):  # Like a delivery's, its time is not of this try.
                 self._apply(event)
+        self._sum_up()
         if self.found.outcome == "running":
             for row in self.found.calls:
                 if row.outcome == "throttled":
                     row.state = "in_flight"
         return self.found
 
+    def _sum_up(self) -> None:
+        found, unlisted = self.found, self._unlisted or Unlisted()
+        found.account = Account()
+        for account in self._account, unlisted.account:
+            found.account.add(account)
+        found.only_counted = Totals.of((), self._echoed, unlisted.totals)
+        found.ended_at = max(found.ended_at, unlisted.until)
+        if found.table and found.account.rows:
+            found.table.counts, found.table.unlisted_calls = found.account.rows, unlisted.calls
+            found.table.unlisted = unlisted.account if self._unlisted else None
+
     def _apply(self, event: ev.Event) -> None:
         found, running = self.found, self._running
         rows, failures, scripts = self._rows, self._failures, self._scripts
         found.started_at, found.ended_at = found.started_at or event.at, max(found.ended_at, event.at)
-        found.account.apply(event)
+        self._account.apply(event)
         match event:
             case ev.CallEvent():
                 if (row := rows.get(event.number)) is None:
@@ -241,6 +304,28 @@ class Fold:
                 elif isinstance(event, ev.CallStarted) and (failure := failures.pop(event.number, None)):
                     _note_earlier_send(row, failure)
                 _update(row, event)
+                if isinstance(event, ev.CallStarted):
+                    self._unanswered[event.call] = row
+                elif isinstance(event, ev.CallAnswered):
+                    self._unanswered.pop(event.call, None)
+                if found.table and isinstance(event, ev.CallStarted | ev.CallReplayed) and not row.probe:
+                    row.row = found.table.numbers.get(event.scope)
+            case ev.RowStarted() | ev.RowEnded() if found.table:
+                found.table.apply(event)
+            case ev.CallsReplayed() if found.table:
+                found.table.apply(event)
+                saved = event.input_tokens + event.output_tokens
+                add_up(self._echoed, Totals(replayed=event.count, saved_tokens=saved, saved_seconds=event.seconds))
+            case ev.TableRead():
+                found.table = Table(RowCounts(event.rows))
+                if script := scripts.get(""):
+                    script.per_row = True
+            case Unlisted():
+                self._unlisted = event
+            case ev.CallsCancelled():
+                for row in filter(None, map(self._unanswered.get, event.calls)):
+                    row.cancelled, row.revision = "timeout" if event.timed_out else "script", self._position
+                    row.timeouts = self._timeouts.get(event.scope, ()) if event.timed_out else ()
             case ev.RunStarted():
                 # A task that waited for a person goes on under the same try, and counts its calls anew.
                 rows.clear()
@@ -283,7 +368,7 @@ def _update(row: CallRow, event: ev.CallEvent) -> None:
             row.state, row.outcome, row.error, row.reached = "in_flight", None, None, None
             row.scope, row.line, row.why, row.reattached = event.scope, event.line, event.why, event.reattached
             row.arguments, row.key, row.conversation = event.arguments, event.key, event.conversation
-            row.probe, row.ended_at = event.probe, None
+            row.probe, row.ended_at, row.cancelled = event.probe, None, None
         case ev.CallAnswered():
             row.state, row.outcome = "rejected" if event.misfit else "sent", event.outcome
             row.answer, row.parts, row.error = event.answer, event.parts, event.misfit

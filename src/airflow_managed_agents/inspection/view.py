@@ -16,7 +16,7 @@ from airflow_managed_agents.journal.bodies import Bodies
 from airflow_managed_agents.journal.shelf import PLAIN, Shelf
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
-from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.replay.identity import digest, is_row
 from airflow_managed_agents.text import one_line
 
 CUSTOM_BACKEND = (
@@ -101,6 +101,17 @@ class View:
     def totals(self) -> Counts:
         return total(one.account for one in self.tries)
 
+    @property
+    def journal_tries(self) -> list[Try]:
+        """Those that the next one would resume."""
+        durable = [one for one in self.tries if one.durable]
+        return durable[max((place for place, one in enumerate(durable) if not one.resumed), default=0) :]
+
+    @property
+    def lacks_calls(self) -> bool:
+        """Whether the journal has calls that the history was not given."""
+        return any(one.table and one.table.unlisted for one in self.journal_tries)
+
     def _info(self, tool: str) -> ev.ToolInfo | None:
         last = self.history.last_try
         return last.tools.get(self.history.renames.current(tool)) if last else None
@@ -118,7 +129,8 @@ class View:
         record, last = self.history.records.get(call), self.history.last_try
         if record is None or last is None:
             return False
-        if (scope := record.start.scope) not in self._guarded:
+        scope = "" if is_row(record.start.scope) else record.start.scope  # A row's call holds back those of all rows.
+        if scope not in self._guarded:
             tools = {name for name, info in last.tools.items() if info["mode"] == "at_most_once"}
             self._guarded[scope] = self.history.must_match(scope, tools)
         return call in self._guarded[scope]
@@ -204,13 +216,16 @@ class Reading:
             last = view.history.last_try
             # A task at rest needs a clear to run again, and one that has had it has a new max_tries.
             cleared = task.at_rest or (last is not None and last.max_tries != task.max_tries)
-            view.next_try = forecast(view.history, cleared=cleared)
+            view.next_try = forecast(view.history, view.journal_tries, view.latest, cleared=cleared)
             self._find_unknown(view.next_try)
             view.holds = _holds(view.history, view.latest, bodies)
         if self._running:
             view.next_try = None
         for one in view.tries:
             one.mark_failing_lines()
+            if one.table:  # An unknown outcome names no scope, so its row is that of the call's earlier send.
+                for row in (row for row in one.calls if row.row is None and not row.probe):
+                    row.row = one.table.numbers.get(row.scope)
 
     def _explain_failures(self) -> None:
         """Add to each failed call's latest row what only the history knows."""

@@ -5,10 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from airflow_managed_agents.inspection.account import MODEL, Counts, total
+from airflow_managed_agents.inspection.export import failed_rows
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.inspection.settle import choices, what_reset_forgets
 from airflow_managed_agents.inspection.texts import Previewed, whole
-from airflow_managed_agents.inspection.tries import CallRow, Try
+from airflow_managed_agents.inspection.tries import CALL_FIELDS, CallRow, Try
 from airflow_managed_agents.inspection.view import View
 from airflow_managed_agents.journal.bodies import Bodies
 from airflow_managed_agents.plugin.previews import PREVIEW, as_text, previews, prompt_of
@@ -17,6 +18,7 @@ from airflow_managed_agents.script.source import excerpted_lines
 
 _LONGEST_TEXT = 100_000
 _MOST_CARDS = 20
+_MOST_FAILED_ROWS = 500
 _MOST_WARNINGS = _MOST_SENDS = 50
 #: For a view that has all its texts.
 _NO_STORE = Bodies(lambda key: None)
@@ -53,7 +55,7 @@ def overview(view: View, try_number: int | None, since: int, bodies: Bodies = _N
 
 def details(view: View, row: CallRow, limit: int = _LONGEST_TEXT) -> dict[str, Any]:
     """The row must have its texts."""
-    fields = {name: getattr(row, name) for name in CallRow.__slots__ if name not in ("arguments", "revision")}
+    fields = {name: getattr(row, name) for name in CALL_FIELDS if name != "arguments"}
     step = view.next_try.calls.get(row.call) if view.next_try else None
     return {
         **fields,
@@ -100,6 +102,7 @@ def _summary(one: Try) -> dict[str, Any]:
         "cause": last and last.cause,
         "failed_call": last and last.failed_call,
         "failing_line": last and last.failing_line,
+        "rows": one.table and asdict(one.table.counts) | {"in_words": one.table.counts.in_words()},
     }
 
 
@@ -117,6 +120,11 @@ def _listing(view: View, one: Try, since: int) -> dict[str, Any]:
         "scripts": [asdict(script) | {"excerpted": excerpted_lines(script.source)} for script in one.scripts],
         "warnings": one.warnings[:_MOST_WARNINGS],
         "warning_count": len(one.warnings),
+        "failed_rows": [
+            row | {"error": (row["error"] or "")[:1000], "calls": len(row["calls"])}
+            for row in failed_rows(one, _MOST_FAILED_ROWS)
+        ],
+        "notes": one.table.notes if one.table else [],
         "since": since,
         "revision": max((row.revision for row in one.calls), default=0),
         "calls": [_brief(view, i, row, prompts[i]) for i, row in enumerate(one.calls) if row.revision > since],
@@ -141,6 +149,7 @@ def _brief(view: View, index: int, row: CallRow, prompt: str) -> dict[str, Any]:
         "tokens": row.input_tokens + row.output_tokens,
     }
     optional = {
+        "row": row.row,
         "prompt": prompt,
         "error": (row.error or "")[:PREVIEW],
         "request_id": row.request_id,

@@ -5,7 +5,7 @@ import { STATES, duration, number } from "./words.js";
 
 const MODES = { replayable: "replayable", at_most_once: "at most once" };
 const SAME_COLOUR = { reattached: "replayed", settled: "replayed", held: "unknown", gave_up: "rejected" };
-const MUTED = ["not_sent", "throttled", "probe"];
+const MUTED = ["not_sent", "cancelled", "throttled", "probe"];
 const MOST_TRACKS = 8;
 const NEEDS_ATTENTION = ["rejected", "gave_up", "failed", "held", "unknown"];
 const HEADINGS = { sent: "Made", resent: "Resent" };

@@ -36,7 +36,7 @@ export class CallList {
       else if (call) this.select(call);
     });
     new ResizeObserver(() => this.#draw()).observe(this.#box);
-    byId("tool").addEventListener("input", () => this.#refilter());
+    for (const id of ["tool", "row"]) byId(id).addEventListener("input", () => this.#refilter());
     byId("search").addEventListener("input", () => this.search(() => (this.#box.scrollTop = 0)));
   }
 
@@ -72,12 +72,14 @@ export class CallList {
     const { shown } = data;
     if (shown.number !== this.#shown?.number) {
       this.#ticks.clear();
+      byId("row").value = ""; // A row may have another number in another try.
       this.select(null);
       this.#box.scrollTop = 0;
     }
     const box = this.#box;
     const atEnd = box.scrollTop > 0 && box.scrollTop + box.clientHeight >= box.scrollHeight - ROW;
     [this.#data, this.#shown, this.#extent] = [data, shown, extent];
+    byId("row").parentElement.hidden = !shown.rows;
     box.parentElement.classList.toggle("ticks", calls.some(canTick));
     this.#all = calls.toSorted((a, b) => a.number - b.number);
     const tools = ["", ...shown.agents.filter(({ is_model }) => !is_model).map(({ tool }) => tool)];
@@ -93,8 +95,7 @@ export class CallList {
   select(call, { centre = false } = {}) {
     this.#selected = call?.index ?? null;
     if (call && this.#position() < 0) {
-      this.#state = this.#found = this.#searching = null;
-      byId("tool").value = byId("search").value = "";
+      this.#liftFilters();
       this.#filter();
     }
     if (call) {
@@ -105,6 +106,20 @@ export class CallList {
     }
     this.#draw();
     this.#onSelect(call ?? null);
+  }
+
+  /** List only the calls of a table's row, and open the last. */
+  showRow(row) {
+    this.#liftFilters();
+    byId("row").value = row;
+    this.#refilter();
+    this.select(this.#rows.at(-1));
+    this.#box.focus();
+  }
+
+  #liftFilters() {
+    this.#state = this.#found = this.#searching = null;
+    byId("tool").value = byId("row").value = byId("search").value = "";
   }
 
   #position() {
@@ -125,8 +140,9 @@ export class CallList {
   }
 
   #filter() {
-    const tool = byId("tool").value;
-    const found = this.#all.filter((call) => (!tool || call.tool === tool) && (this.#found?.has(call.index) ?? true));
+    const [tool, row] = [byId("tool").value, Number(byId("row").value)];
+    const isWanted = (call) => (!tool || call.tool === tool) && (!row || call.row === row);
+    const found = this.#all.filter((call) => isWanted(call) && (this.#found?.has(call.index) ?? true));
     this.#rows = found.filter(({ state }) => !this.#state || state === this.#state);
 
     const chip = (state, label, count) => {
@@ -153,7 +169,8 @@ export class CallList {
     box.firstElementChild.style.height = `${this.#rows.length * ROW}px`;
     const first = Math.max(0, Math.floor(box.scrollTop / ROW) - SPARE_ROWS);
     const visible = this.#rows.slice(first, first + Math.ceil(box.clientHeight / ROW) + 2 * SPARE_ROWS);
-    const none = h("p.muted", {}, this.#all.length ? "No call matches the filters." : "No calls in this try.");
+    const call = this.#shown?.notes.length ? "listed call" : "call";
+    const none = h("p.muted", {}, this.#all.length ? `No ${call} matches the filters.` : `No ${call}s in this try.`);
     fill(box.firstElementChild, visible.length ? visible.map((call, offset) => this.#row(call, first + offset)) : none);
     if (visible.some(({ index }) => index === this.#selected)) {
       box.setAttribute("aria-activedescendant", `call-${this.#selected}`);
@@ -169,6 +186,7 @@ export class CallList {
     const cost = call.state === "replayed" ? "span.figure.muted" : "span.figure";
     const item = call.prompt ?? call.key ?? call.request_id;
     const aside = call.state === "probe" ? "Not the script's call" : call.sends && `${number(call.sends)} sends`;
+    const inRow = call.row && `Row ${number(call.row)}`;
     const said = (text, kind) => text && h(kind, { title: text }, text);
     const row = h(
       `div.row.${call.state}`,
@@ -184,7 +202,7 @@ export class CallList {
       h("span.figure.muted", {}, String(call.number)),
       h("span.state", {}, stateOf(call, this.#shown.outcome === "running")),
       h("span", { title: call.tool }, call.tool),
-      h("span.said", {}, said(aside, "small.muted"), said(item, "span"), said(call.error, "span.toned")),
+      h("span.said", {}, said(inRow, "small.muted"), said(aside, "small.muted"), said(item, "span"), said(call.error, "span.toned")),
       h("span.track", {}, bar),
       h(cost, {}, call.seconds ? duration(call.seconds) : "–"),
       h(cost, {}, call.tokens ? number(call.tokens) : "–"),

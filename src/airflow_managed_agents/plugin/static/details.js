@@ -10,6 +10,7 @@ const NEXT = {
   replay: "Replays it",
   send: "Sends it again",
   reattach: "Re-attaches to it",
+  cancel: "Does not send it, since the script cancels it again",
   settle: "Stops, until it is settled",
 };
 const SETTLED = { answer: "Answered", resend: "Allowed one more send", release: "Released", fail: "Given up" };
@@ -21,6 +22,7 @@ const FAILURES = {
   lost: "The vendor no longer has its run",
   unsent: "It never left",
 };
+const CANCELLED = { script: "The script stopped waiting for it", timeout: "A timeout in the script was up" };
 const GAVE_UP = "It reached give_up_after; a script can catch this";
 const STAYS = "It stays given up: the script saw it fail, and then asked for an at-most-once call.";
 const PROBE =
@@ -61,6 +63,7 @@ function describe(call, data, onclick) {
   ];
   const { settled, next } = call;
   const facts = {
+    Row: call.row && number(call.row),
     "Request id": call.request_id && h("code", {}, call.request_id),
     Agent: agent?.agent && `${agent.agent} on ${agent.platform}`,
     Fallback: call.fallback,
@@ -68,6 +71,7 @@ function describe(call, data, onclick) {
     [call.state === "replayed" ? "Saved" : "Cost"]: cost.filter(Boolean).join(", "),
     Found: call.probe && probeResult(call),
     Failure: call.state !== "replayed" && !call.probe && (call.gave_up ? GAVE_UP : FAILURES[call.outcome]),
+    Cancelled: call.state === "cancelled" && CANCELLED[call.cancelled],
     "Towards give_up_after": call.strikes !== null && counted(call.strikes, "failure"),
     Held: call.state === "held" && "It was not sent, since it could be a recorded call in other words",
     "Reached agent": call.reached,

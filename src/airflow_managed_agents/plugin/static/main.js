@@ -7,6 +7,7 @@ import { showDetails } from "./details.js";
 import { byId } from "./dom.js";
 import { revealFailingLine, showScripts } from "./scripts.js";
 import { showEmpty, showSummary, showTries } from "./summary.js";
+import { showTable } from "./table.js";
 import { followTheme } from "./theme.js";
 
 const POLL_WHILE_ACTIVE = 2000;
@@ -67,6 +68,7 @@ function accept(fresh) {
   for (const call of shown.calls) calls[call.index] = call;
   showTries(data, pickTry);
   showScripts(shown.scripts);
+  showTable(shown, (row) => list.showRow(row));
   showTimeline();
   list.search();
   showDetails(selected, data, closeDetails);
@@ -90,8 +92,8 @@ function showTimeline() {
 function showNoRecord() {
   if (wasReset) return showEmpty("The journal is reset", "Clear the task to run it afresh. It sends every call again.");
   const what =
-    "When a task runs AgentWorkflowOperator, LLMWorkflowOperator or @task.agent_workflow, this tab shows each " +
-    "call that it makes to an agent, what the calls cost, and what a retry will do.";
+    "When a task runs AgentWorkflowOperator, AgentForEachOperator, LLMWorkflowOperator or their decorators, " +
+    "this tab shows each call that it makes to an agent, what the calls cost, and what a retry will do.";
   const why = data.at_rest
     ? "This task ran no workflow, or its record was reset or has expired. Airflow shows the tab on every task."
     : "This task has not finished. If it runs a workflow, its calls will appear here as they are made.";

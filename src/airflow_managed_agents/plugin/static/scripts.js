@@ -31,13 +31,19 @@ export function showScripts(scripts) {
     const title = h("b", {}, scripts.length > 1 ? `Script ${position + 1} of ${scripts.length}` : "Script");
     const file = !/^script( \d+)?$/.test(script.filename) && script.filename;
     const outcome = script.max_failures === null ? OUTCOMES[script.outcome] : "went past max_failures";
-    const about = [file, outcome && outcome + (line || "")];
+    const about = [file, script.per_row && "once for each row", outcome && outcome + (line || "")];
     const summary = h("summary", {}, title, h("span.muted", {}, about.map((text) => text && ` · ${text}`)));
     const ontoggle = () => scrollTo(source, source.querySelector(".failing"));
     const open = position === scripts.length - 1 && "";
     return h("details.card", { open, ontoggle, "data-key": `${position}/${open}` }, summary, source);
   });
   fill(byId("scripts"), cards);
+}
+
+export function markLine(script, line) {
+  markCalledLine({ script, line });
+  sources[script].parentElement.open = true;
+  sources[script].focus();
 }
 
 export function markCalledLine(call) {

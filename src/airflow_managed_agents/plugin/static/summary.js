@@ -61,7 +61,8 @@ function showVerdict(data, onFindFailure) {
     text && h("p", {}, text.length > 300 ? `${text.slice(0, 300)}…` : text, " ", tone === "failed" && find),
     tone === "failed" && last.cause && h("p", {}, last.cause),
     tone === "failed" && last.wait && h("p", {}, last.wait),
-    tone === "succeeded" && failed && h("p", {}, `The script caught ${counted(failed, "rejected or failed call")}.`),
+    last?.rows && !(running && last.progress) && h("p", {}, last.rows.in_words),
+    tone === "succeeded" && failed && !last.rows && h("p", {}, `The script caught ${counted(failed, "rejected or failed call")}.`),
     unrecorded && h("p", {}, `Try ${data.try_number} (${data.state ?? "no state"}) has recorded nothing.`),
     data.next_try && h("p", {}, h("b", {}, "Next: "), data.next_try.summary),
   );
@@ -86,7 +87,7 @@ function showTotals({ totals, tries }) {
 }
 
 function unknownOutcome(call, data) {
-  const ids = [call.key && `key ${call.key}`, call.request_id && `request ${call.request_id}`].filter(Boolean);
+  const ids = [call.row && `row ${number(call.row)}`, call.key && `key ${call.key}`, call.request_id && `request ${call.request_id}`].filter(Boolean);
   const title = h("h2", {}, `Call ${call.number}, of ${call.tool} `, h("small.muted", {}, ids.join(" · ")));
   return h(
     "article.card.unknown",

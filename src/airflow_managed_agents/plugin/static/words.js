@@ -8,6 +8,7 @@ export const STATES = {
   failed: "Failed",
   gave_up: "Given up",
   in_flight: "In flight",
+  cancelled: "Cancelled",
   not_sent: "Not sent",
   throttled: "Throttled",
   unknown: "Unknown",
