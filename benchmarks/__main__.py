@@ -15,7 +15,7 @@ from benchmarks.scenarios import SCENARIOS
 _RESULTS = ROOT / "benchmarks" / "results"
 _PAGE = ROOT / "docs" / "performance.md"
 #: The scenarios with a section of their own in the docs.
-_APART = {"quota", "journal", "table"}
+_APART = {"quota", "journal", "table", "cache"}
 
 
 @click.command(epilog="\b\n" + "\n".join(f"{name:8}{scenario.__doc__}" for name, scenario in SCENARIOS.items()))
@@ -27,7 +27,7 @@ def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: 
     """Run the named scenarios, or all. The exit status is 1 if a contender did not finish, whatever the targets."""
     if update_docs and (quick or not _APART.issuperset(names)):
         raise click.UsageError(
-            "--update-docs needs a whole run, or only `quota`, `journal` and `table`, without --quick."
+            "--update-docs needs a whole run, or only `quota`, `journal`, `table` and `cache`, without --quick."
         )
     if sys.platform != "linux":
         raise click.UsageError("The benchmarks read CPU and memory as Linux reports them. Run them on Linux.")

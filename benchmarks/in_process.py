@@ -1,4 +1,4 @@
-"""Runs one trial in a fresh process, with an instant agent and no logging."""
+"""Runs one trial in a fresh process, with an agent in that process and no logging."""
 
 import gc
 import logging

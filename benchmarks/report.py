@@ -17,6 +17,8 @@ FIGURES = {
     "task": ("Task duration, s", ",.2f"),
     "cpu_a_call": ("CPU a call, µs", ",.0f"),
     "memory": ("Peak memory, MB", ",.0f"),
+    "sent": ("Calls paid", ",.0f"),
+    "cpu_a_row": ("CPU a row, µs", ",.0f"),
     "reads": ("Reads", ",.0f"),
     "journal": ("Journal, MB", ",.1f"),
     "in_flight": ("Most in flight", ",.0f"),

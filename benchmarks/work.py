@@ -23,7 +23,7 @@ class Work:
 
     :param seconds: How long the agent takes over a call.
     :param concurrency: The most calls in flight. With 1, each call is made after the last was answered.
-    :param agent: ``agentcore`` or ``cortex`` on loopback, or ``instant`` in the contender's own process.
+    :param agent: ``agentcore`` or ``cortex`` on loopback, or ``instant`` or ``slow`` in the contender's own process.
     :param own_function: The script gathers over an ``async def`` of its own, which makes the call.
     """
 
@@ -105,9 +105,12 @@ class TableWork(WordyWork):
     def script(self, start: int = 0, stop: int | None = None, *, argument: str = "prompt") -> str:
         return '{"id": row["id"], "answer": await ask(row["text"])}'
 
+    def numbers(self) -> Iterable[int]:
+        return range(self.calls)
+
     def rows(self) -> Iterator[dict[str, Any]]:
         text = prose("prompts", 20_000)
-        for n in range(self.calls):
+        for n in self.numbers():
             yield {"id": n, "text": f"{n}:" + (text[n * 7919 % 18_000 :][:2000] if self.wordy else " Is it urgent?")}
 
     def check(self, answers: Iterable[str]) -> None:
@@ -115,6 +118,21 @@ class TableWork(WordyWork):
             said = prose(str(row["id"]), 6000) if self.wordy else answer(row["text"])
             if json.loads(line) != {"id": row["id"], "answer": said}:
                 raise ValueError(f"The results are wrong or out of order: {line[:200]}")
+
+
+@dataclass(frozen=True)
+class NightWork(TableWork):
+    """One Dag run over a table, with a cache beside its folder. ``new`` rows, at random places, are its own."""
+
+    new: int = 0
+
+    @property
+    def patience(self) -> float:
+        return super().patience + self.ideal
+
+    def numbers(self) -> Iterable[int]:
+        new = set(random.Random(0).sample(range(self.calls), min(self.new, self.calls)))
+        return (number + self.calls * (number in new) for number in range(self.calls))
 
 
 _WORDS = ["".join(random.Random(n).choices("etaoinshrdlucmfw", k=2 + n % 8)) for n in range(3000)]

@@ -1,15 +1,18 @@
 """This provider: the toolsets that it is measured with, and its engine outside Airflow."""
 
+import asyncio
 import json
+import random
 import sqlite3
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from airflow.sdk import ObjectStoragePath
 from cryptography.fernet import Fernet, MultiFernet
 
-from airflow_managed_agents import BaseManagedAgentToolset, Workflow
+from airflow_managed_agents import BaseManagedAgentToolset, Cache, Workflow, WorkflowTool
 from airflow_managed_agents.engine.run import Host, open_run, run_script
 from airflow_managed_agents.engine.table.job import TableJob
 from airflow_managed_agents.engine.table.run import TableRun
@@ -24,7 +27,7 @@ from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
 from benchmarks.contenders import Job
 from benchmarks.contenders.transport import ARN
-from benchmarks.work import TableWork, WordyWork, Work, answer, prose
+from benchmarks.work import NightWork, TableWork, WordyWork, Work, answer, prose
 
 
 class InstantAgent(BaseManagedAgentToolset):
@@ -37,6 +40,15 @@ class InstantAgent(BaseManagedAgentToolset):
     async def invoke(self, prompt: str) -> str:
         InstantAgent.calls += 1
         return prose(prompt.partition(":")[0], 6000) if len(prompt) > 1000 else answer(prompt)
+
+
+class SlowAgent(InstantAgent):
+    #: On average. A call takes from half to one and a half times that.
+    seconds = 0.0
+
+    async def invoke(self, prompt: str) -> str:
+        await asyncio.sleep(self.seconds * random.uniform(0.5, 1.5))
+        return await super().invoke(prompt)
 
 
 class Reads:
@@ -81,6 +93,9 @@ def toolset(work: Work) -> BaseManagedAgentToolset:
         agent = AgentCoreToolset(agent_runtime_arn=ARN, aws_conn_id="agentcore", **common)
     elif work.agent == "cortex":
         agent = CortexAgentToolset(database="DB", schema="S", agent_name="A", snowflake_conn_id="cortex", **common)
+    elif work.agent == "slow":
+        agent = SlowAgent(**common)
+        agent.seconds = work.seconds
     else:
         agent = InstantAgent(**common)
     agent.prepare()
@@ -100,13 +115,14 @@ def durable(work: Work, folder: Path) -> Job:
     """What the operator does, over the folder's store. Given the same folder again, it is the next try."""
     store = store_in(folder)
     try_number = streams.last_try(store.keys()) + 1
-    task, shelf = TaskInstanceKey("bench", "run", "review"), PLAIN
+    task, shelf = TaskInstanceKey("bench", folder.name, "review"), PLAIN
     if isinstance(work, WordyWork):
         objects = CountedFolder(ObjectStoragePath(folder.as_uri()), task) if work.objects else None
         shelf = Shelf(objects, MultiFernet([Fernet(b"0" * 43 + b"=")]) if work.encrypted else None)
     journal = Journal(store, task, try_number, durable=True, shelf=shelf)
     host = Host(journal=journal, durable=True, try_number=try_number, on_clear="resume")
-    entries = as_entries([toolset(work)], durable=True)
+    cache = Cache((folder.parent / "cache").as_uri(), ttl=timedelta(days=30)) if isinstance(work, NightWork) else None
+    entries = as_entries([WorkflowTool(toolset(work), cache=cache)], durable=True)
     options = Options(max_calls=work.calls, max_concurrency=work.concurrency)
     script = Script.from_text(work.script())
     if not isinstance(work, TableWork):
