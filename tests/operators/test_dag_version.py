@@ -8,6 +8,7 @@ import pytest
 
 PROGRAM = """
 import dataclasses
+from datetime import timedelta
 from pathlib import Path
 
 from airflow.models.serialized_dag import SerializedDagModel
@@ -17,6 +18,7 @@ from airflow.serialization.serialized_objects import DagSerialization
 from pydantic_ai import Agent, FunctionToolset
 
 from airflow_managed_agents import AgentForEachOperator, AgentWorkflowOperator, LLMWorkflowOperator, WorkflowTool
+from airflow_managed_agents import Cache, Ledger
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 
 def paid(claim: str): ...
@@ -25,7 +27,11 @@ def prompt(x): return x
 
 def wrapped():
     ask = AgentCoreToolset(tool_name="ask", description="d", agent_runtime_arn="arn")
+    cache = Cache("/cache/{{ ds }}", ttl=timedelta(days=1), version="{{ ds }}")
     return [
+        AgentCoreToolset(tool_name="cached", description="d", agent_runtime_arn="arn", replayable=True, cache=cache),
+        WorkflowTool(ask, name="kept", replayable=True, cache=cache),
+        WorkflowTool(ask, name="pay", at_most_once=True, ledger=Ledger(ObjectStoragePath("file:///l")), when=bool),
         ask,
         ask.prefixed("other"),
         WorkflowTool(FunctionToolset([paid]), when=lambda context: True),

@@ -32,7 +32,7 @@ def test_it_counts_every_try(ti, durable, answered, replayed):
     assert len(ti.run()) == 3
     _, usage = ti.pushed
     counts = usage["tools"]["ask"]
-    assert usage == {"total": counts, "tools": {"ask": counts}, "model": None, "complete": True}
+    assert usage == {"total": counts, "tools": {"ask": counts}, "model": None, "paid_by": [], "complete": True}
     assert [counts[name] for name in ("answered", "failed", "replayed")] == [answered, 1, replayed]
     assert (counts["sent"], counts["input_tokens"], counts["tokens"]) == (len(ask.calls), 3 * answered, 7 * answered)
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import os
 import socket
 import uuid
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
 
 import boto3
 import botocore
@@ -13,8 +15,11 @@ import pytest
 import requests
 from moto.server import ThreadedMotoServer
 
+from airflow_managed_agents import Cache, Ledger
 from airflow_managed_agents.exceptions import TransientAgentError, WorkflowError
 from airflow_managed_agents.journal import settings
+from airflow_managed_agents.sharing.folders import folder_at
+from airflow_managed_agents.sharing.ledger import LedgerUnavailable
 from airflow_managed_agents.tables.errors import TableUnavailable
 from airflow_managed_agents.tables.outputs import Outputs
 from airflow_managed_agents.tables.source import Source
@@ -22,9 +27,10 @@ from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.workflow.errors import JournalUnavailable
-from tests.engine.cast import agent, fails
+from tests.engine.cast import agent, desk, fails
 from tests.journal.test_shelf import CHAIN, finishes_unpaid, text_for
 from tests.s3.test_s3 import PACKAGES
+from tests.sharing.race import assert_one_send_each
 from tests.support.agentcore import served, toolset
 from tests.support.tries import KEY, Task
 
@@ -73,6 +79,18 @@ class S3:
             yield
         finally:
             requests.post(f"{self.url}/moto-api/reset-auth", data=b"inf").raise_for_status()
+
+    @contextmanager
+    def without_conditions(self):
+        """As a store that only resembles S3."""
+        server, app = self.server._server, self.server._server.app
+        server.app = lambda environ, respond: app(
+            {k: v for k, v in environ.items() if k != "HTTP_IF_NONE_MATCH"}, respond
+        )
+        try:
+            yield
+        finally:
+            server.app = app
 
 
 @pytest.fixture(scope="module")
@@ -195,6 +213,44 @@ def test_a_table_is_listed_read_and_published_on_s3(s3):
     s3.client.put_object(Bucket=s3.bucket, Key="in/b.csv", Body=b"id\n3\n")
     with pytest.raises(TableUnavailable, match=r"b\.csv changed"):
         source.check_unchanged()
+
+
+def test_eight_processes_send_each_key_once(s3, tmp_path, monkeypatch):
+    """moto takes minutes over ``RACE_KEYS=1000``."""
+    monkeypatch.setenv("PYTHONPATH", str(PACKAGES), prepend=os.pathsep)
+    assert_one_send_each(f"s3://store@{s3.bucket}/refunds", int(os.environ.get("RACE_KEYS", "25")), tmp_path)
+
+
+def paying(s3):
+    return Task("await ticket('a', key='k')", [desk(ledger=Ledger(f"s3://store@{s3.bucket}/refunds"))])
+
+
+def test_a_store_that_ignores_the_condition_is_refused_each_time(s3):
+    folder = folder_at(f"s3://store@{s3.bucket}/refunds", "the ledger")
+    assert [folder.create("a", b"1"), folder.create("a", b"2"), folder.read("a")] == [True, False, b"1"]
+    with s3.without_conditions():
+        for task in paying(s3), paying(s3):
+            fails(task, WorkflowError, match="let one file be created twice")
+            assert task.toolsets[0].calls == []
+
+
+@TROUBLES
+def test_a_ledger_in_trouble_is_transient_and_nothing_is_sent(s3, trouble, cause):
+    paying(s3).run()
+    with trouble(s3):
+        assert "dummy-secret" not in str(fails(task := paying(s3), LedgerUnavailable, match=cause))
+    assert (task.run(), task.toolsets[0].calls) == ("a#1", [])
+
+
+def test_a_cache_answers_another_task_and_is_a_miss_without_its_bucket(s3):
+    ask = agent(cache=Cache(f"s3://store@{s3.bucket}/cache", ttl=timedelta(days=1)))
+    first, second, third = (Task("await ask('a')", [ask]) for _ in range(3))
+    assert first.run() == second.run() == "a#1"
+    with s3.without_the_bucket():
+        assert third.run() == "a#2"
+    assert not any(notice.warning for notice in first.of("notice") + second.of("notice"))
+    (warning,) = (notice.text for notice in third.of("notice") if notice.warning)
+    assert "bucket does not exist" in warning
 
 
 def test_agentcore_answers_and_keeps_its_connection_alive_on_this_botocore(add_connection, monkeypatch):

@@ -1,4 +1,4 @@
-"""``journal_path`` on S3. s3fs needs an older botocore than this process has, so its cases run in another."""
+"""All that can be on S3. s3fs needs an older botocore than this process has, so its cases run in another."""
 
 import os
 import subprocess

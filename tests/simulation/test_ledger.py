@@ -10,7 +10,7 @@ from tests.simulation import audit
 from tests.simulation.ledger import LedgerScenario
 from tests.simulation.scenario import simulate
 
-SEEDS = range(40)
+SEEDS = range(80)
 
 
 def test_the_invariants_hold():

@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from airflow_managed_agents.cli.check_memories import shared_ledgers, wrong_paths
 from airflow_managed_agents.cli.dag_file import DagFile
 from airflow_managed_agents.cli.dag_tasks import Task, tasks_of
 from airflow_managed_agents.exceptions import ScriptError, WorkflowError
@@ -122,7 +123,8 @@ async def _check_script(
     for node in ast.walk(script.tree):
         match node:
             case ast.Call(func=ast.Name(id=name), keywords=keywords) if name in catalog.at_most_once and not row:
-                if not any(keyword.arg in ("key", None) for keyword in keywords):
+                has_key = any(keyword.arg in ("key", None) for keyword in keywords)
+                if not has_key and not catalog.tools[name].has_ledger:  # With one, it is among the findings.
                     message = f"{name} is at_most_once and has no key=, so a changed prompt will stop a retry."
                     yield Problem(*script.place(node.lineno), message, is_error=False)
 
@@ -144,6 +146,8 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
     for agent in _managed_agents(toolsets):
         if not task.is_workflow and agent.at_most_once:
             yield about_task(f"{agent.tool_name} is at_most_once, which needs a workflow operator with durable=True.")
+        elif not task.is_workflow and agent._shared_memory:
+            yield about_task(f"{agent.tool_name} has a cache, which only a workflow uses.", is_error=False)
         if problem := _missing_extra(agent) or (connections and await in_thread(_connection_problem, agent)):
             yield about_task(problem)
     if not task.is_workflow:
@@ -159,6 +163,8 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
             yield Problem(str(path), line, message, is_error=False)
     durable = task.options.get("durable", False)
     entries = as_entries(toolsets, durable=durable)
+    for problem in await in_thread(lambda: list(wrong_paths(entries, connections))):
+        yield about_task(problem)
     options = options_of(task.options) if task.is_table else picked(Options, task.options)
     options.check_for(durable=durable)
     if options.give_up_after and not any(entry.mode == "replayable" for entry in entries):
@@ -172,6 +178,8 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         return  # They are known only when the task runs.
     async with AsyncExitStack() as resources:
         catalog = await _catalog_of(entries, resources, durable)
+        for problem in shared_ledgers(entries, catalog):
+            yield about_task(problem)
         if found := _script_of(path, task, catalog):
             script, inputs = found
             async for in_script in _check_script(script, catalog, inputs, _row_of(task)):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
 
 from airflow.sdk import ObjectStoragePath
 
@@ -20,18 +21,35 @@ def folder_at(path: str | Folder, what: str) -> Folder:
     """Raises ``WorkflowError`` for a path that cannot be right. ``what`` is what is there, such as ``the ledger``."""
     if not isinstance(path, str):
         return path
-    check_installed(path, f"The path of {what}", "the workers")
-    try:
-        if "{{" in path or "{%" in path:
+    check_path(path, what, known=path)
+    with _refusing(path, what), supervisor_lock:  # A path looks up its connection as it is made.
+        root = ObjectStoragePath(path)
+    return DiskFolder(root.path) if root.protocol in LOCAL else BucketFolder(root)
+
+
+def check_path(path: str, what: str, *, known: str) -> None:
+    """The same from the text alone. ``known`` is the path, or one that stands for it until it is rendered."""
+    check_installed(known, f"The path of {what}", "the workers")
+    with _refusing(path, what):
+        if "{{" in known or "{%" in known:
             raise ValueError("it holds a template, which only this provider's operators render")
-        with supervisor_lock:  # A path looks up its connection as it is made.
-            root = ObjectStoragePath(path)
-        if root.protocol in LOCAL and not root.path.startswith("/"):
+        url = urlsplit(known)
+        host = url.netloc.rpartition("@")[2]
+        # The host of file://data/ledger would be taken for a folder in the working one.
+        if url.scheme in LOCAL and (host or not url.path.startswith("/")):
             raise ValueError("it is relative, and each process has a working folder of its own")
+        if url.scheme == "memory":
+            raise ValueError("it is in the memory of one process")
+        ObjectStoragePath(url._replace(netloc=host).geturl())
+
+
+@contextmanager
+def _refusing(path: str, what: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, ImportError) as error:
         fix = "Give a URI such as s3://conn_id@bucket/folder or file:///mnt/folder."
         raise WorkflowError(composed(f"The path {path} of {what} cannot be used: {error}. {fix}")) from None
-    return DiskFolder(root.path) if root.protocol in LOCAL else BucketFolder(root)
 
 
 def identity(folder: Folder) -> str:
@@ -89,21 +107,21 @@ class BucketFolder:
     """It uses the path's file system directly, since the path's own methods report each object to lineage."""
 
     def __init__(self, root: ObjectStoragePath) -> None:
-        self._root, self._key = root, root.path.rstrip("/")
-        self.uri, self.identity = str(root).rstrip("/"), f"{root.protocol}://{self._key}"
+        self._root, self._prefix = root, root.path.rstrip("/")
+        self.uri, self.identity = str(root).rstrip("/"), f"{root.protocol}://{self._prefix}"
 
     def read(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError):
             # Without a start, s3fs first asks for the size, which a stale listing can answer.
-            return bytes(self._files.cat_file(f"{self._key}/{name}", start=0))
+            return bytes(self._files.cat_file(f"{self._prefix}/{name}", start=0))
         return None
 
     def write(self, name: str, data: bytes) -> None:
-        self._files.pipe_file(f"{self._key}/{name}", data)
+        self._files.pipe_file(f"{self._prefix}/{name}", data)
 
     def create(self, name: str, data: bytes) -> bool:
         try:
-            with self._files.open(f"{self._key}/{name}", "xb") as file:
+            with self._files.open(f"{self._prefix}/{name}", "xb") as file:
                 file.write(data)
         except Exception:  # Each store reports a lost race in its own way.
             if self.read(name) is None:

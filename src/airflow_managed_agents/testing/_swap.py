@@ -18,7 +18,7 @@ _KEPT = ("output_type", "_output", "shared", "max_concurrency", "holds_conversat
 
 
 def swapped(entries: Sequence[WorkflowTool], fakes: Sequence[FakeAgent]) -> list[WorkflowTool]:
-    """Give every agent's place, modes and output type to the fake of its name. No real agent is left."""
+    """Give every agent's place, modes, output type, cache and ledger to the fake of its name. No real agent is left."""
     if not isinstance(fakes, Sequence) or not all(isinstance(fake, FakeAgent) for fake in fakes):
         raise TypeError(f"fakes must be a list of FakeAgent, not {fakes!r}.")
     by_name = {fake.tool_name: fake for fake in fakes}
@@ -60,6 +60,7 @@ def _dressed_as(real: Any, fake: FakeAgent) -> FakeAgent:
     fake = copy.copy(fake)
     fake.replayable = getattr(real, "replayable", False)
     fake.at_most_once = getattr(real, "at_most_once", False)
+    fake._shared_memory = getattr(real, "_shared_memory", None)
     fake.send_schema = False  # So that a test sees the prompts as the script wrote them.
     if isinstance(real, BaseManagedAgentToolset):
         set_timeout(fake, real.timeout)

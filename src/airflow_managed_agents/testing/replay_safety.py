@@ -18,6 +18,7 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.identity import call_id
 from airflow_managed_agents.replay.record import CallRecord
+from airflow_managed_agents.testing._memories import in_memory
 from airflow_managed_agents.testing._swap import swapped, with_each_fake
 from airflow_managed_agents.testing._table import TableXCom
 from airflow_managed_agents.testing.fake_agent import FakeAgent
@@ -49,7 +50,8 @@ def assert_replay_safe(
     The workflow runs once unbroken, which must succeed; that run's result is returned, and the fakes record only
     its calls. Then a retry starts from the journal as it was after each write. An at-most-once call that was in
     flight is settled with its answer. Tools that are not agents run for real, in every retry that needs them.
-    A table's retry from the whole journal must also write the files of the unbroken run.
+    A table's retry from the whole journal must also write the files of the unbroken run. Caches and ledgers are
+    in memory: in a retry a cache is empty, and a ledger has what the journal does.
 
     :param workflow: A task, as for :func:`run_task`, which also describes the other arguments. Or a ``Workflow``,
         or a script's text whose tools are ``fakes``. These two run as if durable, and ``fakes`` may be
@@ -103,10 +105,13 @@ class _WorkflowTries:
         else:
             self._workflow, entries = workflow, swapped(workflow._entries, fakes)
             # A Workflow has no journal, so it cannot itself be given an at-most-once agent.
-            guarded = {fake.tool_name for fake in fakes if fake.at_most_once}
-            marks: dict[str, Any] = {"replayable": False, "at_most_once": True}
-            entries = [replace(entry, **marks) if entry.known_name in guarded else entry for entry in entries]
-        self.entries = as_entries(entries, durable=True)
+            marks: dict[str | None, dict[str, Any]] = {
+                fake.tool_name: {"replayable": False, "at_most_once": True, "ledger": fake._shared_memory}
+                for fake in fakes
+                if fake.at_most_once
+            }
+            entries = [replace(entry, **marks.get(entry.known_name, {})) for entry in entries]
+        self.entries = in_memory(as_entries(entries, durable=True))
 
     def run(self, entries: Sequence[WorkflowTool], store: Store, try_number: int, max_tries: int) -> Any:
         from airflow_managed_agents.engine.run import Host, run_script  # Importing a fake needs no engine.
@@ -129,8 +134,10 @@ def _retry(
     finished = {call_id(journal_id, call) for call, record in before.records.items() if record.finished}
     crash = f"After a crash with {counted(len(finished), 'call')} finished"
     error = result = None
+    # The unbroken run's caches and ledgers hold what came after the crash.
+    entries = in_memory(with_each_fake(tries.entries, lambda fake: fake._rewound(finished)))
     try:
-        result = tries.run(with_each_fake(tries.entries, lambda fake: fake._rewound(finished)), store, 2, 1)
+        result = tries.run(entries, store, 2, 1)
     except Exception as failure:
         error = failure
     events = streams.read(store.get, 2).tries[2].events

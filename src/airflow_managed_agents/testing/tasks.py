@@ -21,6 +21,7 @@ from airflow_managed_agents.operators.table_arguments import PLACES
 from airflow_managed_agents.operators.xcom_row import expanded_over
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.replay.events import CallReplayed, Event
+from airflow_managed_agents.testing._memories import in_memory
 from airflow_managed_agents.testing._swap import swapped
 from airflow_managed_agents.testing._table import TableStandIn
 from airflow_managed_agents.testing.fake_agent import FakeAgent
@@ -41,6 +42,8 @@ def run_task(
 ) -> Any:
     """
     Run a workflow task, and return its XCom or raise its error. The Dag is left as it was.
+
+    Each cache and ledger is replaced by an empty one in memory, which the tries share.
 
     A table's XCom also has the attributes ``results`` and ``failures``, which are the rows of its two files.
 
@@ -94,10 +97,11 @@ class TaskTries:
         #: The calls that the latest try replayed. A table's journal has only their number.
         self.replayed: set[str] = set()
         self.durable: bool = task.durable
-        self.entries = swapped(task._entries(), fakes)
+        self.entries = in_memory(swapped(task._entries(), fakes))
 
     def run(self, entries: Sequence[WorkflowTool], store: Store, try_number: int, max_tries: int) -> Any:
         task = self._task.prepare_for_execution()
+        task.retries = max_tries  # More tries than the task allows would be read as a clear.
         ti = SimpleNamespace(
             dag_id=task.dag_id,
             run_id="test",
