@@ -151,7 +151,6 @@ def test_nightly_refunds_pays_for_new_tickets_and_refunds_each_order_once(airflo
     for tickets in ["1,It is broken", "2,Thanks"], ["2,Thanks", "3,Mine is broken", "1,It is still broken"]:
         (tmp_path / "open_tickets.csv").write_text("\n".join(["order,text", *tickets]))
         (task := airflow.api.trigger("nightly_refunds").task("settle")).wait("success")
-    open("/tmp/h18_logs2.txt", "w").write("\n".join(task.log(1)))
 
     assert (task.xcom()["succeeded"], servers["judge_agent"].requests) == (2, 4)
     assert servers["refund_agent"].prompts == ["Refund order 1.", "Refund order 3."]

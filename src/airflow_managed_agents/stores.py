@@ -1,5 +1,6 @@
-"""What the journal and tables both need in order to use an ``ObjectStoragePath``."""
+"""What all users of an ``ObjectStoragePath`` need."""
 
+import os
 from importlib.util import find_spec
 from typing import Any
 
@@ -36,3 +37,8 @@ def check_installed(uri: str, setting: str, machines: str) -> None:
 def file_system(path: ObjectStoragePath) -> Any:
     with supervisor_lock:  # It looks up a connection.
         return path.fs
+
+
+def look_for_connections_everywhere() -> None:
+    """For a command. Outside a task, this is what lets Airflow look in its database too."""
+    os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")

@@ -3,18 +3,22 @@
 import asyncio
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from cryptography.fernet import Fernet
 
 from airflow_managed_agents import Ledger, WorkflowTool
 from airflow_managed_agents.exceptions import ScriptError, TransientAgentError, UnknownOutcome, WorkflowError
+from airflow_managed_agents.inspection.ledgers import settle_in_ledgers
+from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.sharing import by_hand
 from airflow_managed_agents.sharing.folders import MemoryFolder
 from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable, key_name
 from airflow_managed_agents.testing import Fail, FakeAgent
 from tests.engine.cast import NEVER, desk, fails, settle
 from tests.engine.table_cast import tickets
+from tests.support.recorded import seen
 from tests.support.tries import KEY, Killed, TableTask, VirtualTask
 from tests.support.virtual import VirtualMachine
 
@@ -48,10 +52,12 @@ class Runs:
         return self.store.read(key_name("k"))
 
     def settle(self, task, action, answer=None, at_rest=True):
-        start, log = task.of("call_started")[-1], self.log()
-        if by_hand.check_settlement(log, start.claim, action, answer, lambda holder: at_rest):
-            by_hand.settle(self.store, log, start.claim, action, answer, by="me", at=1)
-        settle(task, start.call, action, answer)
+        call = task.of("call_started")[-1].call
+        with mock.patch.object(by_hand, "store_at", return_value=self.store):
+            settle_in_ledgers(
+                seen(task), [call], action, answer, lambda holder: at_rest, by="me", at=self.machine.now()
+            )
+        settle(task, call, action, answer)
 
 
 def warnings(task):
@@ -145,7 +151,7 @@ def test_an_answer_given_in_any_task_settles_it_for_all(stuck, where):
 
 def test_settling_is_refused_until_the_holder_is_at_rest(stuck):
     runs, _, other = stuck
-    with pytest.raises(by_hand.Refusal, match="may still act"):
+    with pytest.raises(Refused, match="may still act"):
         runs.settle(other, "resend", at_rest=False)
 
 
@@ -161,8 +167,36 @@ def test_a_word_on_a_claim_that_another_has_followed_is_refused(stuck):
     runs, holder, other = stuck
     runs.settle(other, "resend")
     other.run()
-    with pytest.raises(by_hand.Refusal, match="settled elsewhere, and now has an answer"):
+    with pytest.raises(Refused, match="settled elsewhere, and now has an answer"):
         runs.settle(holder, "resend")
+
+
+@pytest.mark.parametrize("word", [("resend",), ("fail",), ("answer", "another")])
+def test_a_word_cannot_overrule_an_answer_that_its_task_has_not_met(stuck, word):
+    runs, holder, other = stuck
+    runs.settle(holder, "answer", "by hand")
+    with pytest.raises(Refused, match=r"now has an answer\. Clear the task"):
+        runs.settle(other, *word)
+    assert (other.run(), len(runs.ticket.calls)) == ("by hand", 1)
+
+
+def test_giving_up_is_undone_though_another_task_has_sent_the_key(stuck):
+    runs, holder, other = stuck
+    runs.settle(other, "fail")
+    holder.run()
+    runs.settle(other, "resend")
+    assert (other.run(), len(runs.ticket.calls)) == ("pay#1", 2)
+
+
+def test_an_answer_that_does_not_fit_is_put_right_for_all():
+    runs = Runs(FakeAgent("ticket", "no number", output_type=int, at_most_once=True))
+    for task in (tasks := [runs.task(), runs.task()]):
+        fails(task, UnknownOutcome)
+    runs.machine.epoch += 1
+    runs.settle(tasks[1], "answer", "7")
+    with pytest.raises(Refused, match="Clear the task"):
+        runs.settle(tasks[0], "resend")
+    assert ([task.run() for task in (*tasks, runs.task())], len(runs.ticket.calls)) == ([7, 7, 7], 1)
 
 
 def test_giving_up_frees_the_key(stuck):

@@ -10,15 +10,18 @@ import json
 import tempfile
 import time
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
 import tests.conftest  # noqa: F401  It sets up the guard and Airflow when this is run as a module.
+from airflow_managed_agents import Cache, Ledger
 from airflow_managed_agents.exceptions import AgentRejected, Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.journal import settings, streams
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.sharing.folders import MemoryFolder
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.toolsets.parts import Parts
 from airflow_managed_agents.workflow.errors import UnknownOutcome
@@ -247,7 +250,32 @@ None if row["text"] == "skip" else {"found": found}
         return results
 
 
-STORIES = [Merged, Encrypted, Settled, Troubled, Dialogue, Table]
+class Shared(Story):
+    """A task that was started over, and met a cache's answer, a ledger's answer and a claim that a person settled."""
+
+    def define(self):
+        cached = FakeAgent("ask", replayable=True, cache=Cache(MemoryFolder(), ttl=timedelta(days=1)))
+        ticket = desk({"open": Fail.OUTAGE}, timeout=5, ledger=Ledger(MemoryFolder()))
+        script = "[await ask('a'), [await ticket(key, key=key) for key in ('new', 'done', 'open')]]"
+        return self.scripted(script, [cached, ticket])
+
+    def happen(self):
+        other = VirtualTask(
+            "[await ask('a'), await ticket('done', key='done'), await ticket('open', key='open')]", self.tools
+        )
+        other.key, other.machine = replace(KEY, run_id="other"), self.task.machine
+        script, self.task.script = self.task.script, "await ask('b')"
+        for _ in range(2):
+            self.task.run()
+            self.task.clear()
+        fails(other, UnknownOutcome)
+        self.task.script = script
+        fails(self.task, UnknownOutcome, on_clear="resume")
+        settle(self.task, self.task.of("call_started")[-1].call, "answer", "by hand")
+        return self.resume()
+
+
+STORIES = [Merged, Encrypted, Settled, Troubled, Dialogue, Table, Shared]
 
 if __name__ == "__main__":
     from airflow.sdk._shared.secrets_masker import _secrets_masker

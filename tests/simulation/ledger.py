@@ -242,7 +242,9 @@ class LedgerScenario:
             self.machine.now(),
         )
         try:
-            if by_hand.check_settlement(log, claim, action, answer, lambda by: self._instances[by["run"]].at_rest):
+            if by_hand.check_settlement(
+                log, record, claim, action, answer, lambda by: self._instances[by["run"]].at_rest
+            ):
                 by_hand.settle(ledger, log, claim, action, answer, by="person", at=now)
                 self._allowed[call.key] += not done
         except by_hand.Refusal as refusal:

@@ -13,6 +13,7 @@ _COMMANDS = {
     "show": "Show a task instance's calls, and what the next try will do.",
     "settle": "Say what became of an unknown outcome, or give up on a failed call.",
     "reset": "Forget a task instance's journal.",
+    "ledger": "Show a ledger's key, allow it again, erase its answer, or mark keys as done.",
 }
 
 

@@ -24,6 +24,7 @@ from airflow_managed_agents.script.per_row import ANY_ROW, NAME_IS_TAKEN, ROW
 from airflow_managed_agents.script.preflight import find_problems
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.stores import look_for_connections_everywhere
 from airflow_managed_agents.tables.row_type import RowType
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.text import one_line
@@ -59,8 +60,7 @@ def check_file(path: Path, *, tools: Collection[str], inputs: Collection[str], c
 
 
 def check_dag_file(file: DagFile, connections: bool, on_imported: Callable[[], object] = lambda: None) -> list[Problem]:
-    # Outside a task, this is what lets Airflow look for connections in its database too.
-    os.environ.setdefault("_AIRFLOW_PROCESS_CONTEXT", "server")
+    look_for_connections_everywhere()
     try:
         with chdir(Path.cwd()):  # The file may change it, and the paths are relative.
             dags = file.load()

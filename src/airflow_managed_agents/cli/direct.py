@@ -8,7 +8,9 @@ import click
 
 from airflow_managed_agents.cli.rest import RemoteTask
 from airflow_managed_agents.inspection import export, report, settle, view
+from airflow_managed_agents.inspection.ledgers import settle_in_ledgers
 from airflow_managed_agents.journal.bodies import Bodies
+from airflow_managed_agents.stores import look_for_connections_everywhere
 from airflow_managed_agents.text import one_line
 
 _NEEDS_THE_PLUGIN = (
@@ -33,7 +35,10 @@ class DirectJournal:
 
     def settle(self, calls: Sequence[str], action: settle.Action, answer: Any) -> bool:
         """Return whether the task was left alone meanwhile."""
-        parts = settle.settlement(self._view(), calls, action, answer, by=self._task.api.user, at=time.time())
+        found, api, now = self._view(), self._task.api, time.time()
+        parts = settle.settlement(found, calls, action, answer, by=(user := api.user), at=now)
+        look_for_connections_everywhere()
+        settle_in_ledgers(found, calls, action, answer, api.is_at_rest, by=user, at=now)
         for key, part in parts.items():
             self._task.keep(key, part)
         # The REST API has no transactions, so look for whoever else may have acted meanwhile.

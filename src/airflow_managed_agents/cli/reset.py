@@ -15,8 +15,8 @@ def reset(task: RemoteTask, yes: bool) -> None:
     """
     Forget a task instance's journal, so that its next try sends every call again.
 
-    That includes at-most-once calls. Its objects are deleted too. The task's other keys in the state store are left
-    alone.
+    That includes at-most-once calls, unless a ledger has their keys. Its objects are deleted too. Ledgers, and the
+    task's other keys in the state store, are left alone.
     """
     journal = journal_of(task)
     if (forgets := journal.what_reset_forgets()) is None:

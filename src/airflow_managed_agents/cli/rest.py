@@ -13,6 +13,7 @@ import httpx
 from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.journal.store import TaskInstanceKey
+from airflow_managed_agents.replay.events import Payer
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
 
@@ -20,6 +21,10 @@ _PAGE = 100
 #: The server's first answer about a large journal comes once it has read every object.
 _TIMEOUT = httpx.Timeout(60, connect=10, read=600)
 _Query = Mapping[str, int]
+
+
+class _NoSuchTask(click.ClickException):
+    pass
 
 
 class Api:
@@ -46,6 +51,13 @@ class Api:
             return str(claims.get("preferred_username") or claims["sub"])
         except (ValueError, LookupError, AttributeError):
             return None
+
+    def is_at_rest(self, instance: Payer) -> bool:
+        """One that Airflow no longer has is at rest."""
+        try:
+            return RemoteTask(self, TaskInstanceKey.of(instance)).state().at_rest
+        except _NoSuchTask:
+            return True
 
     def send(self, method: str, path: str, query: _Query, body: Any = None) -> httpx.Response:
         # In ASCII, unlike httpx's own JSON, so that text with a lone surrogate can be sent.
@@ -102,6 +114,7 @@ class Api:
                 f"Airflow has no task {key.task_id!r}{index} in run {key.run_id!r} of the Dag {key.dag_id!r} (404). "
                 "Check --dag, --run, --task and, for a mapped task, --map-index."
             )
+            return _NoSuchTask(text)
         elif status == 404:
             return self._not_airflow()
         else:

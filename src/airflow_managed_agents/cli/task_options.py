@@ -22,13 +22,27 @@ def task_options(*, needs_task: bool = True) -> Callable[[_Command], _Command]:
     return functools.partial(_with_options, needs_task=needs_task)
 
 
+def server_options(command: _Command) -> _Command:
+    """Add ``url`` and ``token``, for :func:`api_at`."""
+    url = click.option(
+        "--url", envvar=_URL, show_envvar=True, help="Airflow's address. By default, its [api] base_url."
+    )
+    token = click.option(
+        "--token", envvar=[_TOKEN, "AIRFLOW_CLI_TOKEN"], show_envvar=True, help="Your Airflow API token."
+    )
+    return url(token(command))
+
+
+def api_at(url: str | None, token: str | None) -> Api:
+    return Api(_checked_url(url or _configured_url()), _checked_token(token))
+
+
 def _with_options(command: _Command, needs_task: bool) -> _Command:
     @click.option("--dag", required=True, metavar="DAG_ID", help="The Dag's id.")
     @click.option("--run", required=True, metavar="RUN_ID", help="The Dag run's id.")
     @click.option("--task", required=needs_task, metavar="TASK_ID", help="The task's id.")
     @click.option("--map-index", type=click.IntRange(min=-1), default=-1, metavar="N", help="For a mapped task.")
-    @click.option("--url", envvar=_URL, show_envvar=True, help="Airflow's address. By default, its [api] base_url.")
-    @click.option("--token", envvar=[_TOKEN, "AIRFLOW_CLI_TOKEN"], show_envvar=True, help="Your Airflow API token.")
+    @server_options
     @functools.wraps(command)
     def connected(
         dag: str, run: str, task: str | None, map_index: int, url: str | None, token: str | None, **rest: Any
@@ -37,9 +51,8 @@ def _with_options(command: _Command, needs_task: bool) -> _Command:
             raise click.UsageError("--dag, --run and --task cannot be empty.")
         if task is None and map_index >= 0:
             raise click.UsageError("--map-index needs --task.")
-        url = _checked_url(url or _configured_url())
         key = TaskInstanceKey(dag, run, task or "", map_index)
-        with closing(Api(url, _checked_token(token))) as api:
+        with closing(api_at(url, token)) as api:
             try:
                 command(RemoteTask(api, key), **rest)
             except Refused as refusal:

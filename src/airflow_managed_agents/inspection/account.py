@@ -12,7 +12,7 @@ from airflow_managed_agents.text import counted, one_line
 
 #: The row of the model that writes the scripts, whose calls are its turns. No tool can have this name.
 MODEL = "(model)"
-_MOST_PAYERS = 100
+_MOST_PAYERS, _MOST_PAYERS_TOLD = 100, 10
 _COLUMNS = (
     "sent",
     "reattached",
@@ -173,6 +173,12 @@ class Account:
         """The runs that paid for most of what came from caches and ledgers."""
         most = self.paid_by.most_common(_MOST_PAYERS)
         return [{"source": source, "dag": dag, "run": run, "calls": calls} for (source, dag, run), calls in most]
+
+    def payers_in_words(self) -> list[str]:
+        return [
+            f"The {source} had {counted(count, 'answer')} that {run_in_words(dag, run)} paid for."
+            for (source, dag, run), count in self.paid_by.most_common(_MOST_PAYERS_TOLD)
+        ]
 
     def table(self) -> Iterator[str]:
         """The lines of a table with a row for each tool that was used."""

@@ -38,7 +38,9 @@ class Forecast:
     restarts: dict[Conversation, list[str]] = field(default_factory=dict)
 
 
-NOT_DURABLE = Forecast("restart", "The task is not durable, so another try sends every call again.")
+def not_durable(tools: Mapping[str, ev.ToolInfo]) -> Forecast:
+    cached = " A retry still takes answers from the cache." * any("cache" in info for info in tools.values())
+    return Forecast("restart", f"The task is not durable, so another try sends every call again.{cached}")
 
 
 def forecast(history: History, tries: Sequence[Try], latest: Mapping[str, CallRow], *, cleared: bool) -> Forecast:
@@ -51,6 +53,7 @@ def forecast(history: History, tries: Sequence[Try], latest: Mapping[str, CallRo
     who = "After a clear, the next try" if cleared else "A retry"
     tools = last.tools if last else {}
     guarded = any(info["mode"] == "at_most_once" for info in tools.values())
+    has_ledger = any("ledger" in info for info in tools.values())
     max_tries = last.max_tries + cleared if last else 0
     opening = open_try(
         history, last.try_number + 1 if last else 1, max_tries, last.on_clear if last else "auto", guarded
@@ -64,7 +67,8 @@ def forecast(history: History, tries: Sequence[Try], latest: Mapping[str, CallRo
         unless = "" if last else ", or stops if the task has at-most-once agents"
         return Forecast("restart", f"{who} sends every call again, since the journal is damaged{unless}.")
     if opening.action != "resume":
-        return Forecast("restart", f"{who} starts afresh and sends every call again.")
+        but = ", but for the keys that a ledger has" * has_ledger
+        return Forecast("restart", f"{who} starts afresh and sends every call again{but}.")
 
     calls = _decide_each(history, cleared)
     restarts = _start_conversations_over(history, calls)
@@ -90,6 +94,7 @@ def forecast(history: History, tries: Sequence[Try], latest: Mapping[str, CallRo
         )
     if steps["settle"]:
         text += f" It stops at {counted(steps['settle'], 'call')} whose outcome is unknown, until that is settled."
+        text += " It goes on if a ledger has the outcome by then." * has_ledger
     return Forecast("stop" if steps["settle"] or history.holders else "resume", text, calls, restarts)
 
 
@@ -179,7 +184,7 @@ def _add_counted_calls(tries: Sequence[Try], steps: Counter[Step], reasons: Coun
     for table in tables[-1:] if is_whole else tables:
         for tool, counts in table.unlisted.by_tool.items() if table.unlisted else ():
             if tool in last.tools and last.tools[tool]["mode"] != "default":
-                steps["replay"] += counts.answered + counts.replayed * is_whole
+                steps["replay"] += counts.answered + counts.from_cache + counts.from_ledger + counts.replayed * is_whole
             elif table is tables[-1]:
                 steps["send"] += counts.answered
                 reasons["not replayable"] += counts.answered

@@ -6,7 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from airflow_managed_agents.inspection.account import cost_in_words, row_name
+from airflow_managed_agents.inspection.account import cost_in_words, row_name, run_in_words
 from airflow_managed_agents.inspection.export import failed_rows, open_calls
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.inspection.settle import PLACEHOLDER, unanswered
@@ -60,7 +60,7 @@ def _to_settle(view: View, key: TaskInstanceKey, bodies: Bodies, every: bool) ->
         yield ""
         in_row = f", in row {row.row:,}" if row.row else ""
         yield f"Unknown outcome: call {row.number}, of {row.tool}{in_row}: {one_line(row.error or '')}"
-        yield f"  It was sent {_shown(row.arguments)}"
+        yield f"  {'It asks for' if row.source else 'It was sent'} {_shown(row.arguments)}"
         yield f"  If it happened:  {key.command('settle', call, '--answer', PLACEHOLDER)}"
         if schema := view.schema(row.tool):
             yield f"    The answer must fit {json.dumps(schema)}"
@@ -98,7 +98,7 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
             yield f"  {script.cause}"
     if one.table:
         yield from (f"  {line}" for line in (one.table.counts.in_words(), *one.table.notes))
-    yield from (f"  {line}" for line in one.account.table())
+    yield from (f"  {line}" for line in (*one.account.table(), *one.account.payers_in_words()))
     if not (every or last):
         return
     failed = failed_rows(one, None if every else _MOST_FAILED_ROWS)
@@ -145,7 +145,11 @@ def _failed_rows_report(one: Try, failed: list[dict[str, Any]]) -> Iterator[str]
 
 def _cells(row: CallRow, *, in_table: bool) -> Sequence[str]:
     notes = [f"settled ({row.settled.action})"] if row.settled else []
-    if row.why not in (None, "new") and not row.reattached:
+    if row.source and row.outcome == "answered":
+        notes.append(
+            f"paid for by {run_in_words(row.paid_by and row.paid_by['dag'], row.paid_by and row.paid_by['run'])}"
+        )
+    if row.why not in (None, "new") and not (row.reattached or row.source):
         notes.append(f"sent again ({row.why})")
     if row.status == "cancelled":
         notes.append("a timeout in the script was up" if row.cancelled == "timeout" else "by the script")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Container, Iterable
 from typing import Any
 
-from airflow_managed_agents.inspection.forecast import NOT_DURABLE, conversation_of, mode_of
+from airflow_managed_agents.inspection.forecast import conversation_of, mode_of
 from airflow_managed_agents.inspection.view import NOTHING_STORED, TaskState, View
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.replay import events as ev
@@ -43,6 +43,13 @@ def parse_json(text: str) -> Any:
         return to_plain(json.loads(text), "The answer")
     except (ValueError, RecursionError) as error:
         raise Refused(f"The answer is not valid JSON: {one_line(str(error))}.") from None
+
+
+def check_is_an_answer(answer: Any) -> None:
+    if isinstance(answer, str) and answer.strip() == PLACEHOLDER:
+        raise Refused(f"{PLACEHOLDER!r} is a placeholder. Put what the agent would have answered in its place.")
+    if isinstance(answer, str) and not answer.strip():
+        raise Refused("The answer is empty. Give what the agent would have answered.")
 
 
 def settlement(
@@ -110,16 +117,24 @@ def what_reset_forgets(view: View) -> str:
             "deletes no objects but those beneath the journal_path that the API server has."
         )
     records = view.history.records.values()
-    guarded = sum((record.start.at_most_once or record.flagged) and not record.never_arrived for record in records)
+    acted = [record for record in records if (record.start.at_most_once or record.flagged) and not record.never_arrived]
+    guarded = sum(not (view.ledger_of(each.start.tool) and (each.start.claim or each.told)) for each in acted)
+    tools = view.history.last_try.tools if view.history.last_try else {}
+    ledgers = [info["ledger"] for info in tools.values() if "ledger" in info]
     over = "at least " * view.lacks_calls
     text = f"A reset forgets {over}{counted(len(records), 'recorded call')}, and the next try sends every call again."
     if guarded:
         text += f" That includes {over}{counted(guarded, 'at-most-once call')}, whose side effects will happen again."
     if given_up := view.written_off:
         text += f" It also sends the {counted(len(given_up), 'call')} that a person gave up."
+    if ledgers:
+        text += (
+            f" It leaves the ledger alone ({', '.join(ledgers)}), so no key that is there is sent again. "
+            "`managed-agents ledger allow` frees one."
+        )
     if view.damage:
         return f"{text} The damaged part may have held {'more ' if guarded else ''}at-most-once calls."
-    return text if guarded or given_up else f"{text} It holds no at-most-once calls."
+    return text if guarded or given_up or ledgers else f"{text} It holds no at-most-once calls."
 
 
 def _check_journal(view: View) -> None:
@@ -180,7 +195,7 @@ def _why_not_fail(view: View, record: CallRecord) -> str | None:
         if record.ending.misfit:
             return f"Call {call} has an answer, which does not fit output_type. Catch AgentRejected, or mend the type."
         return f"Call {call} has an answer, so there is nothing to give up. Check the id with `show`."
-    if view.next_try is NOT_DURABLE:
+    if view.tries and not view.tries[-1].durable:
         return _NOT_DURABLE
     if view.next_try is None or call not in view.next_try.calls:
         return (
@@ -218,12 +233,8 @@ def _restart(view: View, call: str, action: Action, chosen: Container[str]) -> s
 
 def _check_answer(view: View, call: str, answer: Any) -> None:
     tool = view.history.records[call].start.tool
-    if isinstance(answer, str):
-        if answer.strip() == PLACEHOLDER:
-            raise Refused(f"{PLACEHOLDER!r} is a placeholder. Put what the agent would have answered in its place.")
-        if not answer.strip():
-            raise Refused("The answer is empty. Give what the agent would have answered.")
-    elif not view.returns_data(tool):
+    check_is_an_answer(answer)
+    if not isinstance(answer, str) and not view.returns_data(tool):
         raise Refused(f"{tool} is a managed agent, whose answer is text. Give it as text, even if it holds JSON.")
     text = answer if isinstance(answer, str) else json.dumps(answer)
     if len(text.encode("utf-8", "replace")) > _MAX_ANSWER_BYTES:

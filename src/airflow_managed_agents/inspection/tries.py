@@ -12,12 +12,25 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import timed_out_call
 from airflow_managed_agents.text import counted
 
-#: ``sent`` is sent and answered. ``in_flight`` in a try that is over means that the try ended first.
+#: ``sent`` is sent and answered, and ``replayed`` is answered by the journal, a cache or a ledger. ``in_flight`` in a
+#: try that is over means that the try ended first.
 CallState = Literal["sent", "replayed", "rejected", "failed", "in_flight", "unknown", "held"]
 #: What people are shown. ``show --json`` gives both, since programs rely on the coarser ``state``.
-Status = Literal[CallState, "reattached", "not_sent", "throttled", "settled", "gave_up", "probe", "cancelled"]
+Status = Literal[
+    CallState,
+    "reattached",
+    "not_sent",
+    "throttled",
+    "settled",
+    "gave_up",
+    "probe",
+    "cancelled",
+    "from_cache",
+    "from_ledger",
+]
 
 _STATE_AFTER: dict[ev.FailedAs, CallState] = {"rejected": "rejected", "abandoned": "in_flight"}
+_FOUND_IN: dict[ev.Source, Status] = {"cache": "from_cache", "ledger": "from_ledger"}
 
 
 @dataclass(slots=True, frozen=True)
@@ -73,6 +86,9 @@ class CallRow:
     probe: bool = False
     #: On the latest row of a replayable call that met outages: the failures that count towards ``give_up_after``.
     strikes: int | None = None
+    #: Where its ending was found, in this try or in the one that it is replayed from, and who had sent it.
+    source: ev.Source | None = None
+    paid_by: ev.Payer | None = None
     #: The number, in this try, of the table's row that asked for it.
     row: int | None = None
     #: What made the script stop waiting for it.
@@ -87,7 +103,7 @@ class CallRow:
         if self.probe:
             return "probe"
         if self.state == "replayed":
-            return self.state
+            return _FOUND_IN[self.source] if self.source and self.ended_at is not None else self.state
         if self.settled and self.settled.action != "release":
             return "gave_up" if self.settled.action == "fail" else "settled"
         if self.gave_up:
@@ -370,7 +386,10 @@ def _update(row: CallRow, event: ev.CallEvent) -> None:
             row.arguments, row.key, row.conversation = event.arguments, event.key, event.conversation
             row.probe, row.ended_at, row.cancelled = event.probe, None, None
         case ev.CallAnswered():
-            row.state, row.outcome = "rejected" if event.misfit else "sent", event.outcome
+            row.state, row.outcome = (
+                "rejected" if event.misfit else "replayed" if event.source else "sent",
+                event.outcome,
+            )
             row.answer, row.parts, row.error = event.answer, event.parts, event.misfit
         case ev.CallFailed():
             row.state, row.outcome = _STATE_AFTER.get(event.outcome, "failed"), event.outcome
@@ -387,6 +406,7 @@ def _update(row: CallRow, event: ev.CallEvent) -> None:
             row.arguments, row.key = event.arguments, event.key
     if isinstance(event, ev.CallEnded):
         row.request_id, row.fallback, row.ended_at = event.request_id, event.agent, event.at
+        row.source, row.paid_by = event.source, event.paid_by
     if isinstance(event, ev.CallEnded | ev.CallReplayed):
         row.seconds += event.seconds
         row.input_tokens += event.input_tokens

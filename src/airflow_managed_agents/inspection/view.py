@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.inspection.account import Counts, total
-from airflow_managed_agents.inspection.forecast import NOT_DURABLE, Forecast, forecast, mode_of
+from airflow_managed_agents.inspection.forecast import Forecast, forecast, mode_of, not_durable
 from airflow_managed_agents.inspection.texts import whole
 from airflow_managed_agents.inspection.tries import CallRow, CallState, Fold, Try
 from airflow_managed_agents.journal import streams
@@ -120,6 +120,9 @@ class View:
         """What a person's answer for this tool must fit."""
         return info.get("schema") if (info := self._info(tool)) else None
 
+    def ledger_of(self, tool: str) -> str | None:
+        return info.get("ledger") if (info := self._info(tool)) else None
+
     def returns_data(self, tool: str) -> bool:
         """Whether the tool's answer can be other than text. A managed agent's is text, even with ``output_type``."""
         return (info := self._info(tool)) is None or info["platform"] in ("toolset", "pydantic-ai")
@@ -211,7 +214,7 @@ class Reading:
         view, task = self.view, self.view.task
         self._explain_failures()
         if view.tries and not view.tries[-1].durable:
-            view.next_try = NOT_DURABLE
+            view.next_try = not_durable(view.tries[-1].tools)
         elif view.tries or view.damage or view.out_of_reach:
             last = view.history.last_try
             # A task at rest needs a clear to run again, and one that has had it has a new max_tries.
@@ -276,6 +279,7 @@ def _link(rows: list[CallRow], latest: dict[str, CallRow]) -> None:
             row.arguments, row.key, row.conversation = source.arguments, source.key, source.conversation
             row.request_id, row.fallback, row.answer = source.request_id, source.fallback, source.answer
             row.line, row.scope, row.parts = row.line or source.line, source.scope, source.parts
+            row.source, row.paid_by = source.source, source.paid_by
             if source.settled and source.settled.action == "answer":
                 row.answer, row.parts = source.settled.answer, None
                 row.settled = source.settled if row.state == "replayed" else None

@@ -41,6 +41,10 @@ class TaskInstanceKey:
     task_id: str
     map_index: int = -1
 
+    @classmethod
+    def of(cls, payer: ev.Payer) -> "TaskInstanceKey":
+        return cls(payer["dag"], payer["run"], payer["task"], payer["map_index"])
+
     def as_payer(self) -> ev.Payer:
         return {"dag": self.dag_id, "run": self.run_id, "task": self.task_id, "map_index": self.map_index}
 

@@ -11,7 +11,6 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.text import WITHHELD, Quoting, counted, one_line
 
 _UNFOLDED_CALLS = 20
-_MOST_PAYERS = 10
 _MOST_ERROR_LINES = 8
 #: Of a table's calls and rows: so many lines that are warnings, and so many that are not.
 _MOST_LINES = 1000
@@ -194,8 +193,8 @@ class RunLog:
         if counts.replayed:
             saved = cost_in_words(counts.saved_seconds, counts.saved_tokens)
             self._say(f"Replay saved {counted(counts.replayed, 'call')}: {saved}.")
-        for (source, dag, run), count in self._account.paid_by.most_common(_MOST_PAYERS):
-            self._say(f"The {source} had {counted(count, 'answer')} that {run_in_words(dag, run)} paid for.")
+        for line in self._account.payers_in_words():
+            self._say(line)
         if counts.reattached:
             self._say(f"Re-attached to {counted(counts.reattached, 'call')} that had been sent before.")
         if self._sent_again:

@@ -17,6 +17,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_managed_agents.inspection import export, report, settle, view
+from airflow_managed_agents.inspection.ledgers import settle_in_ledgers
 from airflow_managed_agents.inspection.texts import whole
 from airflow_managed_agents.inspection.tries import Try
 from airflow_managed_agents.journal.bodies import Bodies
@@ -187,14 +188,14 @@ def what_reset_forgets(task: _Task) -> Response:
 @app.post(_TASK + "/settle", status_code=204, dependencies=[Depends(_may_settle), Depends(_from_this_site)])
 def settle_call(task: _Task, body: _Settlement, user: GetUserDep) -> None:
     answer = settle.parse_json(body.answer) if body.answer_is == "json" else body.answer
+    calls = [body.call] if isinstance(body.call, str) else list(dict.fromkeys(body.call))
     settle.check_at_rest(state := _state(task))
-    # The task is locked only afterwards, since reading a large journal takes long.
     with _views.open(task, state) as (found, version, _):
         _check_unchanged(version, body)
-        parts = settle.settlement(found, body.call, body.action, answer, by=user.get_name(), at=time.time())
-    _lock_for_change(task, body)
+        parts = settle.settlement(found, calls, body.action, answer, by=user.get_name(), at=(now := time.time()))
+        _lock_for_change(task, body)  # Only now, since reading a large journal takes long.
+        settle_in_ledgers(found, calls, body.action, answer, task.is_at_rest, by=user.get_name(), at=now)
     task.keep(parts)
-    calls = [body.call] if isinstance(body.call, str) else list(dict.fromkeys(body.call))
     which = {"call": calls[0]} if len(calls) == 1 else {"calls": calls[:_MOST_AUDITED], "count": len(calls)}
     task.audit("managed_agents_settle", user.get_name(), {**which, "action": body.action})
     task.commit()

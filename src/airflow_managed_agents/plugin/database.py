@@ -21,6 +21,7 @@ from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.bodies import Get
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.plugin.follower import walk
+from airflow_managed_agents.replay.events import Payer
 from airflow_managed_agents.replay.identity import digest
 
 #: So many values, of up to 64 KB each, are read at once.
@@ -41,6 +42,10 @@ class StoredTask:
             query = with_row_locks(query, session=self._session, of=TaskInstance, key_share=False)
         row = self._session.execute(query).first()
         return None if row is None else TaskState(*row)
+
+    def is_at_rest(self, other: Payer) -> bool:
+        state = StoredTask(self._session, TaskInstanceKey.of(other)).state()
+        return state is None or state.at_rest
 
     def is_mapped(self) -> bool:
         query = select(TaskInstance.map_index).where(*self._is_mine(TaskInstance)[:-1], TaskInstance.map_index >= 0)

@@ -125,6 +125,7 @@ def _listing(view: View, one: Try, since: int) -> dict[str, Any]:
             for row in failed_rows(one, _MOST_FAILED_ROWS)
         ],
         "notes": one.table.notes if one.table else [],
+        "payers": one.account.payers_in_words(),
         "since": since,
         "revision": max((row.revision for row in one.calls), default=0),
         "calls": [_brief(view, i, row, prompts[i]) for i, row in enumerate(one.calls) if row.revision > since],

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.journal.settings import cipher
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.sharing.claims import Entry, Log
 from airflow_managed_agents.sharing.files import Said
-from airflow_managed_agents.sharing.ledger import LedgerStore
+from airflow_managed_agents.sharing.folders import folder_at
+from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable
 
 #: Whether a task instance is neither running nor about to. One that no longer exists is at rest.
 AtRest = Callable[[ev.Payer], bool]
@@ -17,6 +21,20 @@ class Refusal(Exception):
     """Nothing was added. The text says why, and what to do."""
 
 
+#: What the functions here and a ``LedgerStore`` raise. Each has a text for a person.
+FAILURES = Refusal, LedgerUnavailable, WorkflowError
+
+
+def store_at(path: str) -> LedgerStore:
+    return LedgerStore(folder_at(path, "the ledger"), cipher())
+
+
+def existing(path: str) -> LedgerStore:
+    if not (store := store_at(path)).exists():
+        raise Refusal(f"There is no ledger at {store.uri}. Check the path, and that it is mounted or can be reached.")
+    return store
+
+
 def payer_in_words(by: ev.Payer | None) -> str:
     if by is None:
         return "a workflow outside Airflow"
@@ -24,25 +42,27 @@ def payer_in_words(by: ev.Payer | None) -> str:
     return f"task {by['task']}{index} of Dag {by['dag']}, run {by['run']}"
 
 
-def check_settlement(log: Log, claim: str, action: ev.Settlement, answer: Any, at_rest: AtRest) -> bool:
+def check_settlement(
+    log: Log, record: CallRecord, claim: str, action: ev.Settlement, answer: Any, at_rest: AtRest
+) -> bool:
     """
-    Return whether the ledger has to be told of a person's word on the call that met, or holds, ``claim``.
+    Return whether the ledger has to be told of a person's word on a call that met, or holds, ``claim``.
 
-    It need not be if it has never known that claim, or has that very word already.
+    It need not be if it has never known that claim, has let go of it, or has that very word already.
     """
-    state = log.state
-    if action == "release" or not log.has(claim):
+    let_go = record.never_arrived or (record.written_off and action != "answer")
+    if action == "release" or let_go or not log.has(claim):
         return False
     last = log.entries[-1]
     if last.claim == claim and last.why == action and (last.said and last.said.answer) == answer:
         return False
-    if state is None and action != "answer":
-        return False
-    if state and state.claim != claim:
+    if (state := log.state) is None:
+        return action == "answer"
+    # A person overrules only an answer that they have been shown, since it did not fit or is missing.
+    if state.claim != claim or (state.kind == "answer" and not _has_met(record, state)):
         now = "has an answer" if state.kind == "answer" else f"is claimed by {payer_in_words(state.by)}"
         raise Refusal(f"The key has been settled elsewhere, and now {now}. Clear the task: it reads the ledger.")
-    if state and state.kind == "claim" and state.by and not at_rest(state.by):
-        raise Refusal(f"The key is claimed by {payer_in_words(state.by)}, which may still act. Wait for that to end.")
+    _check_holder(state, at_rest)
     return True
 
 
@@ -57,7 +77,7 @@ def allow(store: LedgerStore, log: Log, at_rest: AtRest, *, by: str | None, at: 
     """Let the key be sent once more."""
     if (state := log.state) is None:
         raise Refusal("The key is free already: the next call that has it is sent.")
-    check_settlement(log, state.claim, "resend", None, at_rest)
+    _check_holder(state, at_rest)
     _add(store, log, state.claim, "allow", None, by, at)
 
 
@@ -67,6 +87,19 @@ def mark_done(store: LedgerStore, log: Log, answer: Any, *, by: str | None, at: 
         return False
     _add(store, log, state.claim if state else digest(log.name, at), "done", Said(answer=answer), by, at)
     return True
+
+
+def _has_met(record: CallRecord, state: Entry) -> bool:
+    """Whether this answer, or the lack of it, is what stopped the call."""
+    ending = record.ending
+    if not isinstance(ending, ev.CallAnswered):
+        return False
+    return not (state.person and state.said) or state.said.masked or state.at <= ending.at
+
+
+def _check_holder(state: Entry, at_rest: AtRest) -> None:
+    if state.kind == "claim" and state.by and not at_rest(state.by):
+        raise Refusal(f"The key is claimed by {payer_in_words(state.by)}, which may still act. Wait for that to end.")
 
 
 def _add(store: LedgerStore, log: Log, claim: str, why: str, said: Said | None, by: str | None, at: float) -> None:

@@ -11,6 +11,7 @@ from airflow_managed_agents.exceptions import Reached, TransientAgentError, Work
 from airflow_managed_agents.journal.damage import OutOfReach, Unreadable
 from airflow_managed_agents.memories import Folder
 from airflow_managed_agents.replay.identity import digest
+from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.sharing.claims import Entry, Log
 from airflow_managed_agents.sharing.files import VERSION, Said, name_of, pack, unpack
 from airflow_managed_agents.sharing.folders import identity
@@ -26,6 +27,11 @@ class LedgerUnavailable(TransientAgentError):
 
 def key_name(key: str) -> str:
     return name_of(key)
+
+
+def name_in_ledger(record: CallRecord) -> str:
+    """A call from before its tool had a ledger has only its key."""
+    return record.start.entry or key_name(record.start.key or "")
 
 
 class LedgerStore:

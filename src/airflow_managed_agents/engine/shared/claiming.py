@@ -16,7 +16,7 @@ from airflow_managed_agents.sharing.by_hand import payer_in_words
 from airflow_managed_agents.sharing.claims import Entry, Log, claim_of, is_unused, owed
 from airflow_managed_agents.sharing.files import Said
 from airflow_managed_agents.sharing.found import Found
-from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable, key_name
+from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable, key_name, name_in_ledger
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Claiming:
             self._bus.tell(text, warning=True)
         for record in records:
             if record.told != self.store.place:
-                self._untold[record.start.entry or key_name(record.start.key or "")] = record.start.call, None
+                self._untold[name_in_ledger(record)] = record.start.call, None
         await self.finish()
 
     async def finish(self) -> None:

@@ -4,12 +4,13 @@ import { byId, fill, h } from "./dom.js";
 import { STATES, duration, number } from "./words.js";
 
 const MODES = { replayable: "replayable", at_most_once: "at most once" };
-const SAME_COLOUR = { reattached: "replayed", settled: "replayed", held: "unknown", gave_up: "rejected" };
+const AS_REPLAYED = Object.fromEntries(["reattached", "from_cache", "from_ledger", "settled"].map((state) => [state, "replayed"]));
+const SAME_COLOUR = { ...AS_REPLAYED, held: "unknown", gave_up: "rejected" };
 const MUTED = ["not_sent", "cancelled", "throttled", "probe"];
 const MOST_TRACKS = 8;
 const NEEDS_ATTENTION = ["rejected", "gave_up", "failed", "held", "unknown"];
 const HEADINGS = { sent: "Made", resent: "Resent" };
-const COUNTS = ["sent", "reattached", "replayed", "rejected", "failed", "throttled", "resent", "gave_up"];
+const COUNTS = ["sent", "reattached", "replayed", "from_cache", "from_ledger", "rejected", "failed", "throttled", "resent", "gave_up"];
 
 let lanes = [];
 

@@ -67,16 +67,18 @@ function describe(call, data, onclick) {
     "Request id": call.request_id && h("code", {}, call.request_id),
     Agent: agent?.agent && `${agent.agent} on ${agent.platform}`,
     Fallback: call.fallback,
+    "Found in": call.source && `The ${call.source}`,
+    [call.outcome === "transient" ? "Claimed by" : "Paid for by"]: call.paid_by && payer(call.paid_by),
     Started: moment(call.at),
     [call.state === "replayed" ? "Saved" : "Cost"]: cost.filter(Boolean).join(", "),
     Found: call.probe && probeResult(call),
-    Failure: call.state !== "replayed" && !call.probe && (call.gave_up ? GAVE_UP : FAILURES[call.outcome]),
+    Failure: call.state !== "replayed" && !call.probe && !call.source && (call.gave_up ? GAVE_UP : FAILURES[call.outcome]),
     Cancelled: call.state === "cancelled" && CANCELLED[call.cancelled],
     "Towards give_up_after": call.strikes !== null && counted(call.strikes, "failure"),
     Held: call.state === "held" && "It was not sent, since it could be a recorded call in other words",
     "Reached agent": call.reached,
     Throttled: call.throttles && counted(call.throttles, "time"),
-    [call.reattached ? "Re-attached" : "Sent again"]: call.why !== "new" && call.why,
+    [call.reattached ? "Re-attached" : "Sent again"]: call.why !== "new" && !call.source && call.why,
     Key: call.key,
     Conversation: call.conversation,
     Line: call.line && script && placeOf(script, call.line).inWords,
@@ -112,6 +114,8 @@ function describe(call, data, onclick) {
     !shown.durable && h("p.muted", {}, "Prompts and answers are stored only when the task has durable=True."),
   ];
 }
+
+const payer = ({ dag, run, task, map_index: index }) => `Task ${task}${index < 0 ? "" : `[${index}]`} of ${dag}, run ${run}`;
 
 function probeResult({ outcome, fallback }) {
   if (!outcome) return null;

@@ -72,6 +72,8 @@ function showTotals({ totals, tries }) {
   const made = [
     tries.length > 1 && `in ${tries.length} tries`,
     totals.reattached && `${number(totals.reattached)} re-attached`,
+    totals.from_cache && `${number(totals.from_cache)} more from a cache`,
+    totals.from_ledger && `${number(totals.from_ledger)} more from a ledger`,
     totals.resent && `${number(totals.resent)} resent`,
   ];
   const saved = [duration(totals.saved_seconds), totals.saved_tokens && counted(totals.saved_tokens, "token")];
@@ -129,6 +131,7 @@ export function showTries({ tries, shown }, onPick) {
   const error = h("pre", { tabindex: 0 }, shown.error);
   const warnings = h("ul", {}, shown.warnings.map((text) => h("li", {}, text)));
   const notes = [
+    ...shown.payers.map((text) => h("p.muted", {}, text)),
     shown.error && folded("error", "The error in full", error),
     shown.warning_count && folded("warnings", counted(shown.warning_count, "warning"), warnings),
   ];

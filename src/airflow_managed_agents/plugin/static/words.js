@@ -4,6 +4,8 @@ export const STATES = {
   sent: "Sent",
   reattached: "Re-attached",
   replayed: "Replayed",
+  from_cache: "From cache",
+  from_ledger: "From ledger",
   rejected: "Rejected",
   failed: "Failed",
   gave_up: "Given up",
