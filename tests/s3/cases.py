@@ -8,11 +8,13 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
+from urllib.parse import parse_qs
 
 import boto3
 import botocore
 import pytest
 import requests
+import s3fs
 from moto.server import ThreadedMotoServer
 
 from airflow_managed_agents import Cache, Ledger
@@ -87,6 +89,21 @@ class S3:
         server.app = lambda environ, respond: app(
             {k: v for k, v in environ.items() if k != "HTTP_IF_NONE_MATCH"}, respond
         )
+        try:
+            yield
+        finally:
+            server.app = app
+
+    @contextmanager
+    def failing_to_list(self, prefix, status, code):
+        def failing(environ, respond):
+            if parse_qs(environ["QUERY_STRING"]).get("prefix") != [prefix]:
+                return app(environ, respond)
+            respond(f"{status} {code}", [("Content-Type", "application/xml")])
+            return [f"<Error><Code>{code}</Code><Message>not listed</Message></Error>".encode()]
+
+        server, app = self.server._server, self.server._server.app
+        server.app = failing
         try:
             yield
         finally:
@@ -213,6 +230,45 @@ def test_a_table_is_listed_read_and_published_on_s3(s3):
     s3.client.put_object(Bucket=s3.bucket, Key="in/b.csv", Body=b"id\n3\n")
     with pytest.raises(TableUnavailable, match=r"b\.csv changed"):
         source.check_unchanged()
+
+
+@pytest.mark.parametrize(
+    ("glob", "prefix", "status", "code"),
+    [
+        ("t/*/*.jsonl", "t/north/", 500, "InternalError"),
+        ("t/*/*.jsonl", "t/north/", 503, "SlowDown"),
+        ("t/*/*.jsonl", "t/north/", 403, "AccessDenied"),
+        ("t/north/*.jsonl", "t/north/", 503, "SlowDown"),
+        ("t/**/*.jsonl", "t/", 403, "AccessDenied"),
+    ],
+)
+def test_a_glob_whose_listing_fails_is_transient(s3, monkeypatch, glob, prefix, status, code):
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    for region in ("east", "north"):
+        s3.client.put_object(Bucket=s3.bucket, Key=f"t/{region}/a.jsonl", Body=b"{}")
+    source = Source(rows := f"s3://store@{s3.bucket}/{glob}")
+    with s3.failing_to_list(prefix, status, code):
+        for step in (lambda: Source(rows), source.check_unchanged):
+            with pytest.raises(TableUnavailable, match="not listed"):
+                step()
+
+
+@pytest.mark.parametrize(
+    ("glob", "found"),
+    [
+        ("t/*/*", ["t/a/1.csv", "t/b/2.csv"]),
+        ("t/*/1.csv", ["t/a/1.csv"]),
+        ("t/**", ["t/0.csv", "t/a/1.csv", "t/b/2.csv"]),
+        ("**/b/*.csv", ["t/b/2.csv", "u/v/b/4.csv"]),
+        ("t/**/.old/*.csv", ["t/.old/3.csv"]),
+    ],
+)
+def test_a_glob_passes_over_hidden_names_and_the_markers_of_folders(s3, glob, found):
+    for key in ("t/0.csv", "t/a/", "t/a/1.csv", "t/a/_SUCCESS", "t/b/2.csv", "t/c/", "t/.old/3.csv", "u/v/b/4.csv"):
+        s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"")
+    source = Source(f"s3://store@{s3.bucket}/{glob}")
+    assert [file.key for file in source.files] == found
+    source.check_unchanged()
 
 
 def test_eight_processes_send_each_key_once(s3, tmp_path, monkeypatch):

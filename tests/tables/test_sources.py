@@ -1,4 +1,6 @@
+import glob
 import gzip
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -19,6 +21,7 @@ from pydantic import BaseModel
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.observe.privacy import outline_of
 from airflow_managed_agents.tables.errors import TableUnavailable
+from airflow_managed_agents.tables.outputs import Outputs
 from airflow_managed_agents.tables.source import Source
 from airflow_managed_agents.threads import supervisor_lock
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
@@ -121,6 +124,56 @@ def test_a_path_that_names_no_table_is_refused(save, tmp_path, path, message):
     save("a/t.xlsx", "")
     with pytest.raises(WorkflowError, match=message):
         Source(tmp_path / path)
+
+
+@pytest.mark.parametrize("pattern", ["*/*.csv", "*/1.csv", "**/*.csv", "**", "?/**/[12].csv", ".*/*.csv", "**/c/*"])
+def test_a_local_glob_finds_what_pythons_does(save, tmp_path, pattern):
+    for name in ("t/0.csv", "t/a/1.csv", "t/a/.2.csv", "t/.old/1.csv", "elsewhere/1.csv", "elsewhere/c/2.csv"):
+        save(name, "")
+    (tmp_path / "t/b").symlink_to("../elsewhere")
+    found = glob.glob(pattern := f"{tmp_path}/t/{pattern}", recursive=True)
+    assert [file.path for file in Source(pattern).files] == sorted(filter(os.path.isfile, found))
+
+
+def test_links_that_lead_in_a_circle_are_followed_once(save, tmp_path):
+    file = save("a/1.csv", "")
+    for name in ("up", "back"):
+        (tmp_path / "a" / name).symlink_to("..")
+    assert [one.path for one in Source(tmp_path / "**/*.csv").files] == [str(file)]
+
+
+def test_a_change_behind_a_link_is_seen(save, tmp_path):
+    file = save("a/1.csv", "n\n1\n")
+    (tmp_path / "link.csv").symlink_to(file)
+    source = Source(tmp_path / "*.csv")
+    os.utime(file, (0, 0))
+    with pytest.raises(TableUnavailable, match="changed"):
+        source.check_unchanged()
+
+
+@pytest.mark.parametrize("pattern", ["*/*.csv", "**/*.csv", "b/*.csv"])
+@pytest.mark.parametrize("error", [PermissionError, OSError])
+def test_a_folder_that_cannot_be_listed_is_transient(save, tmp_path, monkeypatch, pattern, error):
+    def scandir(path, scandir=os.scandir):
+        if path == str(tmp_path / "b"):
+            raise error("not listed")
+        return scandir(path)
+
+    save("a/1.csv", "")
+    save("b/1.csv", "")
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(TableUnavailable, match="not listed"):
+        Source(tmp_path / pattern)
+
+
+def test_a_name_with_two_colons_is_refused_as_such(save, tmp_path):
+    path = save("a::b.jsonl", "{}")
+    for use in (Source, lambda path: Outputs(path, None)):
+        for given in (path, f"file://{path}"):
+            with pytest.raises(WorkflowError, match=r"a::b\.jsonl has '::'.*Rename"):
+                use(given)
+    with pytest.raises(WorkflowError, match=r"a::b\.jsonl has '::'"):
+        Source(tmp_path / "*.jsonl")
 
 
 def test_an_unknown_encoding_and_a_missing_pyarrow_are_refused(save, monkeypatch):

@@ -16,6 +16,7 @@ from fsspec.utils import glob_translate
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.stores import LOCAL, check_installed, file_system
 from airflow_managed_agents.tables.errors import TableUnavailable, refusal
+from airflow_managed_agents.tables.globs import matches
 from airflow_managed_agents.text import composed, one_line
 from airflow_managed_agents.threads import supervisor_lock
 
@@ -33,6 +34,12 @@ def text_of(path: PathLike) -> str:
     return str(path) if isinstance(path, ObjectStoragePath) else os.fspath(path)
 
 
+def _path(uri: str, option: str, **connection: Any) -> ObjectStoragePath:
+    if "::" in uri:
+        raise refusal(f"{option}: {one_line(uri)} has '::', where Airflow's paths cut a name off. Rename it.")
+    return ObjectStoragePath(uri, **connection)
+
+
 class Place:
     """:param option: The operator's option that names it."""
 
@@ -42,10 +49,10 @@ class Place:
         with self.reaching():
             try:
                 with supervisor_lock:  # A path looks up its connection as it is made.
-                    path = given if isinstance(given, ObjectStoragePath) else ObjectStoragePath(self.uri)
+                    path = given if isinstance(given, ObjectStoragePath) else _path(self.uri, option)
                     self.is_local = path.protocol in LOCAL
                     if self.is_local:
-                        path = ObjectStoragePath(f"file://{os.path.abspath(os.path.expanduser(path.path))}")
+                        path = _path(f"file://{os.path.abspath(os.path.expanduser(path.path))}", option)
                 # Airflow imports every provider's file system to find one, which takes about 50 MB.
                 self.files: Any = LocalFileSystem() if self.is_local else file_system(path)
             except (ValueError, ImportError) as error:
@@ -60,24 +67,17 @@ class Place:
     def at(self, key: str) -> "Place":
         """Another file of the same store."""
         with supervisor_lock:
-            return Place(ObjectStoragePath(f"{self.path.protocol}://{key}", conn_id=self.path.conn_id), self.option)
+            return Place(_path(f"{self.path.protocol}://{key}", self.option, conn_id=self.path.conn_id), self.option)
 
     def listing(self) -> dict[str, dict[str, Any]]:
         """What the store now says of each match, by key. A file that has this very name is the only match."""
-        with self.reaching():
+        is_glob = has_magic(self.key)
+        with self.reaching(may_refuse=not is_glob):
             self.files.invalidate_cache()
             with suppress(FileNotFoundError, NotADirectoryError):
                 return {self.key: self.files.info(self.key)}
-            if has_magic(self.key):
-                with suppress(FileNotFoundError):
-                    found = self.files.glob(self.key, detail=True)
-                    return {key: info for key, info in found.items() if not self._passes_over(key, info)}
-            return {}
-
-    def _passes_over(self, key: str, info: dict[str, Any]) -> bool:
-        name, wanted = key.rpartition("/")[2], self.key.rpartition("/")[2]
-        is_hidden = name.startswith(".") and not wanted.startswith(".")
-        return is_hidden or name == "_SUCCESS" or (wanted == "**" and info["type"] == "directory")
+            found = matches(self.files, self.key) if is_glob else {}
+        return {key: info for key, info in found.items() if not key.endswith("/_SUCCESS")}
 
     def would_match(self, other: "Place") -> bool:
         pairs = ((self.key, other.key), (self.identity[1], other.identity[1]))
