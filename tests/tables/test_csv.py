@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import re
 from typing import TypedDict
 
 import pytest
@@ -14,6 +15,10 @@ from airflow_managed_agents.tables.source import Source
 
 class Ticket(TypedDict):
     id: str
+    text: str
+
+
+class Text(TypedDict):
     text: str
 
 
@@ -51,6 +56,48 @@ def test_a_title_is_passed_with_a_row_type_and_refused_without(read, title):
     assert read(content, row_type=Ticket) == ROWS
     with pytest.raises(WorkflowError, match=r"cannot be (a|the) header.*give a row_type"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Tickets,,\nBy,Ann,\nMarch,,Page 1\n,,\nid,text,kind\n1,a,sms\n",
+        "Tickets, March\nid,text\n1,a\n",
+        "Tickets,,\ntext,,\na,,\n",
+        "Tickets\ntext\na\n",
+        "Tickets\nBy Ann\n\ntext\na\n",
+        '"Tickets\ntext\n",\nid,text\n1,a\n',
+    ],
+)
+def test_titles_are_told_from_rows(read, content):
+    assert read(content, row_type=Text) == [{"text": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("row_type", "content", "line"),
+    [
+        (Text, "id,body,kind\n1,PRIVATE,sms\n2,hi,text\n3,yo,voice\n", 3),
+        (Text, "name,kind\nPRIVATE,text\nbob,sms\n", 2),
+        (Text, "name,kind\n\nPRIVATE,text,\nbob,sms,\n", 3),
+        (Text, "kind,note\ntext,\nsms,\n", 2),
+        (Text, ",kind\n0,text\n1,sms\n", 2),
+        (Text, "id;tags\n1;a,text,b\n2;c,d,e\n", 2),
+        (Text, "kind\nPRIVATE\ntext\nvoice\n", 3),
+        (Ticket, "ID,Txt\n1,PRIVATE\nid,text\n2,b\n", 3),
+        (Ticket, "1,PRIVATE\nid,text\n2,b\n", 2),
+    ],
+)
+def test_a_header_below_lines_of_the_same_table_is_refused(read, row_type, content, line):
+    with pytest.raises(WorkflowError) as refused:
+        read(content, row_type=row_type)
+    safe = outline_of(refused.value)
+    assert re.match(f"t.csv, line {line}: .* line 1 .*same table.*lacks .*text.*Rename.*remove", safe)
+    assert "PRIVATE" not in safe
+
+
+def test_a_line_inside_a_cell_is_no_header(read):
+    with pytest.raises(WorkflowError, match="nearest is line 1"):
+        read('id,body\n1,"Dear Ann\n\ntext\nme"\n', row_type=Text)
 
 
 @EITHER

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile, zip_longest
 from typing import Any, NamedTuple
 
 from airflow_managed_agents.tables.errors import refusal, shown
@@ -25,6 +25,7 @@ class Header(NamedTuple):
     """
     :param start: The number of lines above it.
     :param names: An unnamed column has ``""``.
+    :param height: The number of its own lines, which is more than one if a name has a line break.
     :param is_padded: A space follows each separator, and belongs to no cell.
     :param is_unsure: It has one column and nothing vouches for it, so it may be a title.
     """
@@ -32,6 +33,7 @@ class Header(NamedTuple):
     start: int
     separator: str
     names: list[str]
+    height: int = 1
     is_padded: bool = False
     is_unsure: bool = False
 
@@ -50,8 +52,11 @@ def find_header(head: list[str], name: str, fields: Fields | None, *, tabs: bool
     starts = [start for start in range(bool(declared), len(head)) if head[start].strip(f'{SEPARATORS}" \xa0\r\n')]
     if not starts:
         raise refusal(f"{name} is empty. A CSV file needs a header, even when it has no rows.")
-    nearest: Header | None = None
+    passed: list[Header] = []
+    below = 0
     for start in starts:
+        if start < below:  # It is inside a quoted cell.
+            continue
         where = f"{name}, line {start + 1}"
         readings = [header for separator in separators if (header := _read(head, start, separator))]
         if fields is None:
@@ -63,11 +68,14 @@ def find_header(head: list[str], name: str, fields: Fields | None, *, tabs: bool
         if fitting := [header for header in readings if fields.are_in(header.names)]:
             most = max(fields.count_in(header.names) for header in fitting)
             header = _choose([h for h in fitting if fields.count_in(h.names) == most], head, where, tabs)
+            _check_are_titles(passed, header, readings, fields, where)
             if len(header.names) == 1 and not declared:
                 header = header._replace(separator=_NO_SEPARATOR)
             return _unique(header, where)
-        nearest = max([*filter(None, [nearest]), *readings], key=lambda h: fields.count_in(h.names), default=None)
+        passed += readings
+        below = start + max((header.height for header in readings), default=1)
     assert fields is not None
+    nearest = max(passed, key=lambda header: fields.count_in(header.names), default=None)
     start, names = (nearest.start, nearest.names) if nearest else (starts[0], [])
     raise refusal(
         f"{name}: none of its first lines is a header with the fields of row_type. The nearest is line {start + 1}, ",
@@ -79,8 +87,9 @@ def find_header(head: list[str], name: str, fields: Fields | None, *, tabs: bool
 def _read(head: list[str], start: int, separator: str) -> Header | None:
     line = head[start].rstrip()
     header = Header(start, separator, [], is_padded=0 < line.count(separator) == line.count(f"{separator} "))
+    reader = header.reader(islice(head, start, None))
     try:
-        return header._replace(names=[cell.strip() for cell in next(header.reader(islice(head, start, None)))])
+        return header._replace(names=[cell.strip() for cell in next(reader)], height=reader.line_num)
     except csv.Error:
         return None
 
@@ -105,6 +114,38 @@ def _is_even(header: Header, head: list[str]) -> bool:
         for cells in islice(header.reader(head[header.start :]), _ROWS_COMPARED):
             widths += [] if is_blank(cells) else [len(cells)]
     return len(widths) > 1 and len(set(widths)) == 1
+
+
+def _check_are_titles(passed: list[Header], header: Header, readings: list[Header], fields: Fields, where: str) -> None:
+    """
+    Refuse a header that may be a row which happens to hold a field's name, or that has rows above it.
+
+    :param passed: Each line above it, as read with each separator.
+    :param readings: Its own line, likewise.
+    """
+    own = {reading.separator: reading for reading in readings}
+    alike = [line for line in passed if line.separator in own and _fills(line, own[line.separator])]
+    if len(alike) == 1 and fields.count_in(header.names) > 1 and not is_number_or_date(alike[0].names[0]):
+        return  # Such as "By;Ann". A row hardly holds the names of two fields.
+    if not alike and not any(header.names[1:]):  # In one column, only their number tells rows from a title.
+        lines = {line.start: line for line in passed if line.separator == header.separator}
+        above = list(takewhile(lines.__contains__, reversed(range(header.start))))
+        alike = [lines[above[-1]]] if len(above) > 1 else []
+    if alike:
+        first = f"line {alike[0].start + 1}"
+        raise refusal(
+            f"{where}: this has the fields of row_type, but from {first} on, what stands above it looks like part of "
+            f"the same table. If {first} is the header, it lacks {', '.join(fields.lacking(alike[0].names))}. Rename "
+            f"the columns or the fields. If line {header.start + 1} is the header, remove the lines above it."
+        )
+
+
+def _fills(line: Header, header: Header) -> bool:
+    """Whether a line has the columns of the header. The first may be empty, as above the index that pandas writes."""
+    is_prose = line.is_padded and not header.is_padded
+    cells, names = line.names[1:], header.names[1:]
+    has_gap = any(name and not cell for cell, name in zip_longest(cells, names))
+    return any(cells) and not (has_gap or any(cells[len(names) :]) or is_prose)
 
 
 def _check_is_no_row(header: Header, where: str) -> None:
