@@ -1,19 +1,36 @@
 import json
-from dataclasses import dataclass
+import random
+import ssl
+from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
-from functools import cache
-from typing import Annotated, Literal, NotRequired, TypedDict
-from uuid import UUID
+from functools import cache, partial
+from itertools import count
+from time import time as seconds
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from uuid import UUID, uuid4
 
+import httpx
 import pydantic_monty as monty
 import pytest
+from airflow.sdk.exceptions import AirflowFailException
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, RootModel, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    RootModel,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
-from airflow_managed_agents.observe.privacy import outline
+from airflow_managed_agents.exceptions import WorkflowError
+from airflow_managed_agents.observe.privacy import outline, outline_of
+from airflow_managed_agents.tables.errors import TableUnavailable
 from airflow_managed_agents.tables.outputs import Outputs
 from airflow_managed_agents.tables.row_type import RowType
 from airflow_managed_agents.tables.source import Source
@@ -191,6 +208,79 @@ def test_a_misfit_names_every_field_and_its_outline_no_data():
 
 def test_a_validator_that_crashes_fails_only_its_row():
     assert cell(DayFirst, 5).misfit.startswith("TypeError: ")
+
+
+def raising(error):
+    def check(value):
+        raise error
+
+    return TypedDict("One", {"x": Annotated[int, BeforeValidator(check)]})
+
+
+@pytest.mark.parametrize(
+    "kind", [ConnectionError, TimeoutError, OSError, ssl.SSLCertVerificationError, httpx.ReadError]
+)
+def test_a_validators_outage_is_not_the_rows_fault(kind):
+    with pytest.raises(TableUnavailable, match=f"row 1: .*row_type.*{kind.__name__}") as failed:
+        list(Source([{"x": 1}], row_type=raising(kind("PRIVATE"))))
+    assert "PRIVATE" not in outline_of(failed.value)
+
+
+def test_a_validator_may_fail_the_task_for_good():
+    with pytest.raises(AirflowFailException):
+        one(raising(AirflowFailException()), x=1)
+
+
+def with_default(factory):
+    """Types that have it at each kind of place."""
+    model = create_model("Model", ref=(Any, Field(default_factory=factory)))
+    record = make_dataclass("Record", [("ref", Any, field(default_factory=factory))])
+    return [
+        model,
+        record,
+        make_dataclass("Late", [("id", int, 1), ("ref", Any, field(default_factory=factory, init=False))]),
+        TypedDict("Keys", {"ref": Annotated[Any, Field(default_factory=factory)]}),
+        create_model("Outer", default=(list[model] | None, None), again=(model | None, None)),
+        make_dataclass("Around", [("metadata", dict[str, record] | None, None)]),
+    ]
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        uuid4,
+        datetime.now,
+        partial(datetime.now, UTC),
+        date.today,
+        lambda: [int(seconds()) // 3600],
+        lambda: random.random() < 2,
+        partial(next, count()),
+    ],
+)
+def test_a_default_that_a_retry_would_not_repeat_is_refused(factory):
+    for kind in with_default(factory):
+        with pytest.raises(TypeError, match=r"default_factory of ref .*retry.*in the script"):
+            RowType(kind)
+
+
+@pytest.mark.parametrize("factory", [list, dict, set, lambda: ["a"], lambda: date(2030, 3, 4), lambda: time(9)])
+def test_a_constant_default_is_kept(factory):
+    for kind in with_default(factory):
+        assert one(kind).misfit is None
+
+
+def test_a_factory_that_raises_fails_only_the_rows_that_need_it():
+    kind = make_dataclass("Record", [("ref", str, field(default_factory=lambda: {}["ref"]))])
+    assert (one(kind, ref="a").value, one(kind).misfit) == ({"ref": "a"}, "KeyError: 'ref'.")
+
+
+def test_a_default_made_from_other_fields_is_checked_with_each_row():
+    def made(factory):
+        return create_model("Model", id=(int, ...), ref=(str, Field(default_factory=factory)))
+
+    assert one(made(lambda row: f"r{row['id']}"), id=1).value == {"id": 1, "ref": "r1"}
+    with pytest.raises(WorkflowError, match=r"row 2: .*ref .*retry.*in the script"):
+        list(Source([{"id": 1, "ref": "a"}, {"id": 2}], row_type=made(lambda row: f"{row['id']}{uuid4()}")))
 
 
 def test_failed_rows_read_again_as_they_did_at_first(save, tmp_path):
