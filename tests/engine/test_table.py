@@ -1,6 +1,9 @@
 """One script for each row: results, failed rows and the window."""
 
+import itertools
 import logging
+import os
+import signal
 
 import pytest
 
@@ -12,6 +15,7 @@ from airflow_managed_agents.exceptions import (
     TransientAgentError,
     WorkflowError,
 )
+from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.tables.row_type import RowType
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.threads import Stopped
@@ -251,3 +255,19 @@ def test_the_log_has_progress_with_a_total_and_is_bounded(table, caplog, monkeyp
     assert caplog.text.count("sent, answered") == 30
     assert "Failed row 100: AgentRejected: content_filter:" in caplog.text
     assert "100 rows: 99 succeeded, 0 skipped, 1 failed." in caplog.text
+
+
+def test_a_sandbox_that_is_killed_is_no_rows_fault(table, monkeypatch):
+    session_for, steps = Sandbox._session_for, itertools.count()
+
+    def killed_once(self, execution):
+        session = session_for(self, execution)
+        if next(steps) == 6:
+            os.kill(session.worker_pid, signal.SIGKILL)
+        return session
+
+    monkeypatch.setattr(Sandbox, "_session_for", killed_once)
+    task = table(LABEL, agent := ask(delay=1), rows=tickets(4))
+    with pytest.raises(TransientAgentError, match="was killed"):
+        task.run()
+    assert (task.run()["failed"], task.written(), len(agent.calls)) == (0, labels(4), 4)

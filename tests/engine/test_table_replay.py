@@ -148,6 +148,15 @@ def test_a_row_that_fails_after_a_side_effect_fails_the_task(table):
     assert task.run()["succeeded"] == len(agent.calls) == 4
 
 
+@pytest.mark.parametrize("texts", [("good", "bad"), ("bad", "good")])
+def test_so_does_one_that_waited_for_another_rows_call_with_its_key(table, texts):
+    script = "import asyncio\nawait asyncio.gather(pay('refund', key=1), ask(row['text']))\n{}"
+    agents = payer(delay=5), ask(by_prompt={"bad": Fail.REJECTED}, delay=1)
+    with pytest.raises(Exception, match="AgentRejected") as error:
+        table(script, *agents, rows=[{"text": text} for text in texts]).run()
+    assert "had a side effect" in " ".join(error.value.__notes__)
+
+
 @pytest.mark.parametrize("edit", ["script", "row_type"])
 def test_so_does_one_whose_side_effect_was_in_an_earlier_try(table, edit):
     task = table(PAY, payer(), rows=[*tickets(3), {"id": "x", "text": "a"}])

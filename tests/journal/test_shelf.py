@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import shutil
 import zlib
 
 import pytest
@@ -66,7 +67,7 @@ def test_large_writes_go_to_files_and_reset_deletes_them(configured, tmp_path):
     assert len(list(tmp_path.glob("expiring/*/*"))) == 20
     finishes_unpaid(task)
     task.shelf.objects.delete_all()
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / "kept" / "place"]
 
 
 def test_a_journal_that_must_never_expire_has_a_prefix_of_its_own(configured, tmp_path):
@@ -129,10 +130,32 @@ def test_a_missing_key_or_path_stops_the_try_and_loses_nothing(spoil, said):
 def test_a_path_that_is_not_mounted_is_no_damage(configured, tmp_path):
     task = halfway(configured(journal_path=(mount := tmp_path / "journals").as_uri()), 20)
     mount.rename(tmp_path / "elsewhere")
-    fails(task, ReplayError, task.inputs, match="set or mount")
+    for others_write_there in False, True:
+        if others_write_there:
+            halfway(configured(journal_path=mount.as_uri()), 20)
+        task.shelf = configured(journal_path=mount.as_uri())
+        fails(task, ReplayError, task.inputs, match="set or mount")
+        task.clear()
+    shutil.rmtree(mount)
     (tmp_path / "elsewhere").rename(mount)
-    task.clear()
+    task.shelf = configured(journal_path=mount.as_uri())
     finishes_unpaid(task)
+
+
+def test_a_folder_whose_objects_have_all_expired_is_still_mounted(configured, tmp_path):
+    task = halfway(configured(journal_path=tmp_path.as_uri()), 20)
+    shutil.rmtree(tmp_path / "expiring")
+    task.shelf = configured(journal_path=tmp_path.as_uri())
+    task.run(task.inputs)
+    assert "missing or has expired" in task.of("notice")[0].text
+
+
+def test_a_path_that_cannot_be_written_to_is_found_before_any_call(configured, tmp_path):
+    (file := tmp_path / "file").touch()
+    task = Task("await ticket('a')", [ticket := desk()])
+    task.shelf = configured(journal_path=file.as_uri())
+    fails(task, JournalUnavailable, match=r"folder .*file of \[managed_agents\] journal_path")
+    assert ticket.calls == []
 
 
 def test_turning_both_on_between_tries_loses_nothing():

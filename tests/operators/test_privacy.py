@@ -1,14 +1,17 @@
 """With encryption_keys set, a marker word in the data reaches neither the log nor an error. The journal has it."""
 
 import json
+import sys
 import traceback
 
 import pytest
 from airflow.sdk import DAG, BaseOperator, task
+from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.execution_time.task_runner import _serialize_rendered_fields
 from cryptography.fernet import Fernet
 from pydantic import TypeAdapter, ValidationError
 from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.toolsets import FunctionToolset
 
 from airflow_managed_agents import Workflow
 from airflow_managed_agents._rig.agentcore_server import GatewayError
@@ -25,6 +28,7 @@ from airflow_managed_agents.exceptions import (
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.settings import shelf_for
 from airflow_managed_agents.journal.store import TaskInstanceKey
+from airflow_managed_agents.observe.privacy import outline_of
 from airflow_managed_agents.testing import FakeAgent
 from tests.support.dag_agents import agentcore
 from tests.support.instance import Instance
@@ -222,3 +226,15 @@ class TestApproval:
             patch.delenv(KEYS)
             ti.pause()
         assert (ti.answer(), len(ask.calls)) == ("done", 1)
+
+
+def test_a_tools_exit_is_withheld_and_no_status_is_made_up(ti):
+    def leave(text: str) -> None:
+        sys.exit(text)
+
+    ti.define_script("await leave(text=name)", toolsets=[FunctionToolset([leave])], inputs={"name": MARKER})
+    said(ti, ti.fail(RuntimeError))
+    ti.define_script(f"await aks('{MARKER}')", toolsets=[Agent()])
+    text = said(ti, ti.fail(ScriptError))
+    assert ("HTTP" in text, "`managed-agents check` prints" in text) == (False, True)
+    assert outline_of(AirflowNotFoundException(MARKER)) == "[withheld]"

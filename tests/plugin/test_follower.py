@@ -126,7 +126,7 @@ def test_a_walk_finds_merged_copies_and_what_they_copy():
         (None, "right", "encryption_keys is not set"),
         ("other", "right", "encryption_keys lacks"),
         ("right", None, "journal_path is not set"),
-        ("right", "other", "no journals at its [managed_agents] journal_path"),
+        ("right", "other", "under another [managed_agents] journal_path"),
         ("right", "unmounted", "set or mount"),
     ],
 )
@@ -158,7 +158,7 @@ def test_a_wrong_setting_is_no_damage(keys, path, said, tmp_path, monkeypatch):
 def test_a_store_that_fails_is_named(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("AIRFLOW__MANAGED_AGENTS__JOURNAL_PATH", (tmp_path / "file").as_uri())
-    with pytest.raises(shelves.Unavailable, match=r"cannot write to .* journal_path \(NotADirectoryError"):
+    with pytest.raises(shelves.Unavailable, match=r"cannot write to .* journal_path .*\(NotADirectoryError"):
         shelves.shelf_for(KEY).objects.put("0" * 20, b"", kept=True)
     monkeypatch.setenv("AIRFLOW__MANAGED_AGENTS__ENCRYPTION_KEYS", "no key")
     with pytest.raises(shelves.Unavailable, match=r"API server.*must be Fernet keys"):

@@ -12,6 +12,7 @@ class WorkersObjects:
 
     def __init__(self, worker, objects):
         self._worker, self._objects, self.get, self.place = worker, objects, objects.get, objects.place
+        self.prove = objects.prove
 
     def put(self, name, data, *, kept):
         self._worker.step("before an object")

@@ -189,6 +189,9 @@ class Broker:
     def delayed(self, call: Call) -> None:
         self._inbox.hold_sleeps_for(call.name)
 
+    def shared(self, call: Call) -> None:
+        self.acted |= call.at_most_once and not call.tool.has_ledger
+
     def landed(self, call: Call) -> None:
         self._inbox.wake()
         found, call.found = call.found, None
@@ -236,6 +239,8 @@ class Broker:
         elif leader := self._dispatcher.active.get(call.identity):
             leader.followers = leader.followers or []
             leader.followers.append(call)
+            for each in leader, call:
+                each.owner.shared(each)
             self._move(call, State.FOLLOWING)
         else:
             self._decide(call, self._history.records.get(call.identity))

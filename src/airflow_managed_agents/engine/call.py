@@ -84,6 +84,9 @@ class Owner(Protocol):
     def landed(self, call: "Call") -> None:
         """The dispatcher is done with the call, and has set its ``ending``, ``result`` and ``error``."""
 
+    def shared(self, call: "Call") -> None:
+        """Another call has its key, so it may go on after this owner has ended."""
+
     def rejoin(self, call: "Call", leader: "Call") -> None:
         """The call that this one was following has landed."""
 

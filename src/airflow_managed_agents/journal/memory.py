@@ -30,6 +30,9 @@ class MemoryObjects:
     def __init__(self) -> None:
         self.values: dict[tuple[bool, str], bytes] = {}
 
+    def prove(self, *, kept: bool) -> None:
+        pass
+
     def get(self, name: str, *, kept: bool) -> bytes | None:
         return self.values.get((kept, name))
 

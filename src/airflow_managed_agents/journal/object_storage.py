@@ -1,18 +1,21 @@
 """A task instance's objects, beneath ``[managed_agents] journal_path``."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from airflow.sdk import ObjectStoragePath
 
-from airflow_managed_agents.journal.damage import OutOfReach
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.stores import LOCAL, file_system
 from airflow_managed_agents.text import one_line
+
+_MARK = "kept/place"
 
 
 class ObjectFolder:
@@ -22,7 +25,28 @@ class ObjectFolder:
         self._root, self._is_local = root, root.protocol in LOCAL
         # A run's id is anybody's text, so it is in no path.
         self._own = digest(task.dag_id, task.run_id, task.task_id, task.map_index)
-        self.place = digest(root.protocol or "file", root.path.rstrip("/"))[:6]
+        self._base, self._mark = root.path.rstrip("/"), ""
+
+    @property
+    def place(self) -> str:
+        """A local folder is known by a mark in it too, since its path is there even where it is not mounted."""
+        if self._is_local and not self._mark:
+            with self._explained(), suppress(FileNotFoundError):
+                self._mark = Path(self._base, _MARK).read_text()
+        return digest(self._root.protocol or "file", self._base, *filter(None, [self._mark]))[:6]
+
+    def prove(self, *, kept: bool) -> None:
+        """Raise now if objects cannot be stored, rather than when the first holds an answer that was paid for."""
+        probe = f"{self._folder(kept)}.probe"
+        with self._explained():
+            if self._is_local:
+                for folder in map(os.path.dirname, (probe, mark := f"{self._base}/{_MARK}")):
+                    os.makedirs(folder, exist_ok=True)
+                with suppress(FileExistsError), open(mark, "x") as file:
+                    file.write(secrets.token_hex(8))
+            self._files.pipe_file(probe, b"")
+        with suppress(Exception):  # Workers need not be allowed to delete.
+            self._files.rm_file(probe)
 
     def get(self, name: str, *, kept: bool) -> bytes | None:
         with self._explained():
@@ -33,23 +57,18 @@ class ObjectFolder:
             except FileNotFoundError as error:
                 if not self._lacks_only_the_object(error):
                     raise
-        if self._is_absent():
-            raise OutOfReach(
-                "is in object storage, and this machine has no journals at its [managed_agents] journal_path; "
-                "set or mount the one that the workers write to"
-            )
         return None
 
     def put(self, name: str, data: bytes, *, kept: bool) -> None:
-        if not self._is_local:
-            with self._explained():
+        with self._explained():
+            if not self._is_local:
                 self._files.pipe_file(f"{self._folder(kept)}/{name}", data)
-            return
-        os.makedirs(self._folder(kept), exist_ok=True)
-        with open(f"{self._folder(kept)}/{name}", "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())  # The pointer to it will outlive a crash of this machine.
+                return
+            os.makedirs(self._folder(kept), exist_ok=True)
+            with open(f"{self._folder(kept)}/{name}", "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())  # The pointer to it will outlive a crash of this machine.
 
     def delete_all(self) -> None:
         for folder in map(self._folder, (False, True)):
@@ -62,10 +81,6 @@ class ObjectFolder:
     def has_objects(self) -> bool:
         self._files.invalidate_cache()
         return any(self._files.exists(self._folder(kept)) for kept in (False, True))
-
-    def _is_absent(self) -> bool:
-        """Whether the path is a local one that holds no task's objects, as when it is not mounted on this machine."""
-        return self._is_local and not any(os.path.isdir(os.path.dirname(self._folder(kept))) for kept in (False, True))
 
     def _lacks_only_the_object(self, error: FileNotFoundError) -> bool:
         """A missing bucket raises the same error. Taken for an expired object, it would have every call sent again."""
@@ -80,16 +95,15 @@ class ObjectFolder:
         try:
             yield
         except Exception as error:  # Each file system has errors of its own.
-            if self._is_local:
-                raise
             cause = one_line(f"{type(error).__name__}: {error}")
-            raise OSError(
-                f"The bucket {self._root.bucket} of [managed_agents] journal_path cannot be used ({cause}). "
-                "Check that it exists, and the endpoint and credentials of its connection."
-            ) from error
+            what, fix = f"bucket {self._root.bucket}", "it exists, and the endpoint and credentials of its connection"
+            if self._is_local:
+                what, fix = f"folder {self._base}", "it is mounted, and that this user may write to it"
+            problem = f"The {what} of [managed_agents] journal_path cannot be used ({cause}). Check that {fix}."
+            raise OSError(problem) from error
 
     def _folder(self, kept: bool) -> str:
-        return f"{self._root.path.rstrip('/')}/{'kept' if kept else 'expiring'}/{self._own}"
+        return f"{self._base}/{'kept' if kept else 'expiring'}/{self._own}"
 
     @cached_property
     def _files(self) -> Any:

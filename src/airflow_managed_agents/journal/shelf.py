@@ -20,9 +20,11 @@ _NAME = re.compile(r"[0-9a-f]{20}")
 class Objects(Protocol):
     """Blocking access to one task instance's objects. Those that are to be ``kept`` are apart from the others."""
 
-    #: A short digest of where they are.
-    place: str
+    @property
+    def place(self) -> str:
+        """A short digest of where they are."""
 
+    def prove(self, *, kept: bool) -> None: ...
     def get(self, name: str, *, kept: bool) -> bytes | None: ...
     def put(self, name: str, data: bytes, *, kept: bool) -> None: ...
     def delete_all(self) -> None: ...
@@ -78,7 +80,7 @@ class Shelf:
         if (data := self.objects.get(name, kept=bool(pointer.get("kept")))) is None:
             if pointer.get("in") != self.objects.place:
                 raise OutOfReach(
-                    "was stored under another [managed_agents] journal_path; set that, or copy its objects"
+                    "was stored under another [managed_agents] journal_path; set or mount that, or copy its objects"
                 )
             raise Unreadable(f"points at the object {name}, which is missing or has expired")
         if zlib.crc32(data) != pointer.get("crc"):

@@ -85,7 +85,7 @@ class Journal:
         self._unencoded: list[ev.Event] = []
         self._unwritten: deque[dict[str, Any]] = deque()
         self._answers: list[tuple[ev.CallAnswered, ev.Stashed]] = []
-        self._keep = self._announced = False
+        self._keep = self._announced = self._proven = False
         self._writes_to_head = self._json_bytes = 0
         #: How much this try has put into the state store itself.
         self.bytes_in_store = 0
@@ -138,6 +138,9 @@ class Journal:
             number = streams.stream_for(self.bodies, self._try_number)
             self._open(number, streams.Reader(self.bodies).stream(streams.try_stream(number)).parts)
         assert self._next_part is not None
+        if self._durable and self.shelf.objects and not self._proven:
+            self.shelf.objects.prove(kept=self._keep)
+            self._proven = True
         self._encode(self._next_part)
         if self._latest.stream > 1 and not self._announced:
             self._announce(self._latest)

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from types import CodeType
 
+from airflow.sdk.exceptions import AirflowException
+
 from airflow_managed_agents.exceptions import BudgetExceeded, JournalUnavailable, ScriptError, with_reason
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.text import WITHHELD, Quoting
@@ -90,6 +92,8 @@ def outline_of(error: BaseException) -> str:
     text = outline(str(error))
     if isinstance(error, ScriptError) and error.line:
         text += f"\n  at line {error.line} of the script"
+    if isinstance(error, AirflowException):  # Its status_code is what Airflow's own API would answer.
+        return text
     status = getattr(error, "status_code", None) or getattr(getattr(error, "response", None), "status_code", None)
     return f"HTTP {status} {text}" if isinstance(status, int) and not _STATUS.search(text) else text
 

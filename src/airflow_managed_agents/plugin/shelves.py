@@ -32,7 +32,12 @@ def has_objects(shelf: Shelf) -> bool:
 
 class _Explained:
     def __init__(self, folder: ObjectFolder) -> None:
-        self._folder, self.place = folder, folder.place
+        self._folder, self.prove = folder, folder.prove
+
+    @property
+    def place(self) -> str:
+        with _explained("read from"):
+            return self._folder.place
 
     def get(self, name: str, *, kept: bool) -> bytes | None:
         with _explained("read from"):

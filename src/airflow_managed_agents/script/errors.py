@@ -8,7 +8,7 @@ import pydantic_monty as monty
 
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected
 from airflow_managed_agents.script.rewrite import Program
-from airflow_managed_agents.script.steps import Raised
+from airflow_managed_agents.script.steps import Killed, Raised
 from airflow_managed_agents.script.waits import Cancelled
 
 _SCRIPT_FEED = "<python-input-1>"
@@ -42,6 +42,10 @@ def out_of_time(limits: Mapping[str, float], lines: Sequence[int] = ()) -> Raise
 def explained(error: monty.MontyError, limits: Mapping[str, float], program: Program | None = None) -> Raised:
     if isinstance(error, monty.MontyCrashedError) and error.timed_out:
         return out_of_time(limits)
+    if isinstance(error, monty.MontyCrashedError) and re.search("SIG(KILL|TERM|INT|HUP)", str(error)):
+        return Killed(
+            "RuntimeError", "the sandbox crashed, since its process was killed. Is the worker short of memory?"
+        )
     if isinstance(error, monty.MontyCrashedError):  # Its text is the worker's own, and may hold the host's paths.
         return Raised("RuntimeError", "the sandbox crashed. Look for very deep nesting or a very large value.")
     if not isinstance(error, monty.MontyRuntimeError | monty.MontySyntaxError):

@@ -9,7 +9,7 @@ from airflow_managed_agents.script.execution import Execution
 from airflow_managed_agents.script.requests import Printer
 from airflow_managed_agents.script.rewrite import Program
 from airflow_managed_agents.script.sandbox import Sandbox, Visit
-from airflow_managed_agents.script.steps import Moment, Step
+from airflow_managed_agents.script.steps import Killed, Moment, Step
 
 #: The steps that a worker takes in one hop, and the bytes that they may be parked in.
 _AT_ONCE, _BYTES_AT_ONCE = 32, 4 * 2**20
@@ -67,18 +67,24 @@ class ParkedScript:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._execution: Execution | None = None
+        self.was_killed = False
 
     async def start(self, program: Program, inputs: dict[str, Any], seed: str, now: Moment, room: int) -> Step:
         self._execution = Execution(program, seed, self._workers.limits, Printer(self._workers.printer))
         self._workers.starting += 1
         try:
-            return await self._workers.step(Visit(self._execution, now, room, inputs))
+            return await self._step(Visit(self._execution, now, room, inputs))
         finally:
             self._workers.starting -= 1
 
     async def deliver(self, results: Mapping[int, Any], now: Moment, room: int) -> Step:
         assert self._execution
-        return await self._workers.step(Visit(self._execution, now, room)) if self._execution.give(results) else Step()
+        return await self._step(Visit(self._execution, now, room)) if self._execution.give(results) else Step()
+
+    async def _step(self, visit: Visit) -> Step:
+        step = await self._workers.step(visit)
+        self.was_killed = isinstance(step.raised, Killed)
+        return step
 
     def close(self) -> None:
         if self._execution:

@@ -14,7 +14,7 @@ from airflow_managed_agents.script.mistakes import field_as_attribute, missing_k
 from airflow_managed_agents.script.rewrite import rewrite
 from airflow_managed_agents.script.sandbox import Sandbox, TypeFinding
 from airflow_managed_agents.script.source import Script
-from airflow_managed_agents.text import one_line
+from airflow_managed_agents.text import Quoting, one_line
 from airflow_managed_agents.tools.catalog import Catalog
 
 _MOST_SHOWN = 50
@@ -94,4 +94,6 @@ def refusal(script: Script, findings: list[Finding]) -> ScriptError:
     shown = [finding.message + script.quote(finding.line) for finding in findings[:_MOST_SHOWN]]
     if len(findings) > _MOST_SHOWN:
         shown.append(f"And {len(findings) - _MOST_SHOWN} more.")
-    return ScriptError("\n".join([*shown, "No call was made."]), findings[0].line)
+    text = "\n".join([*shown, "No call was made."])
+    advice = f"\n  at line {findings[0].line} of the script. `managed-agents check` prints what is wrong with it."
+    return ScriptError(Quoting(text, Quoting(text), advice), findings[0].line)

@@ -44,6 +44,10 @@ class Raised(Exception):
         self.kind, self.message, self.lines = kind, message, lines
 
 
+class Killed(Raised):
+    """The sandbox's process was ended from outside, so the script may have done nothing wrong."""
+
+
 @dataclass
 class Ending:
     """What a script that ran to its end has left."""

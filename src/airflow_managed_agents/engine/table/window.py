@@ -14,7 +14,7 @@ from airflow_managed_agents.engine.passes import Passes, Prepared
 from airflow_managed_agents.engine.scope import InTable
 from airflow_managed_agents.engine.table.job import Item
 from airflow_managed_agents.engine.table.tally import Tally, in_row
-from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError, WorkflowError
+from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError, TransientAgentError, WorkflowError
 from airflow_managed_agents.journal.scratch import Spool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.holds import Unmatched
@@ -27,6 +27,7 @@ from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 _ROWS_A_CALL = 4
 _MOST_WARNINGS = 20
 _MOST_HELD_SHOWN = 1000
+_KILLED = "The process that ran this row's script was killed. Is the worker short of memory?"
 
 
 class Window:
@@ -123,6 +124,8 @@ class Window:
     async def _run_row(self, item: Item, passes: Passes, sandbox: ParkedScript) -> None:
         with closing(sandbox):
             outcome = await passes.run()
+        if isinstance(outcome, Failed) and sandbox.was_killed:
+            outcome = Failed(TransientAgentError(_KILLED), calls=outcome.calls)
         if isinstance(outcome, Done) and not isinstance(outcome.value, dict | None):
             script = self._program.script
             outcome = Failed(script.error(f"{no_dict(type(outcome.value).__name__)}.", script.tree.body[-1].lineno))
