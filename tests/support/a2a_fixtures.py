@@ -1,4 +1,4 @@
-"""What the A2A test files share. Each imports the fixtures by name, and has a ``server`` that uses ``gateway``."""
+"""What the A2A test files share. Each imports the fixtures by name. Any ``server`` of its own uses ``gateway``."""
 
 import asyncio
 import threading
@@ -10,12 +10,24 @@ from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.toolsets.a2a import A2AAgentToolset
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
+from tests.support.a2a_agent import A2AServer
 from tests.support.verdicts import verdict
 
-__all__ = ["gate", "gateway", "make", "port"]
+__all__ = ["gate", "gateway", "make", "port", "server", "version"]
 
 versions = pytest.mark.parametrize("version", ["1.0", "0.3"])
 modes = pytest.mark.parametrize("background", [False, True])
+
+
+@pytest.fixture
+def version():
+    return "1.0"
+
+
+@pytest.fixture
+def server(gateway, version):
+    gateway[0]["server"] = A2AServer(version=version)
+    return gateway[0]["server"]
 
 
 @pytest.fixture(scope="module")

@@ -36,27 +36,18 @@ from tests.support.a2a_fixtures import (
     outcome,
     port,
     reattach,
+    server,
     stop_once_started,
+    version,
     versions,
 )
 from tests.support.scripted import replies
 
-__all__ = ["gate", "gateway", "make", "port"]
+__all__ = ["gate", "gateway", "make", "port", "server", "version"]
 
 NO, MAYBE, YES = Reached.NO, Reached.MAYBE, Reached.YES
 WORKING = event(task={"id": "t1", "contextId": "c1", "status": {"state": "TASK_STATE_WORKING"}})
 HALF = event(artifactUpdate={"taskId": "t1", "artifact": {"artifactId": "a", "parts": [{"text": "half"}]}})
-
-
-@pytest.fixture
-def version():
-    return "1.0"
-
-
-@pytest.fixture
-def server(gateway, version):
-    gateway[0]["server"] = A2AServer(version=version)
-    return gateway[0]["server"]
 
 
 @versions

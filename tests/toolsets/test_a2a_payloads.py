@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from airflow_managed_agents import Workflow
 from airflow_managed_agents.exceptions import Reached
 from airflow_managed_agents.toolsets.call import AgentCall
-from tests.support.a2a_agent import A2AServer, event, stream_reply
+from tests.support.a2a_agent import event, stream_reply
 from tests.support.a2a_fixtures import (
     ask,
     ends,
@@ -21,27 +21,18 @@ from tests.support.a2a_fixtures import (
     outcome,
     port,
     reattach,
+    server,
     stop_once_started,
+    version,
     versions,
 )
 from tests.support.scripted import replies
 
-__all__ = ["gate", "gateway", "make", "port"]
+__all__ = ["gate", "gateway", "make", "port", "server", "version"]
 
 
 class Total(BaseModel):
     total: int
-
-
-@pytest.fixture
-def version():
-    return "1.0"
-
-
-@pytest.fixture
-def server(gateway, version):
-    gateway[0]["server"] = A2AServer(version=version)
-    return gateway[0]["server"]
 
 
 def artifact_of(*parts):
