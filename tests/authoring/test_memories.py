@@ -2,9 +2,15 @@
 
 from datetime import timedelta
 
-from airflow_managed_agents import Cache, Ledger
+import pytest
+from pydantic_ai import Agent
+from pydantic_ai.toolsets import FunctionToolset
+
+from airflow_managed_agents import Cache, Ledger, WorkflowTool, WorkflowToolset
+from airflow_managed_agents.exceptions import WorkflowError
 from tests.engine.cast import agent, desk
 from tests.support.instance import Instance
+from tests.support.models import ScriptedModel
 
 
 def test_another_runs_model_gets_both_answers_and_is_told_of_a_missing_key(monkeypatch, tmp_path):
@@ -19,3 +25,36 @@ def test_another_runs_model_gets_both_answers_and_is_told_of_a_missing_key(monke
         assert "a#1" in result
         assert "first#1" in result
     assert [tool.prompts for tool in tools] == [["a"], ["first"]]
+
+
+def test_an_agent_that_is_revealed_during_a_run_has_its_cache(tmp_path):
+    async def unlock():
+        toolset.reveal(ask)
+
+    ask = agent(cache=Cache(tmp_path, ttl=timedelta(days=1)))
+    for _ in range(2):
+        toolset, model = WorkflowToolset([FunctionToolset([unlock])]), ScriptedModel("await unlock()", "await ask('a')")
+        Agent(model.model, toolsets=[toolset]).run_sync("go")
+        assert "a#1" in str(model.told[-1])
+
+
+@pytest.mark.parametrize(("version", "deps", "cause"), [("{{ params.v }}", None, "template"), ("", "ann", "deps")])
+def test_a_cache_that_could_answer_another_question_is_refused(tmp_path, version, deps, cause):
+    cache = Cache(tmp_path, ttl=timedelta(days=1), version=version)
+    tool = WorkflowTool(FunctionToolset([my_orders]), replayable=True, cache=cache)
+    with pytest.raises(WorkflowError, match=cause):
+        Agent(ScriptedModel("await my_orders()").model, toolsets=[WorkflowToolset([tool])]).run_sync("go", deps=deps)
+
+
+async def my_orders():
+    return []
+
+
+def test_a_tools_own_key_parameter_is_named_as_the_trouble(monkeypatch, tmp_path):
+    async def put(key: str):
+        return key
+
+    tool = WorkflowTool(FunctionToolset([put]), at_most_once=True, ledger=Ledger(tmp_path))
+    model = (task := Instance(monkeypatch)).define("await put(key='k')", toolsets=[tool])
+    task.run()
+    assert "own parameter `key`" in str(model.told[0])

@@ -102,6 +102,8 @@ def test_keys_that_are_marked_as_done_are_not_sent(refunds, name, data, options)
         ("keys.txt", b"a\nb,12.50\n", [], "line 2: ','"),
         ("keys.txt", b'a\n"b"\n', [], "line 2: '\"'"),
         ("keys.txt", b"a\n\xe9", [], "line 2: this is not utf-8"),
+        ("keys.txt", b"1001.0", [], "line 1: '1001.0' may be"),
+        *[("keys.csv", b"id;sum\n%s;1" % key, ["--column=id"], "may be") for key in (b"1,001", b"1.2E+11", b'" A-1"')],
         ("keys.txt", b"\n\n", [], "no keys"),
         ("keys.txt", b"a", ["--column=id"], "needs a table"),
         ("keys.txt", b"a", ["--encoding=nope"], "is unknown"),

@@ -10,8 +10,10 @@ from airflow_managed_agents import Cache, Workflow, WorkflowTool
 from airflow_managed_agents.exceptions import TransientAgentError, WorkflowError
 from airflow_managed_agents.sharing.folders import MemoryFolder
 from airflow_managed_agents.testing import Fail, FakeAgent
+from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from tests.engine.cast import FAN_OUT, agent, fails
 from tests.engine.table_cast import LABEL, tickets
+from tests.support.dag_agents import agentcore
 from tests.support.tries import TableTask, VirtualTask
 
 DAY = timedelta(days=1)
@@ -193,3 +195,23 @@ def test_a_secret_is_kept_only_encrypted(secret, monkeypatch, encrypted):
 def test_a_wrong_setting_is_refused(make, message):
     with pytest.raises((ValueError, WorkflowError), match=message):
         make()
+
+
+def test_a_key_is_part_of_the_question():
+    nights = Nights()
+    a, b = nights.task("[await ask('Status?', key=k) for k in 'AB']").run()
+    assert nights.task("[await ask('Status?', key=k) for k in 'BCA']").run() == [b, "Status?#3", a]
+
+
+def test_so_is_agentcores_user(monkeypatch, tmp_path):
+    async def invoke(self, prompt):
+        asked.append(user := self.invoke_agent_runtime_kwargs["runtimeUserId"])
+        return user
+
+    monkeypatch.setattr(AgentCoreToolset, "invoke", invoke)
+    monkeypatch.setattr(AgentCoreToolset, "prepare", lambda self: None)
+    asked, cache = [], Cache(tmp_path, ttl=DAY)
+    for user in "ann", "bo", "ann":
+        ask = agentcore(replayable=True, cache=cache, invoke_agent_runtime_kwargs={"runtimeUserId": user})
+        assert Workflow("await ask('My orders?')", toolsets=[ask]).run_sync() == user
+    assert asked == ["ann", "bo"]

@@ -11,11 +11,12 @@ from cryptography.fernet import Fernet
 from airflow_managed_agents import Ledger, WorkflowTool
 from airflow_managed_agents.exceptions import ScriptError, TransientAgentError, UnknownOutcome, WorkflowError
 from airflow_managed_agents.inspection.ledgers import settle_in_ledgers
-from airflow_managed_agents.inspection.settle import Refused
+from airflow_managed_agents.inspection.settle import Refused, choices
 from airflow_managed_agents.sharing import by_hand
 from airflow_managed_agents.sharing.folders import MemoryFolder
 from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable, key_name
 from airflow_managed_agents.testing import Fail, FakeAgent
+from airflow_managed_agents.toolsets.parts import Parts
 from tests.engine.cast import NEVER, desk, fails, settle
 from tests.engine.table_cast import tickets
 from tests.support.recorded import seen
@@ -30,7 +31,7 @@ class Runs:
 
     def __init__(self, ticket=None):
         self.folder, self.ticket, self._numbers = MemoryFolder(), ticket or desk(timeout=60), itertools.count(1)
-        self.store, self.machine = LedgerStore(self.folder, None), VirtualMachine()
+        self.store, self.machine, self.tasks = LedgerStore(self.folder, None), VirtualMachine(), {}
 
     def entry(self, name=None):
         return WorkflowTool(self.ticket, name=name, ledger=Ledger(self.folder))
@@ -38,7 +39,7 @@ class Runs:
     def task(self, script=PAY, name=None):
         task = VirtualTask(script, [self.entry(name)])
         task.key, task.machine = replace(KEY, run_id=f"run-{next(self._numbers)}"), self.machine
-        return task
+        return self.tasks.setdefault(task.key.run_id, task)
 
     def together(self, *tasks):
         async def all_of_them():
@@ -52,11 +53,12 @@ class Runs:
         return self.store.read(key_name("k"))
 
     def settle(self, task, action, answer=None, at_rest=True):
+        def holder(by):
+            return by_hand.Holder(at_rest, seen(self.tasks[by["run"]]).owed_to_ledgers)
+
         call = task.of("call_started")[-1].call
         with mock.patch.object(by_hand, "store_at", return_value=self.store):
-            settle_in_ledgers(
-                seen(task), [call], action, answer, lambda holder: at_rest, by="me", at=self.machine.now()
-            )
+            settle_in_ledgers(seen(task), [call], action, answer, holder, by="me", at=self.machine.now())
         settle(task, call, action, answer)
 
 
@@ -88,7 +90,7 @@ def test_a_retry_that_has_its_answers_does_not_read_them_again():
     read, names = runs.folder.read, []
     runs.folder.read = lambda name: names.append(name) or read(name)
     assert task.run() == "pay#1"
-    assert not names
+    assert names == ["ledger.json"]
 
 
 def test_each_call_needs_a_key():
@@ -199,6 +201,75 @@ def test_an_answer_that_does_not_fit_is_put_right_for_all():
     assert ([task.run() for task in (*tasks, runs.task())], len(runs.ticket.calls)) == ([7, 7, 7], 1)
 
 
+def test_an_answer_after_giving_up_reaches_the_ledger(stuck):
+    runs, holder, _ = stuck
+    runs.settle(holder, "fail")
+    runs.settle(holder, "answer", "after all")
+    assert (runs.task().run(), len(runs.ticket.calls)) == ("after all", 1)
+
+
+def test_a_key_that_is_done_is_not_freed_because_its_answer_does_not_fit():
+    runs = Runs(FakeAgent("ticket", "7", output_type=int, at_most_once=True))
+    by_hand.mark_done(runs.store, runs.log(), "last year", by="me", at=1)
+    assert "--fail" not in str(fails(task := runs.task(), UnknownOutcome, match="the ledger's answer"))
+    assert choices(seen(task), task.of("call_started")[0].call) == ["answer"]
+
+
+def test_a_key_is_not_freed_while_its_holder_can_collect_the_answer():
+    class Remote(FakeAgent):
+        async def invoke(self, prompt):
+            self.current_call.started("r1")
+            await asyncio.Event().wait()
+
+        async def reattach(self, run_id):
+            return f"paid by {run_id}"
+
+    runs = Runs(Remote("ticket", at_most_once=True, timeout=60))
+    fails(holder := runs.task(), Killed, kill_when=lambda: holder.of("remote_run_started"))
+    fails(other := runs.task(), UnknownOutcome)
+    with pytest.raises(Refused, match="Clear that task"):
+        runs.settle(other, "resend")
+    assert [holder.run(), other.run()] == ["paid by r1"] * 2
+
+
+IMPATIENT = {
+    "cancels": "t = asyncio.create_task(PAY)\nawait ask('a')\nt.cancel()\nawait asyncio.wait([t])\nNone",
+    "ends": "ts = [asyncio.create_task(c) for c in (PAY, ask('a'))]\nawait ts[1]\nNone",
+}
+
+
+@pytest.mark.parametrize("how", IMPATIENT)
+def test_no_script_gets_past_a_key_that_may_have_been_acted_on(how):
+    runs = Runs(desk({"pay": Fail.OUTAGE}, timeout=60))
+    runs.machine.write_delay = lambda: 0.05
+    tasks = [runs.task("import asyncio\n" + IMPATIENT[how].replace("PAY", PAY[6:])) for _ in range(2)]
+    for task in tasks:
+        task.toolsets.append(FakeAgent("ask", delay=1, replayable=True))
+    for task in *tasks, *tasks:
+        fails(task, UnknownOutcome)
+        task.clear()
+    by_hand.settle(runs.store, log := runs.log(), log.state.claim, "answer", "paid", by="me", at=runs.machine.now())
+    assert ([task.run() for task in tasks], len(runs.ticket.calls)) == ([None, None], 1)
+
+
+def test_what_an_older_journal_has_only_masked_is_not_passed_off_as_whole(secret):
+    hidden = secret("hush-of-the-ledger")
+    runs = Runs(FakeAgent("ticket", parts=Parts(citations=[{"title": "t", "url": hidden}]), at_most_once=True))
+    task = runs.task(f"{PAY}\nawait ticket('pay', key='{hidden}-1')")
+    task.toolsets = [runs.ticket]
+    task.run()
+    task.toolsets = [runs.entry()]
+    task.run()
+    assert "1 key of ticket from before its ledger" in warnings(task)
+    fails(runs.task(), UnknownOutcome, match="held a secret")
+
+
+def test_a_ledger_of_a_later_release_is_refused():
+    (runs := Runs()).folder.files["ledger.json"] = b'{"version": 2}'
+    fails(runs.task(), WorkflowError, match="newer format")
+    assert runs.ticket.calls == []
+
+
 def test_giving_up_frees_the_key(stuck):
     runs, _, other = stuck
     runs.settle(other, "fail")
@@ -271,7 +342,7 @@ def test_a_key_can_be_allowed_again_marked_as_done_and_have_its_answer_erased():
     runs = Runs()
     assert by_hand.mark_done(runs.store, runs.log(), "last year", by="me", at=1)
     assert (first := runs.task()).run() == "last year"
-    by_hand.allow(runs.store, runs.log(), lambda holder: True, by="me", at=2)
+    by_hand.allow(runs.store, runs.log(), None, by="me", at=2)
     assert first.run() == "last year"
     assert runs.task().run() == "pay#1"
     assert not by_hand.mark_done(runs.store, runs.log(), "no", by="me", at=3)

@@ -24,7 +24,7 @@ PATH = "AIRFLOW__MANAGED_AGENTS__JOURNAL_PATH"
 
 
 def files_in(private):
-    return {path for path in Path(private[PATH].removeprefix("file://")).glob("*/*/*")}
+    return set(Path(private[PATH].removeprefix("file://")).glob("*/*/*"))
 
 
 def test_a_private_journal_is_listed_shown_settled_and_reset(airflow, prefixed, prefixed_folder, private, monkeypatch):

@@ -135,6 +135,7 @@ class StandaloneTools(ModelTools):
             before = set(run.catalog.tools)
             await run.catalog.add(new)
             if tools := [tool for name, tool in run.catalog.tools.items() if name not in before]:
+                await self._workbench.lookups.open(tools)
                 run.bus.tell(f"Revealed to the model: {', '.join(tool.name for tool in tools)}.")
                 ctx.enqueue(description.announcement(tools, self._settings))
         return await super().get_tools(ctx)

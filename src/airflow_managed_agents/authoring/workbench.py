@@ -36,6 +36,7 @@ class Workbench:
 
     def __init__(self, run: Run, host: Host, memory: Memory, gate: Gate | None, helpers: AgentOptions) -> None:
         self.run, self.memory, self._helper_options, self._end_run = run.scope, memory, helpers, run.end
+        self.lookups = run.lookups
         self._corrections, self._transcripts = Corrections(), Transcripts(run.scope)
         self._host, self._gate = host, gate
         self._jobs: list[Job] = []

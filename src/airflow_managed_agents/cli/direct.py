@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import click
 
-from airflow_managed_agents.cli.rest import RemoteTask
+from airflow_managed_agents.cli.rest import RemoteTask, holder
 from airflow_managed_agents.inspection import export, report, settle, view
 from airflow_managed_agents.inspection.ledgers import settle_in_ledgers
 from airflow_managed_agents.journal.bodies import Bodies
@@ -38,7 +39,7 @@ class DirectJournal:
         found, api, now = self._view(), self._task.api, time.time()
         parts = settle.settlement(found, calls, action, answer, by=(user := api.user), at=now)
         look_for_connections_everywhere()
-        settle_in_ledgers(found, calls, action, answer, api.is_at_rest, by=user, at=now)
+        settle_in_ledgers(found, calls, action, answer, partial(holder, api, DirectJournal), by=user, at=now)
         for key, part in parts.items():
             self._task.keep(key, part)
         # The REST API has no transactions, so look for whoever else may have acted meanwhile.

@@ -14,6 +14,7 @@ from airflow_managed_agents.tables.lines import read_lines
 from airflow_managed_agents.tables.source import Source
 
 _NOT_ONE_KEY = re.compile(r"""[,;|\x00-\x1f\x7f]|^["'{\[]""")
+_RESPELT = re.compile(r"[-+]?\d+(?:[.,]\d+)+(?:[eE][-+]?\d+)?|\d+[eE][-+]\d+|\s.*|.*\s", re.DOTALL)
 
 
 def read_keys(file: Path, column: str | None, encoding: str) -> list[str]:
@@ -41,7 +42,7 @@ def _of_lines(file: Path, encoding: str) -> Iterator[str]:
                     "on each line, or save the file as a table and give --column."
                 )
             if key:
-                yield key
+                yield _as_it_was(key, f"{file.name}, line {number}")
 
 
 def _of_column(file: Path, column: str, encoding: str) -> Iterator[str]:
@@ -49,4 +50,13 @@ def _of_column(file: Path, column: str, encoding: str) -> Iterator[str]:
         key = next(iter(row.value.values())) if row.value else None
         if isinstance(key, bool) or not isinstance(key, str | int) or key == "":
             raise Refused(f"{row.where}: {column} must be text or a whole number, as a call's key is, and not empty.")
-        yield str(key)
+        yield str(key) if format_of(file.name) in ("jsonl", "parquet") else _as_it_was(str(key), row.where)
+
+
+def _as_it_was(key: str, where: str) -> str:
+    if _RESPELT.fullmatch(key):
+        raise Refused(
+            f"{where}: {key!r} may be a spreadsheet's spelling of another key. Export the keys as text, with no "
+            "padding. If it is right as it is, give the keys as strings in JSON Lines."
+        )
+    return key

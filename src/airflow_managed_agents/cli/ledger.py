@@ -14,6 +14,8 @@ from typing import Any
 import click
 
 from airflow_managed_agents.cli.key_file import read_keys
+from airflow_managed_agents.cli.rest import holder
+from airflow_managed_agents.cli.served import journal_of
 from airflow_managed_agents.cli.task_options import api_at, server_options
 from airflow_managed_agents.inspection.settle import Refused, check_is_an_answer, parse_json
 from airflow_managed_agents.replay import events as ev
@@ -110,15 +112,15 @@ def allow(path: str, key: str, yes: bool, url: str | None, token: str | None) ->
     If a task has claimed the key and has no answer, Airflow is asked whether that task is at rest.
     """
 
-    def at_rest(holder: ev.Payer) -> bool:
+    def holders(by: ev.Payer) -> by_hand.Holder:
         with closing(api_at(url, token)) as api:
-            return api.is_at_rest(holder)
+            return holder(api, journal_of, by)
 
     log = (store := by_hand.existing(path)).read(key_name(key))
     if log.state and not yes:
         has = "has happened" if log.state.kind == "answer" else "may have happened"
         click.confirm(f"The action for the key {key!r} {has}. Let it be sent again?", abort=True)
-    by_hand.allow(store, log, at_rest, by=getpass.getuser(), at=time.time())
+    by_hand.allow(store, log, holders, by=getpass.getuser(), at=time.time())
     click.echo(f"The key {key!r} is free. A task whose journal has its answer still replays that, until it is reset.")
 
 

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +14,7 @@ from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.replay.events import Payer
+from airflow_managed_agents.sharing.by_hand import Holder
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
 
@@ -51,13 +52,6 @@ class Api:
             return str(claims.get("preferred_username") or claims["sub"])
         except (ValueError, LookupError, AttributeError):
             return None
-
-    def is_at_rest(self, instance: Payer) -> bool:
-        """One that Airflow no longer has is at rest."""
-        try:
-            return RemoteTask(self, TaskInstanceKey.of(instance)).state().at_rest
-        except _NoSuchTask:
-            return True
 
     def send(self, method: str, path: str, query: _Query, body: Any = None) -> httpx.Response:
         # In ASCII, unlike httpx's own JSON, so that text with a lone surrogate can be sent.
@@ -172,6 +166,15 @@ class RemoteTask:
             offset += len(page[field])
             if offset >= page["total_entries"] or not page[field]:
                 return
+
+
+def holder(api: Api, journal_of: Callable[[RemoteTask], Any], by: Payer) -> Holder:
+    task = RemoteTask(api, TaskInstanceKey.of(by))
+    try:
+        at_rest = task.state().at_rest
+    except _NoSuchTask:
+        return Holder(at_rest=True)
+    return Holder(at_rest, journal_of(task).waiting()["owed_to_ledgers"] if at_rest else ())
 
 
 def segment(text: str) -> str:

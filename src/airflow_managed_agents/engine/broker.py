@@ -34,7 +34,7 @@ def consumed(items: list[T]) -> Iterator[T]:
 
 
 def _can_be_stopped(call: Call) -> bool:
-    if call.conversation or call.followers or call.met_outage:
+    if call.conversation or call.followers or call.met_outage or call.in_doubt:
         return False
     if call.at_most_once:
         return call.state in (State.WITHHELD, State.LOOKING) or (call.state is State.QUEUED and not call.remote)
@@ -97,7 +97,7 @@ class Broker:
         cancelled = self._history.cancellations.calls(self._scope.name)
         for call in consumed(calls):
             if call.is_remembered and not call.at_most_once:
-                call.occurrence = self._occurrences[content := digest(call.tool.name, call.arguments)]
+                call.occurrence = self._occurrences[content := digest(call.tool.name, call.arguments, call.key)]
                 self._occurrences[content] += 1
             before = self._last_turns.pop(call.parent, None)
             if call.conversation:
@@ -143,6 +143,10 @@ class Broker:
         for call in self.left_behind() if recall else ():
             if call.state is State.STARTING:
                 self._dispatcher.abandon(call, for_good=False)
+
+    async def outwait_doubts(self) -> None:
+        if self._has_calls_out:
+            await self._dispatcher.outwait_doubts(self)
 
     def left_behind(self) -> list[Call]:
         return self._dispatcher.left_behind(self) if self._has_calls_out else []
@@ -284,7 +288,7 @@ class Broker:
             call.remote = record.remote if record and action is Action.REATTACH else None
             call.setbacks = record.outages if record else 0
             call.continues = self._is_under_way if self._scope.row else call.continues
-            looks = call.is_remembered and not call.remote
+            looks, call.in_doubt = call.is_remembered and not call.remote, action is Action.SETTLE
             self._move(call, State.LOOKING if looks else State.QUEUED)
             (self._dispatcher.look_up if looks else self._dispatcher.submit)(call)
 

@@ -149,6 +149,8 @@ class Call:
     #: For a ledger: its key's log as it was last read, and the token of its own claim.
     log: Log | None = None
     claim: str | None = None
+    #: While it is ``LOOKING``: its key may have been acted on, so its script can neither cancel it nor end before it.
+    in_doubt: bool = False
     #: What its cache or ledger had for it.
     found: Found | None = None
     #: What its agent answered, secrets and all, until its cache or ledger has taken that.

@@ -57,7 +57,8 @@ class Dispatcher:
         self._lookups.add(call, self._looked)
 
     def _looked(self, call: Call, found: Found | Exception | None) -> None:
-        if found is None:
+        call.in_doubt = False
+        if found is None and not call.owner.halted:
             call.move(State.QUEUED)
             self.submit(call)
         else:
@@ -114,7 +115,7 @@ class Dispatcher:
 
     def withdraw(self, owner: Owner) -> None:
         """Hand back this owner's calls that are not in flight. One whose last send met an outage keeps that error."""
-        self._take_out(lambda call: call.owner is owner)
+        self._take_out(lambda call: call.owner is owner and not call.in_doubt)
 
     def cancel(self, calls: list[Call]) -> None:
         """End calls that are marked ``cancelled``, and their remote runs."""
@@ -146,6 +147,11 @@ class Dispatcher:
     async def wait(self, calls: Collection[Call], timeout: float | None = None) -> None:
         if tasks := [self._flights[call][0] for call in calls if call in self._flights]:
             await asyncio.wait(tasks, timeout=timeout)
+
+    async def outwait_doubts(self, owner: Owner) -> None:
+        while any(call.in_doubt and call.owner is owner for call in self._lookups.calls):
+            self.moved.clear()
+            await self.moved.wait()
 
     @property
     def is_probing(self) -> bool:

@@ -307,6 +307,7 @@ class Driver:
             self._dispatcher.abandon(call, for_good=True)
         await self._dispatcher.wait(dropped, _CANCEL_GRACE)
         await self._dispatcher.wait(kept)
+        await self.broker.outwait_doubts()
         outcome = self.broker.verdict(outcome)
         if done:
             self._record_end(outcome)

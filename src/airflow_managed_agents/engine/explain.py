@@ -144,9 +144,9 @@ def _unknown_outcome(calls: Sequence[Call], bus: Bus) -> UnknownOutcome:
                 f"Call {call.number}, of {call.tool.name}", _keyed(start.key), ": ", Quoting(one_line(call.why or ""))
             )
         )
-        parts.append(composed("  It was sent ", _shown(start.arguments)))
+        parts.append(composed("  It asks for " if start.source else "  It was sent ", _shown(start.arguments)))
         parts.append(f"  If it happened:  {bus.command('settle', f'--call={call.identity}', '--answer', 'THE ANSWER')}")
-        if not record.masked:
+        if not record.happened:
             parts.append(f"  To give it up:   {bus.command('settle', f'--call={call.identity}', '--fail')}")
             parts.append(f"  If it did not:   {bus.command('settle', f'--call={call.identity}', '--resend')}")
     if len(calls) > _MOST_CALLS:

@@ -114,9 +114,8 @@ class Run:
             observers.append(partial(self._pass_on, on_event))
         bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now), Budget(options)
         self._stopper = SessionStopper(partial(bus.tell, warning=True))
-        self.lookups = resources.enter_context(
-            closing(Lookups(bus, machine, host.journal.task.as_payer() if host.journal else None))
-        )
+        payer = host.journal.task.as_payer() if host.journal else None
+        self.lookups = resources.enter_context(closing(Lookups(bus, machine, payer, host.cipher)))
         sender = Sender(bus, budget, machine, self._stopper, self.lookups, durable=host.durable, private=host.private)
         dispatcher = Dispatcher(bus, budget, sender, machine.chance.random)
         policy = Policy(durable=host.durable)
@@ -167,6 +166,7 @@ class Run:
         )
         if host.journal and host.durable:
             price = ", which repeats its at-most-once calls" if history.holds_at_most_once else ""
+            price += " that no ledger has" if price and any(tool.has_ledger for tool in catalog.tools.values()) else ""
             advice = f" To start afresh{price}, run: {bus.command('reset')}" if resumed else ""
             bus.tell(opening.reason + (" Every call is sent again." if damaged else advice), warning=damaged)
 
@@ -243,7 +243,7 @@ async def open_run(
         run = Run(host, keeping)
         await run.begin(catalog, options, resources)
         try:
-            await run.lookups.open(list(catalog.tools.values()), host.cipher)
+            await run.lookups.open(list(catalog.tools.values()))
             yield run
             await run.lookups.finish()
         except Exception as error:

@@ -37,6 +37,7 @@ def open_calls(view: View) -> dict[str, Any]:
         "unanswered": unanswered(view),
         "given_up": view.written_off,
         "holds": [{"recorded": before.call, "held": now.call} for before, now in view.holds],
+        "owed_to_ledgers": view.owed_to_ledgers,
         "damage": view.damage,
     }
 

@@ -64,7 +64,7 @@ def _to_settle(view: View, key: TaskInstanceKey, bodies: Bodies, every: bool) ->
         yield f"  If it happened:  {key.command('settle', call, '--answer', PLACEHOLDER)}"
         if schema := view.schema(row.tool):
             yield f"    The answer must fit {json.dumps(schema)}"
-        if not view.history.records[row.call].masked:
+        if not view.history.records[row.call].happened:
             yield f"  If it did not:   {key.command('settle', call, '--resend')}"
             yield f"  If it did not, and is not to be sent: {key.command('settle', call, '--fail')}"
     if not every and len(view.unknown) > _MOST_CALLS:

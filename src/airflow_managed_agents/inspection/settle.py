@@ -166,7 +166,7 @@ def _refusal(view: View, call: str, action: Action) -> str | None:
             return f"Call {call} holds nothing back: only an at-most-once call that was sent does."
         return None
     if call in view.unknown_calls:
-        happened = record.masked and action != "answer"
+        happened = record.happened and action != "answer"
         return f"Call {call} did happen: the agent answered it. Settle it with an answer." if happened else None
     if record.written_off:
         return _why_it_stays_given_up(view, record, action)

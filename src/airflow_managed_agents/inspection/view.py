@@ -98,6 +98,18 @@ class View:
         return [call for call, record in self.history.records.items() if record.written_off]
 
     @property
+    def owed_to_ledgers(self) -> list[str]:
+        """The calls whose answer a ledger may lack, and the next try has or can get by re-attaching."""
+        steps, records = self.next_try.calls if self.next_try else {}, self.history.records
+        return [
+            call
+            for call, (step, _) in steps.items()
+            if (record := records[call]).start.claim
+            and not record.told
+            and (step == "reattach" or record.masked or (step == "replay" and not record.written_off))
+        ]
+
+    @property
     def totals(self) -> Counts:
         return total(one.account for one in self.tries)
 

@@ -5,6 +5,7 @@ import json
 import time
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from importlib.resources import files
 from typing import Annotated, Any, Literal
 
@@ -28,6 +29,8 @@ from airflow_managed_agents.plugin.database import StoredTask, stored_task
 from airflow_managed_agents.plugin.search import search
 from airflow_managed_agents.plugin.shelves import Unavailable, has_objects, shelf_for
 from airflow_managed_agents.plugin.views import Views
+from airflow_managed_agents.replay.events import Payer
+from airflow_managed_agents.sharing.by_hand import Holder
 
 _TASK = "/api/dags/{dag_id}/runs/{run_id}/tasks/{task_id}"
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
@@ -193,8 +196,8 @@ def settle_call(task: _Task, body: _Settlement, user: GetUserDep) -> None:
     with _views.open(task, state) as (found, version, _):
         _check_unchanged(version, body)
         parts = settle.settlement(found, calls, body.action, answer, by=user.get_name(), at=(now := time.time()))
-        _lock_for_change(task, body)  # Only now, since reading a large journal takes long.
-        settle_in_ledgers(found, calls, body.action, answer, task.is_at_rest, by=user.get_name(), at=now)
+    _lock_for_change(task, body)  # Only now, since reading a large journal takes long.
+    settle_in_ledgers(found, calls, body.action, answer, partial(_holder, task), by=user.get_name(), at=now)
     task.keep(parts)
     which = {"call": calls[0]} if len(calls) == 1 else {"calls": calls[:_MOST_AUDITED], "count": len(calls)}
     task.audit("managed_agents_settle", user.get_name(), {**which, "action": body.action})
@@ -243,6 +246,14 @@ def _state(task: StoredTask, *, lock: bool = False) -> view.TaskState:
     if task.key.map_index < 0 and task.is_mapped():
         raise HTTPException(404, "This task is mapped, and each map index has a record of its own. Open one of them.")
     raise HTTPException(404, "Airflow has no such task instance.")
+
+
+def _holder(asking: StoredTask, by: Payer) -> Holder:
+    state = (task := asking.other(TaskInstanceKey.of(by))).state()
+    if state is None or not state.at_rest:
+        return Holder(at_rest=state is None)
+    with _views.open(task, state) as (found, *_):
+        return Holder(True, set(found.owed_to_ledgers))
 
 
 def _try(found: view.View, number: int) -> Try:

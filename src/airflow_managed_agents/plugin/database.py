@@ -21,7 +21,6 @@ from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.bodies import Get
 from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.plugin.follower import walk
-from airflow_managed_agents.replay.events import Payer
 from airflow_managed_agents.replay.identity import digest
 
 #: So many values, of up to 64 KB each, are read at once.
@@ -43,9 +42,8 @@ class StoredTask:
         row = self._session.execute(query).first()
         return None if row is None else TaskState(*row)
 
-    def is_at_rest(self, other: Payer) -> bool:
-        state = StoredTask(self._session, TaskInstanceKey.of(other)).state()
-        return state is None or state.at_rest
+    def other(self, key: TaskInstanceKey) -> "StoredTask":
+        return type(self)(self._session, key)
 
     def is_mapped(self) -> bool:
         query = select(TaskInstance.map_index).where(*self._is_mine(TaskInstance)[:-1], TaskInstance.map_index >= 0)

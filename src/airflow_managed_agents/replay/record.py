@@ -62,6 +62,11 @@ class CallRecord:
         return isinstance(self.ending, ev.CallAnswered) and self.ending.masked
 
     @property
+    def happened(self) -> bool:
+        """Whether no person can say that it did not: its answer lacks only a secret, or is one that a ledger had."""
+        return self.masked or (self.start.source == "ledger" and isinstance(self.ending, ev.CallAnswered))
+
+    @property
     def last_heard_of(self) -> float:
         """When the vendor's session was last certainly in use. A run may be collected long after it ended."""
         return self.sent_at if self.start.reattached or self.ending is None else self.ending.at
@@ -106,7 +111,7 @@ class CallRecord:
         # A stopped worker can still store the agent's real answer after a person has settled the call. That one wins.
         if answer and (answer.at > event.at or not self.unsettled):
             return
-        if self.masked and event.action != "answer":  # The agent answered, so it did get the call.
+        if self.happened and event.action != "answer":
             return
         if not (self.unsettled or self.written_off or event.action == "fail"):
             return

@@ -153,6 +153,10 @@ def needs_settling(record: CallRecord, mode: ev.Mode) -> bool:
 def why_unknown(record: CallRecord) -> str:
     if record.masked:
         return "it did happen, but its answer held a secret, which is not stored. Settle it with an answer"
+    if record.happened:
+        return (
+            "its key is done, but the ledger's answer is not as output_type asks. Settle it with one, or mend the type"
+        )
     if isinstance(record.ending, ev.CallAnswered):
         return "it answered, but not as output_type asks. If the type is at fault, correct it and settle nothing"
     if record.ending is None or record.ending.outcome == "abandoned":

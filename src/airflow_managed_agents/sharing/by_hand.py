@@ -1,7 +1,7 @@
 """What a person may add to a ledger. Each function blocks, and raises ``Refusal`` rather than do harm."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.journal.settings import cipher
@@ -13,8 +13,16 @@ from airflow_managed_agents.sharing.files import Said
 from airflow_managed_agents.sharing.folders import folder_at
 from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable
 
-#: Whether a task instance is neither running nor about to. One that no longer exists is at rest.
-AtRest = Callable[[ev.Payer], bool]
+
+class Holder(NamedTuple):
+    """The task instance that has claimed a key. One that no longer exists is at rest."""
+
+    at_rest: bool
+    #: The calls whose answer it has, or can get by re-attaching.
+    can_answer: Container[str] = ()
+
+
+Holders = Callable[[ev.Payer], Holder]
 
 
 class Refusal(Exception):
@@ -43,14 +51,14 @@ def payer_in_words(by: ev.Payer | None) -> str:
 
 
 def check_settlement(
-    log: Log, record: CallRecord, claim: str, action: ev.Settlement, answer: Any, at_rest: AtRest
+    log: Log, record: CallRecord, claim: str, action: ev.Settlement, answer: Any, holders: Holders
 ) -> bool:
     """
     Return whether the ledger has to be told of a person's word on a call that met, or holds, ``claim``.
 
     It need not be if it has never known that claim, has let go of it, or has that very word already.
     """
-    let_go = record.never_arrived or (record.written_off and action != "answer")
+    let_go = action != "answer" and (record.never_arrived or record.written_off)
     if action == "release" or let_go or not log.has(claim):
         return False
     last = log.entries[-1]
@@ -62,7 +70,7 @@ def check_settlement(
     if state.claim != claim or (state.kind == "answer" and not _has_met(record, state)):
         now = "has an answer" if state.kind == "answer" else f"is claimed by {payer_in_words(state.by)}"
         raise Refusal(f"The key has been settled elsewhere, and now {now}. Clear the task: it reads the ledger.")
-    _check_holder(state, at_rest)
+    _check_holder(state, holders, frees=action != "answer")
     return True
 
 
@@ -73,11 +81,11 @@ def settle(
     _add(store, log, claim, action, Said(answer=answer) if action == "answer" else None, by, at)
 
 
-def allow(store: LedgerStore, log: Log, at_rest: AtRest, *, by: str | None, at: float) -> None:
+def allow(store: LedgerStore, log: Log, holders: Holders, *, by: str | None, at: float) -> None:
     """Let the key be sent once more."""
     if (state := log.state) is None:
         raise Refusal("The key is free already: the next call that has it is sent.")
-    _check_holder(state, at_rest)
+    _check_holder(state, holders, frees=True)
     _add(store, log, state.claim, "allow", None, by, at)
 
 
@@ -97,9 +105,14 @@ def _has_met(record: CallRecord, state: Entry) -> bool:
     return not (state.person and state.said) or state.said.masked or state.at <= ending.at
 
 
-def _check_holder(state: Entry, at_rest: AtRest) -> None:
-    if state.kind == "claim" and state.by and not at_rest(state.by):
-        raise Refusal(f"The key is claimed by {payer_in_words(state.by)}, which may still act. Wait for that to end.")
+def _check_holder(state: Entry, holders: Holders, *, frees: bool) -> None:
+    if state.kind != "claim" or state.by is None:
+        return
+    holder, claimed = holders(state.by), f"The key is claimed by {payer_in_words(state.by)}"
+    if not holder.at_rest:
+        raise Refusal(f"{claimed}, which may still act. Wait for that to end.")
+    if frees and state.journal and state.journal[2] in holder.can_answer:
+        raise Refusal(f"{claimed}, whose call did reach the agent. Clear that task: it gives the ledger the answer.")
 
 
 def _add(store: LedgerStore, log: Log, claim: str, why: str, said: Said | None, by: str | None, at: float) -> None:

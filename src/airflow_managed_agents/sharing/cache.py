@@ -14,8 +14,8 @@ class Hit(NamedTuple):
     by: Payer | None
 
 
-def entry_name(tool: str, agent: str, version: str, arguments: Any, schema: Any, occurrence: int) -> str:
-    return f"answers/{name_of(tool, agent, version, arguments, schema, occurrence)}.json"
+def entry_name(tool: str, agent: str, version: str, arguments: Any, schema: Any, occurrence: int, **more: str) -> str:
+    return f"answers/{name_of(tool, agent, version, arguments, schema, occurrence, *sorted(more.items()))}.json"
 
 
 class CacheStore:

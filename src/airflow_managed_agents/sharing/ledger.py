@@ -1,6 +1,7 @@
 """A ledger's files. Its methods block."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -44,7 +45,10 @@ class LedgerStore:
 
     def exists(self) -> bool:
         with self._reaching():
-            return self._folder.read(_MARK) is not None
+            mark = self._folder.read(_MARK)
+        if mark and (found := re.search(rb'"version": *(\d+)', mark)) and int(found[1]) > VERSION:
+            raise WorkflowError(composed(f"The ledger {self.uri} has a newer format. Upgrade the provider."))
+        return mark is not None
 
     def open(self) -> bool:
         """Prove that the store refuses a second create. Return whether the ledger is new."""
@@ -59,7 +63,7 @@ class LedgerStore:
                     "a key. Nothing is sent. Use a store with conditional writes, such as S3, or a shared disk."
                 )
             )
-        return is_new
+        return is_new or not self.exists()
 
     def read(self, name: str) -> Log:
         return self._read_on(Log(name))

@@ -73,7 +73,7 @@ class AgentTool(PromptTool):
             agent=f"{agent.name or name} ({model_name}, {_fingerprint(agent)})",
         )
         self._agent = agent
-        self._options = options
+        self._options, self.sees_deps = options, options.deps is not None
         self.returns = self.TEXT if agent.output_type is str else agent.output_json_schema()
 
     async def send(self, arguments: dict[str, Any], call: AgentCall) -> Any:

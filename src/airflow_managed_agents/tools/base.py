@@ -40,6 +40,9 @@ class Tool(ABC):
     output_schema: dict[str, Any] | None = None
     #: Whether its caller may be given a secret. A model's script may not.
     shows_secrets = True
+    #: What its answers depend on besides ``agent``: whom it is asked for, and a pydantic-ai run's ``deps``.
+    user: str | None = None
+    sees_deps = False
 
     def __init__(self, entry: WorkflowTool, *, name: str, description: str, platform: str, agent: str) -> None:
         """``agent`` is part of each call's identity."""

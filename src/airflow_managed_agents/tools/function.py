@@ -56,7 +56,12 @@ class FunctionTool(Tool):
         self.parameters = definition.parameters_json_schema
         self.returns = definition.return_schema
         self.max_concurrency = 1 if definition.sequential else None
-        self.signature = _signature_of(self.parameters)
+        self.signature, self.sees_deps = _signature_of(self.parameters), ctx.deps is not None
+
+    def why_a_key(self, *, in_table: bool) -> str | None:
+        why = super().why_a_key(in_table=in_table)
+        is_taken = why and "key" in self.parameters.get("properties", ())
+        return f"{why}. The tool's own parameter `key` is in the way, so rename that" if is_taken else why
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
         bound = self.signature.bind(*args, **kwargs).arguments

@@ -31,7 +31,7 @@ class ManagedTool(PromptTool):
             unable = [ref_of(other).name for other in toolset.fallback if not other.takes_files]
             self.why_no_files = f"its fallback {unable[0]} has no place for files" if unable else None
         self.shared = toolset.shared if entry.shared is None else entry.shared
-        self.holds_conversations = toolset.holds_conversations
+        self.holds_conversations, self.user = toolset.holds_conversations, toolset._user_for_cache()
         self.max_concurrency, self.timeout = toolset.max_concurrency, toolset.timeout
         self.output_schema = self._caller.output.schema if self._caller.output else None
         self.returns = self.TEXT if self.output_schema is None else self.output_schema

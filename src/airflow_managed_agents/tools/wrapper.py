@@ -28,6 +28,9 @@ class ToolWrapper(Tool):
     def classify(self, error: BaseException, call: AgentCall) -> Failure:
         return self.inner.classify(error, call)
 
+    def why_a_key(self, *, in_table: bool) -> str | None:
+        return self.inner.why_a_key(in_table=in_table)
+
     def prepare(self) -> None:
         self.inner.prepare()
 

@@ -154,6 +154,10 @@ class BaseManagedAgentToolset(AgentToolset):
         """Say what an error from :meth:`invoke` means. By default its type decides."""
         return classify_by_type(error)
 
+    def _user_for_cache(self) -> str | None:
+        """Whom the calls are made for, where ``agent_ref`` does not say."""
+        return None
+
     def prepare(self) -> None:
         """Look up the connection and load the SDK, with no agent call. Blocking; may be called again."""
 

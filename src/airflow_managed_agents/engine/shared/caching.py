@@ -13,9 +13,21 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.sharing.cache import CacheStore, entry_name
 from airflow_managed_agents.sharing.found import Found
 from airflow_managed_agents.text import composed, one_line
+from airflow_managed_agents.tools.base import Tool
 
 #: A store that has failed is left alone for so many seconds, since each request to it may take long to fail.
 REST = 60.0
+
+
+def check_cache(cache: Cache, tool: Tool) -> None:
+    """Refuse what would give one question's answer to another."""
+    if "{{" in cache.version or "{%" in cache.version:
+        problem = "has a version with a template, which only this provider's operators render. Give plain text."
+    elif tool.origin.sees_deps:
+        problem = "cannot tell one run's deps from another's. Leave it out, or give the run no deps."
+    else:
+        return
+    raise WorkflowError(composed(f"The cache of {tool.name} {problem}"))
 
 
 class Caching:
@@ -62,8 +74,9 @@ class Caching:
 
     def _name(self, call: Call) -> str:
         tool = call.tool
+        more = {name: value for name, value in (("key", call.key), ("user", tool.origin.user)) if value}
         return entry_name(
-            tool.name, tool.agent, self._cache.version, call.arguments, tool.output_schema, call.occurrence
+            tool.name, tool.agent, self._cache.version, call.arguments, tool.output_schema, call.occurrence, **more
         )
 
     def _failed(self, verb: str, error: Exception) -> None:

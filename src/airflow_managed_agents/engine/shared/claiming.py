@@ -17,11 +17,14 @@ from airflow_managed_agents.sharing.claims import Entry, Log, claim_of, is_unuse
 from airflow_managed_agents.sharing.files import Said
 from airflow_managed_agents.sharing.found import Found
 from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable, key_name, name_in_ledger
+from airflow_managed_agents.text import counted
+from airflow_managed_agents.tools.base import Tool
 
 T = TypeVar("T")
 
 #: After a failure, calls meet the same for so many seconds, since each request may take long to fail.
 _REST = 10.0
+_MASK = "***"
 _ERASED = "it did happen, but its answer has been erased from the ledger. Settle it with an answer"
 
 
@@ -37,15 +40,24 @@ class Claiming:
         self._telling: dict[str, asyncio.Future[Any]] = {}
         #: The claims of the calls that have yet to land. One whose start is not recorded may still be used.
         self._live: set[str | None] = set()
+        #: A model's script is given answers masked, so its journal does not say which of them lack a secret.
+        self._flags_secrets = True
 
-    async def open(self, records: Sequence[CallRecord]) -> None:
-        """``records`` are its tool's, from the earlier tries."""
+    async def open(self, records: Sequence[CallRecord], tool: Tool) -> None:
+        """``records`` are the tool's, from the earlier tries."""
+        self._flags_secrets = tool.shows_secrets
         if await self._run(self.store.open):
             text = f"There was no ledger at {self.store.uri}, so a new one begins, in which every key is free."
             self._bus.tell(text, warning=True)
         for record in records:
             if record.told != self.store.place:
                 self._untold[name_in_ledger(record)] = record.start.call, None
+        if lost := sum(not record.start.entry and _MASK in (record.start.key or "") for record in records):
+            self._bus.tell(
+                f"The journal has {counted(lost, 'key')} of {tool.name} from before its ledger with a secret masked, "
+                "which other tasks would send again. Add those with `managed-agents ledger done`.",
+                warning=True,
+            )
         await self.finish()
 
     async def finish(self) -> None:
@@ -160,7 +172,8 @@ class Claiming:
             )
         if said is None:
             [ending] = await self._bus.whole([ending])
-            said = Said.of(ending, ending.answer, ending.parts, masked=ending.masked)
+            may_lack = not self._flags_secrets and _MASK in repr([ending.answer, ending.parts])
+            said = Said.of(ending, ending.answer, ending.parts, masked=ending.masked or ending.masked_parts or may_lack)
         is_known = isinstance(start.arguments, dict) and not start.source
         sent = start.sent or (digest(start.arguments) if is_known else None)
         return Entry(kind="answer", claim=claim, at=ending.at, by=by, said=said, sent=sent)

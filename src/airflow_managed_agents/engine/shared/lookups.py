@@ -10,7 +10,7 @@ from cryptography.fernet import MultiFernet
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.call import Call
 from airflow_managed_agents.engine.machine import Machine
-from airflow_managed_agents.engine.shared.caching import Caching
+from airflow_managed_agents.engine.shared.caching import Caching, check_cache
 from airflow_managed_agents.engine.shared.claiming import Claiming
 from airflow_managed_agents.engine.shared.errands import AT_ONCE, Errands
 from airflow_managed_agents.exceptions import WorkflowError
@@ -32,8 +32,10 @@ Then = Callable[[Call, Found | Exception | None], None]
 class Lookups:
     """Serves every script of one run."""
 
-    def __init__(self, bus: Bus, machine: Machine, payer: ev.Payer | None) -> None:
-        self._bus, self._machine, self._payer = bus, machine, payer
+    def __init__(
+        self, bus: Bus, machine: Machine, payer: ev.Payer | None, cipher: Callable[[], MultiFernet | None]
+    ) -> None:
+        self._bus, self._machine, self._payer, self._cipher = bus, machine, payer, cipher
         self._errands = Errands(machine)
         self._memories: dict[Tool, Caching | Claiming] = {}
         self._queue: deque[Call] = deque()
@@ -42,7 +44,7 @@ class Lookups:
         #: For a call that waits: the claim that it has met, since when, and the timer of its next look.
         self._waiting: dict[Call, tuple[str | None, float, asyncio.TimerHandle]] = {}
 
-    async def open(self, tools: Iterable[Tool], cipher: Callable[[], MultiFernet | None]) -> None:
+    async def open(self, tools: Iterable[Tool]) -> None:
         """Raise unless every ledger can be used. It is given what the earlier tries did."""
         bus, errands, ledgers = self._bus, self._errands, dict[str, tuple[Tool, Claiming]]()
         for tool in tools:
@@ -51,16 +53,17 @@ class Lookups:
             what = f"{tool.name}'s {type(memory).__name__.lower()}"
             folder = await errands.run(folder_at, memory.path, what)
             if isinstance(memory, Cache):
-                self._memories[tool] = Caching(memory, CacheStore(folder, cipher()), bus, errands, self._payer)
+                check_cache(memory, tool)
+                self._memories[tool] = Caching(memory, CacheStore(folder, self._cipher()), bus, errands, self._payer)
                 continue
-            claiming = Claiming(LedgerStore(folder, cipher()), bus, errands, self._payer, self._token)
+            claiming = Claiming(LedgerStore(folder, self._cipher()), bus, errands, self._payer, self._token)
             first, _ = ledgers.setdefault(claiming.store.place, (tool, claiming))
             if first is not tool:
                 raise WorkflowError(composed(one_kind_of_action(first.name, tool.name)))
             self._memories[tool] = claiming
         renames, recorded = bus.history.renames, list(bus.history.keyed()) if ledgers else []
         for tool, claiming in ledgers.values():
-            await claiming.open([each for each in recorded if renames.current(each.start.tool) == tool.name])
+            await claiming.open([each for each in recorded if renames.current(each.start.tool) == tool.name], tool)
 
     def _token(self) -> str:
         return f"{self._machine.chance.getrandbits(96):024x}"
@@ -68,6 +71,10 @@ class Lookups:
     @property
     def are_behind(self) -> bool:
         return bool(self._queue)
+
+    @property
+    def calls(self) -> Iterable[Call]:
+        return self._calls
 
     def add(self, call: Call, then: Then) -> None:
         """``then`` is given what was found, or ``None`` if the call is to be sent."""
@@ -137,5 +144,6 @@ class Lookups:
         if (left := (call.tool.timeout or _PATIENCE) - waited) <= 0:
             return False
         pause = min(max(waited / 4, _FIRST_PAUSE), _LONGEST_PAUSE, max(left, 0.01))
+        call.in_doubt = True
         self._waiting[call] = found.claim, since, loop.call_later(pause, self._look_soon, call)
         return True

@@ -109,6 +109,9 @@ class AgentCoreToolset(VendorToolset[Any]):
         # An ARN names its account and region, so the connection adds nothing to the agent's identity.
         return ManagedAgentRef("aws.bedrock_agentcore", self.agent_runtime_arn, self.qualifier or None)
 
+    def _user_for_cache(self) -> str | None:
+        return self.invoke_agent_runtime_kwargs.get("runtimeUserId")
+
     def _connect(self) -> Any:
         from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
         from botocore.config import Config
