@@ -7,10 +7,12 @@ from pydantic_ai import Agent
 from pydantic_ai.toolsets import FunctionToolset
 
 from airflow_managed_agents import Cache, Ledger, WorkflowTool, WorkflowToolset
-from airflow_managed_agents.exceptions import WorkflowError
-from tests.engine.cast import agent, desk
+from airflow_managed_agents.exceptions import UnknownOutcome, WorkflowError
+from airflow_managed_agents.testing import FakeAgent
+from tests.engine.cast import agent, desk, fails
 from tests.support.instance import Instance
 from tests.support.models import ScriptedModel
+from tests.support.tries import Task
 
 
 def test_another_runs_model_gets_both_answers_and_is_told_of_a_missing_key(monkeypatch, tmp_path):
@@ -58,3 +60,12 @@ def test_a_tools_own_key_parameter_is_named_as_the_trouble(monkeypatch, tmp_path
     model = (task := Instance(monkeypatch)).define("await put(key='k')", toolsets=[tool])
     task.run()
     assert "own parameter `key`" in str(model.told[0])
+
+
+def test_an_answer_that_a_models_journal_has_masked_is_not_passed_off_as_whole(monkeypatch, tmp_path, secret):
+    ticket, script = FakeAgent("ticket", secret("hush-of-a-model"), at_most_once=True), "await ticket('x', key='k')"
+    with_ledger, task = WorkflowTool(ticket, ledger=Ledger(tmp_path)), Instance(monkeypatch)
+    for tool in ticket, with_ledger:
+        task.define(script, toolsets=[tool])
+        task.run()
+    fails(Task(script, [with_ledger]), UnknownOutcome, match="held a secret")

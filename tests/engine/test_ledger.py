@@ -260,7 +260,7 @@ def test_what_an_older_journal_has_only_masked_is_not_passed_off_as_whole(secret
     task.run()
     task.toolsets = [runs.entry()]
     task.run()
-    assert "1 key of ticket from before its ledger" in warnings(task)
+    assert "1 key from before its ledger" in warnings(task)
     fails(runs.task(), UnknownOutcome, match="held a secret")
 
 

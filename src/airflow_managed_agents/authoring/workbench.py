@@ -240,7 +240,7 @@ async def open_workbench(
     )
     agents = helpers if settings.inherit_model else replace(helpers, model=None)
     # No person has chosen what a model's script prints.
-    host = replace(host, logs_prints=not host.private)
+    host = replace(host, logs_prints=not host.private, shows_secrets=False)
     async with open_run(entries, options, host, partial(Catalog, ctx=ctx, agents=agents)) as run:
         workbench = Workbench(run, host, Memory(run.scope, task), gate, helpers)
         try:

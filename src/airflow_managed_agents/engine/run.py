@@ -5,7 +5,7 @@ import copy
 import logging
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -55,6 +55,7 @@ class Host:
     :param check_catalog: Raises if the host cannot run these tools, and returns any warnings to log.
     :param private: The log and the run's error quote no data. Events, and so the journal, still do.
     :param logs_prints: Whether what a script prints is logged.
+    :param shows_secrets: Whether scripts are given answers whole. If not, the journal does not say which are masked.
     """
 
     journal: Journal | None = None
@@ -71,6 +72,7 @@ class Host:
     machine: Machine = Machine()  # noqa: RUF009
     private: bool = field(default_factory=settings.encrypts)
     logs_prints: bool = True
+    shows_secrets: bool = True
 
 
 class Run:
@@ -115,7 +117,8 @@ class Run:
         bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now), Budget(options)
         self._stopper = SessionStopper(partial(bus.tell, warning=True))
         payer = host.journal.task.as_payer() if host.journal else None
-        self.lookups = resources.enter_context(closing(Lookups(bus, machine, payer, host.cipher)))
+        self.lookups = Lookups(bus, machine, payer, host.cipher, shows_secrets=host.shows_secrets)
+        resources.callback(self.lookups.close)
         sender = Sender(bus, budget, machine, self._stopper, self.lookups, durable=host.durable, private=host.private)
         dispatcher = Dispatcher(bus, budget, sender, machine.chance.random)
         policy = Policy(durable=host.durable)

@@ -18,7 +18,6 @@ from airflow_managed_agents.sharing.files import Said
 from airflow_managed_agents.sharing.found import Found
 from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable, key_name, name_in_ledger
 from airflow_managed_agents.text import counted
-from airflow_managed_agents.tools.base import Tool
 
 T = TypeVar("T")
 
@@ -43,9 +42,9 @@ class Claiming:
         #: A model's script is given answers masked, so its journal does not say which of them lack a secret.
         self._flags_secrets = True
 
-    async def open(self, records: Sequence[CallRecord], tool: Tool) -> None:
-        """``records`` are the tool's, from the earlier tries."""
-        self._flags_secrets = tool.shows_secrets
+    async def open(self, records: Sequence[CallRecord], *, shows_secrets: bool) -> None:
+        """``records`` are its tool's, from the earlier tries."""
+        self._flags_secrets = shows_secrets
         if await self._run(self.store.open):
             text = f"There was no ledger at {self.store.uri}, so a new one begins, in which every key is free."
             self._bus.tell(text, warning=True)
@@ -54,7 +53,7 @@ class Claiming:
                 self._untold[name_in_ledger(record)] = record.start.call, None
         if lost := sum(not record.start.entry and _MASK in (record.start.key or "") for record in records):
             self._bus.tell(
-                f"The journal has {counted(lost, 'key')} of {tool.name} from before its ledger with a secret masked, "
+                f"The journal has {counted(lost, 'key')} from before its ledger with a secret masked, "
                 "which other tasks would send again. Add those with `managed-agents ledger done`.",
                 warning=True,
             )

@@ -33,10 +33,16 @@ class Lookups:
     """Serves every script of one run."""
 
     def __init__(
-        self, bus: Bus, machine: Machine, payer: ev.Payer | None, cipher: Callable[[], MultiFernet | None]
+        self,
+        bus: Bus,
+        machine: Machine,
+        payer: ev.Payer | None,
+        cipher: Callable[[], MultiFernet | None],
+        *,
+        shows_secrets: bool,
     ) -> None:
         self._bus, self._machine, self._payer, self._cipher = bus, machine, payer, cipher
-        self._errands = Errands(machine)
+        self._errands, self._shows_secrets = Errands(machine), shows_secrets
         self._memories: dict[Tool, Caching | Claiming] = {}
         self._queue: deque[Call] = deque()
         self._lookers: set[asyncio.Task[None]] = set()
@@ -63,7 +69,8 @@ class Lookups:
             self._memories[tool] = claiming
         renames, recorded = bus.history.renames, list(bus.history.keyed()) if ledgers else []
         for tool, claiming in ledgers.values():
-            await claiming.open([each for each in recorded if renames.current(each.start.tool) == tool.name], tool)
+            own = [each for each in recorded if renames.current(each.start.tool) == tool.name]
+            await claiming.open(own, shows_secrets=self._shows_secrets)
 
     def _token(self) -> str:
         return f"{self._machine.chance.getrandbits(96):024x}"
