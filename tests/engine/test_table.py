@@ -271,3 +271,10 @@ def test_a_sandbox_that_is_killed_is_no_rows_fault(table, monkeypatch):
     with pytest.raises(TransientAgentError, match="was killed"):
         task.run()
     assert (task.run()["failed"], task.written(), len(agent.calls)) == (0, labels(4), 4)
+
+
+def test_a_rows_timeout_leaves_out_its_wait_for_a_worker(table):
+    script = "import asyncio\nasync with asyncio.timeout(2):\n    await ask('a')\n    await ask('b')\n{}"
+    task = table(script, ask(delay=0.5), rows=tickets(3))
+    task.machine.sandbox_delay = lambda: 5
+    assert task.run()["succeeded"] == 3

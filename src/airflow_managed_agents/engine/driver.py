@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -110,7 +110,8 @@ class Driver:
                 results = await (self._next_delivery() if step.blocked_for is None else self._block(step.blocked_for))
             if not isinstance(results, dict):
                 return results
-            step = await self._sandbox.deliver(results, clock.moment, self._room)
+            with self._timeouts.standing_still() if scope.row else nullcontext():
+                step = await self._sandbox.deliver(results, clock.moment, self._room)
 
     @property
     def _room(self) -> int:

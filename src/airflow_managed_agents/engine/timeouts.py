@@ -10,6 +10,7 @@ of them.
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from airflow_managed_agents.engine.call import Call, State
@@ -24,7 +25,8 @@ class _Watch:
     """Over some calls."""
 
     def __init__(self) -> None:
-        self.kept: set[Call] = set()
+        #: ``None`` stands for the script itself.
+        self.kept: set[Call | None] = set()
         #: Since when, oldest first.
         self.in_flight: dict[Call, float] = {}
         self._stood_still, self._since = 0.0, 0.0
@@ -32,14 +34,15 @@ class _Watch:
     def stood_still(self, now: float) -> float:
         return self._stood_still + (now - self._since if self.kept else 0.0)
 
-    def update(self, call: Call, now: float, *, gone: bool = False) -> None:
+    def keep(self, what: Call | None, now: float, is_kept: bool) -> None:
         self._stood_still, self._since = self.stood_still(now), now
-        self.kept.discard(call)
+        (self.kept.add if is_kept else self.kept.discard)(what)
+
+    def update(self, call: Call, now: float, *, gone: bool = False) -> None:
+        self.keep(call, now, call.state is not State.SENT and not gone)
         self.in_flight.pop(call, None)
         if call.state is State.SENT and not gone:
             self.in_flight[call] = now
-        elif not gone:
-            self.kept.add(call)
 
 
 @dataclass(slots=True, eq=False)
@@ -104,6 +107,18 @@ class Timeouts:
                 timeout.expired = self.any_expired = True
                 self._expired_over_all |= timeout.watch is self._all
                 self._had.add(name)
+
+    @contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """For a row's step, which waits for a worker while other rows compute."""
+        watches = {timeout.watch for timeout in self._timeouts.values()}
+        for watch in watches:
+            watch.keep(None, self._now(), True)
+        try:
+            yield
+        finally:
+            for watch in watches:
+                watch.keep(None, self._now(), False)
 
     def has_timed_out(self, call: Call) -> bool:
         """Whether it is a timeout for which the script cancels this call."""
