@@ -46,3 +46,7 @@ def one_line(text: str, limit: int = 500) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -54,7 +54,7 @@ class Runs:
 
     def settle(self, task, action, answer=None, at_rest=True):
         def holder(by):
-            return by_hand.Holder(at_rest, seen(self.tasks[by["run"]]).owed_to_ledgers)
+            return by_hand.Holder(at_rest, seen(self.tasks[by.run_id]).owed_to_ledgers)
 
         call = task.of("call_started")[-1].call
         with mock.patch.object(by_hand, "store_at", return_value=self.store):

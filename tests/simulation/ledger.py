@@ -243,7 +243,7 @@ class LedgerScenario:
         )
         try:
             if by_hand.check_settlement(
-                log, record, claim, action, answer, lambda by: by_hand.Holder(self._instances[by["run"]].at_rest)
+                log, record, claim, action, answer, lambda by: by_hand.Holder(self._instances[by.run_id].at_rest)
             ):
                 by_hand.settle(ledger, log, claim, action, answer, by="person", at=now)
                 self._allowed[call.key] += not done

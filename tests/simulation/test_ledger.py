@@ -26,7 +26,7 @@ def test_the_invariants_hold():
     [
         (LedgerStore, "add", lambda add: lambda *args: add(*args) or True),
         (claiming, "is_unused", lambda is_unused: lambda claim, history: claim.kind == "claim"),
-        (claiming.Claiming, "open", lambda open_: lambda self, records, **rest: open_(self, [], **rest)),
+        (claiming.Claiming, "open", lambda open_: lambda self, records: open_(self, [])),
     ],
 )
 def test_it_fails_without_a_rule(monkeypatch, owner, name, broken):

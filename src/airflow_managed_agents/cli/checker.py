@@ -20,6 +20,7 @@ from airflow_managed_agents.operators.table_arguments import options_of
 from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries, picked
 from airflow_managed_agents.script.analysis import MODULES, analyse
 from airflow_managed_agents.script.inputs import check_inputs
+from airflow_managed_agents.script.mistakes import may_have_key
 from airflow_managed_agents.script.per_row import ANY_ROW, NAME_IS_TAKEN, ROW
 from airflow_managed_agents.script.preflight import find_problems
 from airflow_managed_agents.script.sandbox import Sandbox
@@ -27,7 +28,7 @@ from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.stores import look_for_connections_everywhere
 from airflow_managed_agents.tables.row_type import RowType
 from airflow_managed_agents.testing.fake_agent import FakeAgent
-from airflow_managed_agents.text import one_line
+from airflow_managed_agents.text import is_template, one_line
 from airflow_managed_agents.threads import BlockingRunner, SerialThread, in_thread
 from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
@@ -122,9 +123,8 @@ async def _check_script(
         yield Problem(*script.place(finding.line), finding.message, finding.certain)
     for node in ast.walk(script.tree):
         match node:
-            case ast.Call(func=ast.Name(id=name), keywords=keywords) if name in catalog.at_most_once and not row:
-                has_key = any(keyword.arg in ("key", None) for keyword in keywords)
-                if not has_key and not catalog.tools[name].has_ledger:  # With one, it is among the findings.
+            case ast.Call(func=ast.Name(id=name)) if name in catalog.at_most_once and not row:
+                if not may_have_key(node) and not catalog.tools[name].has_ledger:  # With one, it is among the findings.
                     message = f"{name} is at_most_once and has no key=, so a changed prompt will stop a retry."
                     yield Problem(*script.place(node.lineno), message, is_error=False)
 
@@ -258,7 +258,7 @@ def _missing_extra(agent: BaseManagedAgentToolset) -> str | None:
 
 def _connection_problem(agent: BaseManagedAgentToolset) -> str | None:
     def templated(value: object) -> bool:
-        return "{{" in str(value) or "{%" in str(value)
+        return is_template(str(value))
 
     try:
         if not any(templated(getattr(agent, name)) for name in agent.agent_template_fields):

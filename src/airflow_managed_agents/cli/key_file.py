@@ -12,6 +12,7 @@ from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.tables.formats import format_of
 from airflow_managed_agents.tables.lines import read_lines
 from airflow_managed_agents.tables.source import Source
+from airflow_managed_agents.tools.base import is_key
 
 _NOT_ONE_KEY = re.compile(r"""[,;|\x00-\x1f\x7f]|^["'{\[]""")
 _RESPELT = re.compile(r"[-+]?\d+(?:[.,]\d+)+(?:[eE][-+]?\d+)?|\d+[eE][-+]\d+|\s.*|.*\s", re.DOTALL)
@@ -48,7 +49,7 @@ def _of_lines(file: Path, encoding: str) -> Iterator[str]:
 def _of_column(file: Path, column: str, encoding: str) -> Iterator[str]:
     for row in Source(file, row_type=create_model("Keys", key=(Any, Field(alias=column))), encoding=encoding):
         key = next(iter(row.value.values())) if row.value else None
-        if isinstance(key, bool) or not isinstance(key, str | int) or key == "":
+        if not is_key(key):
             raise Refused(f"{row.where}: {column} must be text or a whole number, as a call's key is, and not empty.")
         yield str(key) if format_of(file.name) in ("jsonl", "parquet") else _as_it_was(str(key), row.where)
 

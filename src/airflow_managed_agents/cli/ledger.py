@@ -18,7 +18,7 @@ from airflow_managed_agents.cli.rest import holder
 from airflow_managed_agents.cli.served import journal_of
 from airflow_managed_agents.cli.task_options import api_at, server_options
 from airflow_managed_agents.inspection.settle import Refused, check_is_an_answer, parse_json
-from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.sharing import by_hand
 from airflow_managed_agents.sharing.claims import Entry
 from airflow_managed_agents.sharing.ledger import key_name
@@ -112,9 +112,9 @@ def allow(path: str, key: str, yes: bool, url: str | None, token: str | None) ->
     If a task has claimed the key and has no answer, Airflow is asked whether that task is at rest.
     """
 
-    def holders(by: ev.Payer) -> by_hand.Holder:
+    def holders(task: TaskInstanceKey) -> by_hand.Holder:
         with closing(api_at(url, token)) as api:
-            return holder(api, journal_of, by)
+            return holder(api, journal_of, task)
 
     log = (store := by_hand.existing(path)).read(key_name(key))
     if log.state and not yes:

@@ -13,7 +13,6 @@ import httpx
 from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.inspection.view import TaskState
 from airflow_managed_agents.journal.store import TaskInstanceKey
-from airflow_managed_agents.replay.events import Payer
 from airflow_managed_agents.sharing.by_hand import Holder
 from airflow_managed_agents.text import one_line
 from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
@@ -168,8 +167,8 @@ class RemoteTask:
                 return
 
 
-def holder(api: Api, journal_of: Callable[[RemoteTask], Any], by: Payer) -> Holder:
-    task = RemoteTask(api, TaskInstanceKey.of(by))
+def holder(api: Api, journal_of: Callable[[RemoteTask], Any], key: TaskInstanceKey) -> Holder:
+    task = RemoteTask(api, key)
     try:
         at_rest = task.state().at_rest
     except _NoSuchTask:

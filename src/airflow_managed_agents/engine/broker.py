@@ -200,7 +200,7 @@ class Broker:
         self._inbox.wake()
         found, call.found = call.found, None
         record = self._history.records.get(call.identity) if call.ending or found else None
-        if found and found.sent not in (None, digest(call.arguments)):
+        if found and found.sent is not None and found.sent != digest(call.arguments):
             self.reworded.append(call.key or "")
         kept = call.backoff is not None or (call.state is State.DOUBTED and call.error is not None)
         if call.tool.mode == "default" and call.ending and not (record and record.never_arrived):

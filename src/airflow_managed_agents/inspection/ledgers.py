@@ -7,7 +7,6 @@ from typing import Any
 
 from airflow_managed_agents.inspection.settle import Action, Refused
 from airflow_managed_agents.inspection.view import View
-from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.sharing import by_hand
 from airflow_managed_agents.sharing.claims import claim_of
 from airflow_managed_agents.sharing.ledger import name_in_ledger
@@ -32,7 +31,7 @@ def settle_in_ledgers(
     claim whose random token the journal has too, so the right to edit one journal gives none over other keys.
     """
     history, store_at, due, added = view.history, cache(by_hand.existing), [], 0
-    holder_of = cache(lambda key: holders(key.as_payer()))
+    holder_of = cache(holders)
     try:
         for call in dict.fromkeys(calls) if action != "release" else ():
             record = history.records[call]
@@ -41,9 +40,7 @@ def settle_in_ledgers(
             if not _NAME.fullmatch(name := name_in_ledger(record)):  # It becomes a part of a path.
                 raise Refused(f"The journal is damaged: call {call} names no key of a ledger.")
             log, claim = store_at(uri).read(name), claim_of(record, history.first_try.journal_id)
-            if by_hand.check_settlement(
-                log, record, claim, action, answer, lambda by: holder_of(TaskInstanceKey.of(by))
-            ):
+            if by_hand.check_settlement(log, record, claim, action, answer, holder_of):
                 due.append((call, uri, log, claim))
         for call, uri, log, claim in due:  # noqa: B007  The error names the call.
             by_hand.settle(store_at(uri), log, claim, action, answer, by=by, at=at)

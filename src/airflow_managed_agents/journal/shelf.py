@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cryptography.fernet import MultiFernet
 
 _NAME = re.compile(r"[0-9a-f]{20}")
+_NO_KEYS = "is encrypted, and [managed_agents] encryption_keys is not set; set it"
 
 
 class Objects(Protocol):
@@ -60,7 +61,7 @@ class Shelf:
         """Return the data of a write's parts, or raise ``Unreadable``. Any other error is the object store's."""
         encrypted = parts[0].get("encrypted")
         if encrypted and self._cipher is None:
-            raise OutOfReach("is encrypted, and [managed_agents] encryption_keys is not set; set it")
+            raise OutOfReach(_NO_KEYS)
         if "object" in parts[0]:
             data = self._object(parts[0])
         else:
@@ -69,7 +70,7 @@ class Shelf:
                 data = text.encode() if encrypted else base64.b64decode(text)
             except (ValueError, KeyError, TypeError) as error:
                 raise Unreadable(f"holds what this release cannot read ({error!r})") from error
-        return self._decrypted(data) if encrypted else data
+        return decrypted(data, self._cipher) if encrypted else data
 
     def _object(self, pointer: dict[str, Any]) -> bytes:
         # Whoever may edit the task's state can write a pointer, so it must not lead anywhere else.
@@ -87,14 +88,17 @@ class Shelf:
             raise Unreadable(f"points at the object {name}, which is damaged")
         return data
 
-    def _decrypted(self, token: bytes) -> bytes:
-        from cryptography.fernet import InvalidToken
 
-        assert self._cipher
-        try:
-            return self._cipher.decrypt(token)
-        except InvalidToken:  # Its checksum has passed, so this is no damage.
-            raise OutOfReach("is encrypted with a key that [managed_agents] encryption_keys lacks; add it") from None
+def decrypted(token: bytes | str, cipher: "MultiFernet | None") -> bytes:
+    """The token's checksum must have passed, so that a failure is no damage."""
+    from cryptography.fernet import InvalidToken
+
+    if cipher is None:
+        raise OutOfReach(_NO_KEYS)
+    try:
+        return cipher.decrypt(token)
+    except InvalidToken:
+        raise OutOfReach("is encrypted with a key that [managed_agents] encryption_keys lacks; add it") from None
 
 
 #: All in the state store, and not encrypted.

@@ -52,8 +52,8 @@ class RunLog:
             case ev.Progress():
                 self._say(f"Progress: {in_words(event)}")
             case ev.CallAnswered(source=str(source), paid_by=by):
-                payer = run_in_words(by and by["dag"], by and by["run"])
                 if not self._account.rows:
+                    payer = run_in_words(by and by["dag"], by and by["run"])
                     self._call_line(f"{self._call_name(event)} from the {source}, paid for by {payer}")
             case ev.CallAnswered() | ev.CallFailed():
                 self._call_ended(event)

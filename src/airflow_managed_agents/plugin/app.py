@@ -29,7 +29,6 @@ from airflow_managed_agents.plugin.database import StoredTask, stored_task
 from airflow_managed_agents.plugin.search import search
 from airflow_managed_agents.plugin.shelves import Unavailable, has_objects, shelf_for
 from airflow_managed_agents.plugin.views import Views
-from airflow_managed_agents.replay.events import Payer
 from airflow_managed_agents.sharing.by_hand import Holder
 
 _TASK = "/api/dags/{dag_id}/runs/{run_id}/tasks/{task_id}"
@@ -248,8 +247,8 @@ def _state(task: StoredTask, *, lock: bool = False) -> view.TaskState:
     raise HTTPException(404, "Airflow has no such task instance.")
 
 
-def _holder(asking: StoredTask, by: Payer) -> Holder:
-    state = (task := asking.other(TaskInstanceKey.of(by))).state()
+def _holder(asking: StoredTask, key: TaskInstanceKey) -> Holder:
+    state = (task := asking.other(key)).state()
     if state is None or not state.at_rest:
         return Holder(at_rest=state is None)
     with _views.open(task, state) as (found, *_):

@@ -30,12 +30,15 @@ def mistakes(script: Analysis, tools: Mapping[str, Tool], known: Collection[str]
         yield doubt(last.lineno, message)
 
 
+def may_have_key(call: ast.Call) -> bool:
+    return any(keyword.arg in ("key", None) for keyword in call.keywords)
+
+
 def missing_keys(script: Analysis, tools: Mapping[str, Tool], *, in_table: bool) -> Iterator[Finding]:
     for node in script.nodes:
         match node:
             case ast.Call(ast.Name(name)) if name in tools and not script.bindings(node.func):
-                has_key = any(keyword.arg in ("key", None) for keyword in node.keywords)
-                if not has_key and (why := tools[name].why_a_key(in_table=in_table)):
+                if not may_have_key(node) and (why := tools[name].why_a_key(in_table=in_table)):
                     yield Finding(node.lineno, f"TypeError: {name}: {why}.")
 
 

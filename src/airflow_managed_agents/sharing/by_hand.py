@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.journal.settings import cipher
+from airflow_managed_agents.journal.store import TaskInstanceKey
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import digest
 from airflow_managed_agents.replay.record import CallRecord
@@ -22,7 +23,7 @@ class Holder(NamedTuple):
     can_answer: Container[str] = ()
 
 
-Holders = Callable[[ev.Payer], Holder]
+Holders = Callable[[TaskInstanceKey], Holder]
 
 
 class Refusal(Exception):
@@ -108,7 +109,7 @@ def _has_met(record: CallRecord, state: Entry) -> bool:
 def _check_holder(state: Entry, holders: Holders, *, frees: bool) -> None:
     if state.kind != "claim" or state.by is None:
         return
-    holder, claimed = holders(state.by), f"The key is claimed by {payer_in_words(state.by)}"
+    holder, claimed = holders(TaskInstanceKey.of(state.by)), f"The key is claimed by {payer_in_words(state.by)}"
     if not holder.at_rest:
         raise Refusal(f"{claimed}, which may still act. Wait for that to end.")
     if frees and state.journal and state.journal[2] in holder.can_answer:

@@ -6,9 +6,10 @@ import zlib
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from cryptography.fernet import InvalidToken, MultiFernet
+from cryptography.fernet import MultiFernet
 
 from airflow_managed_agents.journal.damage import OutOfReach, Unreadable
+from airflow_managed_agents.journal.shelf import decrypted
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 
@@ -37,7 +38,7 @@ def unpack(name: str, data: bytes, cipher: MultiFernet | None) -> dict[str, Any]
         if content.pop("checksum") != _checksum(content):
             raise Unreadable("is damaged")
         if "encrypted" in content:
-            content = json.loads(_decrypted(content["encrypted"], cipher))
+            content = json.loads(decrypted(content["encrypted"], cipher))
         if content.pop("name") != name:
             raise Unreadable("belongs under another name")
     except Unreadable:
@@ -49,15 +50,6 @@ def unpack(name: str, data: bytes, cipher: MultiFernet | None) -> dict[str, Any]
 
 def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content).encode())
-
-
-def _decrypted(token: str, cipher: MultiFernet | None) -> bytes:
-    if cipher is None:
-        raise OutOfReach("is encrypted, and [managed_agents] encryption_keys is not set; set it")
-    try:
-        return cipher.decrypt(token)
-    except InvalidToken:
-        raise OutOfReach("is encrypted with a key that [managed_agents] encryption_keys lacks; add it") from None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from airflow.sdk import ObjectStoragePath
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.memories import Folder
 from airflow_managed_agents.stores import LOCAL, check_installed, file_system
-from airflow_managed_agents.text import composed
+from airflow_managed_agents.text import composed, is_template
 from airflow_managed_agents.threads import supervisor_lock
 
 
@@ -31,7 +31,7 @@ def check_path(path: str, what: str, *, known: str) -> None:
     """The same from the text alone. ``known`` is the path, or one that stands for it until it is rendered."""
     check_installed(known, f"The path of {what}", "the workers")
     with _refusing(path, what):
-        if "{{" in known or "{%" in known:
+        if is_template(known):
             raise ValueError("it holds a template, which only this provider's operators render")
         url = urlsplit(known)
         host = url.netloc.rpartition("@")[2]

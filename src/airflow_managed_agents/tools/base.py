@@ -123,7 +123,11 @@ class Tool(ABC):
         return f"async def {self.name}(*args: Any, **kwargs: Any) -> Any: ..."
 
 
+def is_key(value: object) -> bool:
+    return isinstance(value, str | int) and not isinstance(value, bool) and value != ""
+
+
 def read_key(key: object) -> str | None:
-    if key is not None and (isinstance(key, bool) or not isinstance(key, str | int) or key == ""):
+    if key is not None and not is_key(key):
         raise TypeError(f"key must be a non-empty string or an integer, not {key!r}")
     return None if key is None else str(key)

@@ -12,7 +12,7 @@ from airflow_managed_agents.memories import Cache
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.sharing.cache import CacheStore, entry_name
 from airflow_managed_agents.sharing.found import Found
-from airflow_managed_agents.text import composed, one_line
+from airflow_managed_agents.text import composed, is_template, one_line
 from airflow_managed_agents.tools.base import Tool
 
 #: A store that has failed is left alone for so many seconds, since each request to it may take long to fail.
@@ -21,7 +21,7 @@ REST = 60.0
 
 def check_cache(cache: Cache, tool: Tool) -> None:
     """Refuse what would give one question's answer to another."""
-    if "{{" in cache.version or "{%" in cache.version:
+    if is_template(cache.version):
         problem = "has a version with a template, which only this provider's operators render. Give plain text."
     elif tool.origin.sees_deps:
         problem = "cannot tell one run's deps from another's. Leave it out, or give the run no deps."

@@ -29,7 +29,14 @@ _ERASED = "it did happen, but its answer has been erased from the ledger. Settle
 
 class Claiming:
     def __init__(
-        self, store: LedgerStore, bus: Bus, errands: Errands, payer: ev.Payer | None, token: Callable[[], str]
+        self,
+        store: LedgerStore,
+        bus: Bus,
+        errands: Errands,
+        payer: ev.Payer | None,
+        token: Callable[[], str],
+        *,
+        shows_secrets: bool,
     ) -> None:
         self.store, self._bus, self._errands, self._payer, self._token = store, bus, errands, payer, token
         self._history = bus.history
@@ -40,11 +47,10 @@ class Claiming:
         #: The claims of the calls that have yet to land. One whose start is not recorded may still be used.
         self._live: set[str | None] = set()
         #: A model's script is given answers masked, so its journal does not say which of them lack a secret.
-        self._flags_secrets = True
+        self._shows_secrets = shows_secrets
 
-    async def open(self, records: Sequence[CallRecord], *, shows_secrets: bool) -> None:
+    async def open(self, records: Sequence[CallRecord]) -> None:
         """``records`` are its tool's, from the earlier tries."""
-        self._flags_secrets = shows_secrets
         if await self._run(self.store.open):
             text = f"There was no ledger at {self.store.uri}, so a new one begins, in which every key is free."
             self._bus.tell(text, warning=True)
@@ -171,7 +177,7 @@ class Claiming:
             )
         if said is None:
             [ending] = await self._bus.whole([ending])
-            may_lack = not self._flags_secrets and _MASK in repr([ending.answer, ending.parts])
+            may_lack = not self._shows_secrets and _MASK in repr([ending.answer, ending.parts])
             said = Said.of(ending, ending.answer, ending.parts, masked=ending.masked or ending.masked_parts or may_lack)
         is_known = isinstance(start.arguments, dict) and not start.source
         sent = start.sent or (digest(start.arguments) if is_known else None)

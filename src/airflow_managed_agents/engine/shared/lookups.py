@@ -62,7 +62,8 @@ class Lookups:
                 check_cache(memory, tool)
                 self._memories[tool] = Caching(memory, CacheStore(folder, self._cipher()), bus, errands, self._payer)
                 continue
-            claiming = Claiming(LedgerStore(folder, self._cipher()), bus, errands, self._payer, self._token)
+            store = LedgerStore(folder, self._cipher())
+            claiming = Claiming(store, bus, errands, self._payer, self._token, shows_secrets=self._shows_secrets)
             first, _ = ledgers.setdefault(claiming.store.place, (tool, claiming))
             if first is not tool:
                 raise WorkflowError(composed(one_kind_of_action(first.name, tool.name)))
@@ -70,7 +71,7 @@ class Lookups:
         renames, recorded = bus.history.renames, list(bus.history.keyed()) if ledgers else []
         for tool, claiming in ledgers.values():
             own = [each for each in recorded if renames.current(each.start.tool) == tool.name]
-            await claiming.open(own, shows_secrets=self._shows_secrets)
+            await claiming.open(own)
 
     def _token(self) -> str:
         return f"{self._machine.chance.getrandbits(96):024x}"
