@@ -13,7 +13,7 @@ from airflow_managed_agents.script.batches import BATCH_SIZE, FEWEST_BATCHES, Ba
 from airflow_managed_agents.script.sandbox import Sandbox
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.workflow.errors import BudgetExceeded
-from tests.support.tries import Killed, Task
+from tests.support.tries import Killed, Task, VirtualTask
 
 FAN_OUT = "await asyncio.gather(*[ask(str(n)) for n in range(count)])"
 #: Batches of four calls, and a last one of one.
@@ -25,11 +25,11 @@ def run(script, *toolsets, count=SEVERAL, **options):
     return workflow.run_sync({"count": count})
 
 
-def last_first(failures=None):
+def last_first(failures=None, apart=0.0005):
     """An agent that answers later calls sooner."""
 
     async def answer(prompt):
-        await asyncio.sleep((SEVERAL - int(prompt)) / 2000)
+        await asyncio.sleep((SEVERAL - int(prompt)) * apart)
         return (failures or {}).get(int(prompt), f"re {prompt}")
 
     return FakeAgent("ask", answer)
@@ -84,13 +84,16 @@ def test_calls_with_one_key_share_an_answer_across_batches():
 
 
 def test_the_script_gets_the_first_failure_and_goes_on_while_the_rest_end():
-    ask = last_first({3: Fail.CRASHED, 100: Fail.CRASHED, 103: Fail.REJECTED})
-    script = f"""try:
+    ask = last_first({3: Fail.CRASHED, 100: Fail.CRASHED, 103: Fail.REJECTED}, apart=0.1)
+    script = f"""import asyncio
+try:
     {FAN_OUT}
 except AgentRejected as refusal:
-    await asyncio.sleep(0.3)
+    await asyncio.sleep(30)
     return [str(refusal), await ask("7")]"""
-    assert run(script, ask) == ["content_filter: ask refused the prompt.", "re 7"]
+    task = VirtualTask(script, [ask], max_concurrency=SEVERAL)
+    assert task.run({"count": SEVERAL}, durable=False) == ["content_filter: ask refused the prompt.", "re 7"]
+    assert len(task.of("call_failed")) == 3
 
 
 def test_calls_and_an_uncaught_failure_name_the_line():
