@@ -5,7 +5,7 @@ A field may be added, with a default. One that is renamed in the code keeps its 
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from airflow_managed_agents.replay import events as ev
@@ -21,7 +21,7 @@ class Codec(Generic[T]):
     :param renamed: The attribute for each stored name that is not the attribute's own.
     :param since: The first format that has this kind.
     :param added: The fields that came with format 2, and their defaults.
-    :param new: The value of an older field that came with format 2.
+    :param new: The values of older fields that came with format 2.
     """
 
     def __init__(
@@ -32,11 +32,11 @@ class Codec(Generic[T]):
         renamed: Mapping[str, str] = {},
         since: int = 1,
         added: Mapping[str, Any] = {},
-        new: Mapping[str, Any] = {},
+        new: Sequence[tuple[str, Any]] = (),
         **defaults: Any,
     ) -> None:
         defaults |= added
-        self._cls, self._renamed, self._defaults, self._new = cls, renamed, defaults, new.items()
+        self._cls, self._renamed, self._defaults, self._new = cls, renamed, defaults, new
         self._since, self._added, self.names = since, added.keys(), {*required, *defaults}
         stored = dict.fromkeys(required, _REQUIRED) | defaults
         self._fields = [(name, renamed.get(name, name), default) for name, default in stored.items()]
@@ -75,8 +75,10 @@ _WHICH_SEND: dict[str, Any] = {"sent": None, "resend": False, "probe": False}
 _WHICH_SEND |= {"source": None, "entry": None, "claim": None}
 _FOUND: dict[str, Any] = {"source": None, "paid_by": None}
 _ANSWER: dict[str, Any] = {"masked": False, "masked_parts": False, "parts": None, "session": None, **_FOUND}
-_FATE: dict[str, Any] = {"run_kept": False, "throttle": False, "session": None, **_FOUND}
+_FATE: dict[str, Any] = {"run_kept": False, "throttle": False, "run_cancelled": False, "session": None, **_FOUND}
 _ROWS: dict[str, Any] = {"rows": 0, "rows_done": 0, "rows_failed": 0, "rows_per_second": 0.0}
+_CARRIED: dict[str, Any] = {"tokens": 0, **dict.fromkeys(("rows", "sleeps", "timeouts", "quotas", "sends"))}
+_NEW_ACTIONS = [("action", "fail"), ("action", "cancel")]
 _FAULT: dict[str, Any] = {"met_failure": False, "error": None, "where": None, "line": None}
 
 #: By stored kind.
@@ -92,7 +94,7 @@ EVENTS: dict[str, Codec[Any]] = {
     "call_failed": Codec(ev.CallFailed, *_CALL, "outcome", "reached", error="", **_ENDED, added=_FATE),
     "call_replayed": Codec(ev.CallReplayed, *_CALL, outcome="answered", line=None, **_COST, added={"scope": ""}),
     "outcome_unknown": Codec(ev.OutcomeUnknown, *_CALL, "reason"),
-    "settled": Codec(ev.Settled, "at", "call", "after_try", "action", answer=None, by=None, new={"action": "fail"}),
+    "settled": Codec(ev.Settled, "at", "call", "after_try", "action", answer=None, by=None, new=_NEW_ACTIONS),
     "delivered": Codec(ev.Delivered, "at", "calls", scope="", failures=0, added={"gap": 0.0}),
     "slept": Codec(ev.Slept, "at", "sleep", added={"place": None}),
     "conversation_restarted": Codec(ev.ConversationRestarted, "at", "tool", "conversation", "why", scope=""),
@@ -117,4 +119,6 @@ EVENTS: dict[str, Codec[Any]] = {
     "row_ended": Codec(ev.RowEnded, "at", "scope", "row", "outcome", **_FAULT, since=2),
     "rows_replayed": Codec(ev.RowsReplayed, "at", succeeded=0, skipped=0, since=2),
     "calls_replayed": Codec(ev.CallsReplayed, "at", "tool", count=0, **_COST, since=2),
+    "deferred": Codec(ev.Deferred, "at", "runs", until=None, due=None, **_CARRIED, since=2),
+    "woke": Codec(ev.Woke, "at", "why", since=2),
 }

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NotRequired, TypedDict, dataclass_tra
 Mode = Literal["default", "replayable", "at_most_once"]
 OnClear = Literal["auto", "resume", "restart"]
 Source = Literal["cache", "ledger"]
-Settlement = Literal["answer", "resend", "release", "fail"]
+Settlement = Literal["answer", "resend", "release", "fail", "cancel"]
 #: A row that is ``waiting`` is left for a later round or try.
 RowOutcome = Literal["succeeded", "skipped", "failed", "waiting"]
 #: ``rejected`` and ``failed`` are what a script sees as AgentRejected and AgentFailed. A call is ``abandoned``
@@ -35,6 +35,8 @@ class ToolInfo(TypedDict):
     #: The URI of its cache, or of its ledger.
     cache: NotRequired[str]
     ledger: NotRequired[str]
+    #: For the toolset and each of its fallbacks, if any of them can be built outside its Dag: how. See ``remote.py``.
+    recipes: NotRequired[list[dict[str, Any] | None]]
 
 
 class Payer(TypedDict):
@@ -261,6 +263,8 @@ class CallFailed(CallEnded):
     run_kept: bool = False
     #: The failure is transient because it is a throttle that was not waited out.
     throttle: bool = False
+    #: Its remote run was asked to stop.
+    run_cancelled: bool = False
 
     def given_up(self, error: str) -> "CallFailed":
         """The same ending, as one that the script may catch."""
@@ -512,6 +516,50 @@ class RunEnded(Event):
     retryable: bool = False
     #: The seconds that are left of the longest Retry-After.
     retry_after: float | None = None
+
+
+@_event
+class Deferred(Event):
+    """
+    The try gives up its worker. Its calls in flight and its scripts have no ending, since they go on at the waking.
+
+    Times are seconds since the epoch. The last six fields are what the try knows that no other event holds.
+    """
+
+    kind = "deferred"
+    #: The calls whose remote runs it waits for.
+    runs: list[str]
+    #: The first moment at which time alone gives it work, and what comes then.
+    until: float | None = None
+    due: Literal["sleep", "quota", "timeout"] | None = None
+    tokens: int = 0
+    #: How many of a table's rows have been opened, counting those before them that do not fit.
+    rows: int | None = None
+    #: By name: when each sleep ends, and when at the latest if it waits for what an earlier try left.
+    sleeps: dict[str, list[float]] | None = None
+    #: By name: each timeout's age, the seconds that it has used, and 1 if its clock runs.
+    timeouts: dict[str, list[float]] | None = None
+    #: By tool.
+    quotas: dict[str, "QuotaState"] | None = None
+    #: For each open call that has been sent: how often, its resends, and 1 if it has met an outage.
+    sends: dict[str, list[int]] | None = None
+
+
+class QuotaState(TypedDict):
+    #: When the requests left that ``rate_limit`` still counts.
+    left: list[float]
+    #: The end of the agent's Retry-After or of the pace's pause, and of ``throttle_wait``.
+    not_before: float | None
+    patient_until: float | None
+
+
+@_event
+class Woke(Event):
+    """The try goes on in another worker. Of what it had done by then, nothing is emitted again."""
+
+    kind = "woke"
+    #: ``unwatched``: the trigger failed, or no triggerer ran it.
+    why: Literal["ended", "deadline", "timer", "unwatched"]
 
 
 @_event

@@ -12,6 +12,8 @@ from airflow_managed_agents.replay.maps import InMemory, Map, NewMap
 from airflow_managed_agents.replay.order import RecordedOrder
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.renames import Renames
+from airflow_managed_agents.replay.runs import RemoteRuns
+from airflow_managed_agents.replay.segments import Segments
 from airflow_managed_agents.replay.sleeps import Sleeps
 from airflow_managed_agents.replay.strikes import Strikes
 
@@ -23,6 +25,7 @@ class History:
         self._new_map = new_map
         self.last_try: ev.RunStarted | None = None
         self.succeeded = self.paused = self._drops_arguments = False
+        self.segments = Segments()
         self._forget()
         self.apply_all(events)
 
@@ -39,6 +42,7 @@ class History:
         #: By identity.
         self.records: Map[str, CallRecord] = self._new_map()
         self.conversations = Conversations(self.records, self._new_map)
+        self.runs = RemoteRuns(self.records)
         self.renames = Renames()
         self.sleeps = Sleeps(self._new_map)
         self.cancellations = Cancellations(self.sleeps, self._new_map)
@@ -76,12 +80,15 @@ class History:
                     record.stands = True
             case ev.RemoteRunStarted() if event.call in self.records and not self.records[event.call].run_is_over:
                 self.records[event.call].remote = event
+                self.runs.add(event, self.last_try)
             case ev.OutcomeUnknown() if event.call in self.records:
                 self.records[event.call].flagged = True
             case ev.CallReplayed() if event.call in self.records:
                 self.records[event.call].replay(event)
             case ev.Settled() if event.call in self.records:
                 self.records[event.call].settle(event)
+                if event.action == "cancel":
+                    self.runs.forget(event.call)
             case ev.LedgerTold() if event.call in self.records:
                 self.records[event.call].told = event.ledger
             case ev.Unmasked() if event.call in self.records:
@@ -122,8 +129,13 @@ class History:
             case ev.Damaged():
                 self.damage.append(event.problem)
                 self.out_of_reach = self.out_of_reach or (event.problem if event.out_of_reach else None)
+        self.segments.apply(event)
 
     def _begin_try(self, event: ev.RunStarted) -> None:
+        # A clear and "mark failed" have the trigger cancel what it watches.
+        for call in self.segments.deferred.runs if self.segments.deferred else ():
+            if (record := self.records.get(call)) and not record.start.at_most_once:
+                record.may_be_cancelled = True
         if not event.resumed:
             self._forget()
             self.first_try = event
@@ -142,13 +154,14 @@ class History:
             event = replace(event, arguments=None)
         if event.conversation is not None and not event.reattached:
             self.conversations.add((event.scope, event.tool, event.conversation), event.call, event.parent)
-        record = self.records[event.call] = CallRecord(event, sent_at=event.at)
+        record = self.records[event.call] = CallRecord(event, sent_at=event.at, segment=self.segments.number)
         if self.last_try and (info := self.last_try.tools.get(event.tool)):
             record.agent = info["agent"]
         if before:
             record.outages = before.outages
             if event.reattached:
                 record.remote, record.sent_at, record.runs_kept = before.remote, before.sent_at, before.runs_kept
+                record.may_be_cancelled = before.may_be_cancelled
         if not is_row(event.scope):
             self._by_number[event.number] = event
         if event.at_most_once:
@@ -163,8 +176,11 @@ class History:
     def _end(self, event: ev.CallAnswered | ev.CallFailed) -> None:
         if (record := self.records.get(event.call)) is None:
             return
-        record.ending = event
+        record.ending, record.segment = event, self.segments.number
+        if isinstance(event, ev.CallAnswered) or event.run_cancelled:
+            self.runs.forget(event.call)
         if isinstance(event, ev.CallFailed):
+            record.may_be_cancelled |= event.run_cancelled
             record.outages += event.outcome == "transient"
             record.runs_kept += event.run_kept
         if record.run_is_over:

@@ -36,6 +36,10 @@ class CallRecord:
     this_try: bool = True
     #: The latest try was answered from it.
     replayed: bool = False
+    #: The segment of its try in which it last started or ended. A try's first is 0, and each waking begins another.
+    segment: int = 0
+    #: Its remote run was asked to stop, or may have been.
+    may_be_cancelled: bool = False
 
     @property
     def never_arrived(self) -> bool:
@@ -106,6 +110,11 @@ class CallRecord:
     def settle(self, event: ev.Settled) -> None:
         if event.action == "release":
             self.released = True
+            return
+        if event.action == "cancel":
+            self.may_be_cancelled = True
+            if self.start.at_most_once and self.remote and not self.finished:
+                self.remote, self.flagged = None, True
             return
         answer = self.ending if isinstance(self.ending, ev.CallAnswered) else None
         # A stopped worker can still store the agent's real answer after a person has settled the call. That one wins.

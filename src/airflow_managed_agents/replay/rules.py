@@ -153,6 +153,8 @@ def needs_settling(record: CallRecord, mode: ev.Mode) -> bool:
 def why_unknown(record: CallRecord) -> str:
     if record.masked:
         return "it did happen, but its answer held a secret, which is not stored. Settle it with an answer"
+    if record.may_be_cancelled and not record.finished:
+        return "its run was cancelled, and may have acted before that"
     if record.happened:
         return (
             "its key is done, but the ledger's answer is not as output_type asks. Settle it with one, or mend the type"

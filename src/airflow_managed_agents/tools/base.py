@@ -11,6 +11,7 @@ from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
+from airflow_managed_agents.toolsets.remote import Recipe
 from airflow_managed_agents.toolsets.sessions import Session
 from airflow_managed_agents.values import to_plain, well_formed
 
@@ -78,6 +79,14 @@ class Tool(ABC):
     def stand_in(self, call: AgentCall) -> str | None:
         """The name of the fallback that had the call, if one did."""
         return None
+
+    def recipes(self) -> list[Recipe | None]:
+        """How to build the toolset and each of its fallbacks outside their Dag."""
+        return []
+
+    def can_leave(self, call: AgentCall) -> bool:
+        """Whether a call in flight has a run that goes on with nobody waiting, and can be collected later."""
+        return False
 
     def session(self, session_id: str) -> Session | None:
         """A conversation's billed session, from the id that was recorded."""

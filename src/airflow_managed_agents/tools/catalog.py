@@ -104,6 +104,8 @@ class Catalog:
             info = described[name] = {"platform": tool.platform, "agent": tool.agent, "mode": tool.mode}
             if tool.mode == "at_most_once" and tool.output_schema is not None:
                 info["schema"] = tool.output_schema
+            if self._durable and any(recipes := tool.recipes()):
+                info["recipes"] = recipes
             if tool.memory:
                 info["ledger" if tool.has_ledger else "cache"] = tool.memory.uri
         return described

@@ -12,6 +12,7 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
+from airflow_managed_agents.toolsets.remote import Recipe, can_reattach, recipe_of
 from airflow_managed_agents.toolsets.sessions import Session
 from airflow_managed_agents.values import to_plain, well_formed
 
@@ -61,6 +62,12 @@ class ManagedTool(PromptTool):
 
     def stand_in(self, call: AgentCall) -> str | None:
         return ref_of(self._caller.member(call)).name if call.served_by else None
+
+    def recipes(self) -> list[Recipe | None]:
+        return [recipe_of(toolset) for toolset in (self._toolset, *self._toolset.fallback)]
+
+    def can_leave(self, call: AgentCall) -> bool:
+        return call.run_id is not None and call.detachable and can_reattach(self._caller.member(call))
 
     def session(self, session_id: str) -> Session:
         return self._caller.session(0, session_id)

@@ -37,6 +37,9 @@ class ToolWrapper(Tool):
     def stand_in(self, call: AgentCall) -> str | None:
         return self.inner.stand_in(call)
 
+    def can_leave(self, call: AgentCall) -> bool:
+        return self.inner.can_leave(call)
+
     def session(self, session_id: str) -> Session | None:
         return self.inner.session(session_id)
 

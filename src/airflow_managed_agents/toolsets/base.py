@@ -13,7 +13,7 @@ from airflow_managed_agents.exceptions import RunLost, TerminalAgentError
 from airflow_managed_agents.memories import Cache, Ledger, check_memories
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets.answers import OutputType
-from airflow_managed_agents.toolsets.call import AgentCall, current_call
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus, current_call
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.common_ai import AgentToolset
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
@@ -167,6 +167,18 @@ class BaseManagedAgentToolset(AgentToolset):
 
     async def cancel(self, run_id: str) -> None:
         """Stop the run that ``current_call.started`` announced."""
+
+    async def poll(self, run_id: str) -> RunStatus:
+        """Ask once how the run that ``current_call.started`` announced stands. It may be called in the triggerer."""
+        raise NotImplementedError
+
+    def polling_arguments(self) -> dict[str, Any] | None:
+        """
+        JSON data from which the class builds a toolset that can :meth:`poll` and :meth:`cancel` this one's runs.
+
+        They are stored as they are, so they name a connection and hold no credential. It must do no I/O.
+        """
+        return None
 
     async def end_session(self, session: str) -> None:
         """Stop the session that ``current_call.session`` named, in one request. One that is gone is no error."""

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from airflow_managed_agents.toolsets.answers import OutputType
 from airflow_managed_agents.toolsets.failures import Failure
@@ -12,6 +12,9 @@ from airflow_managed_agents.toolsets.parts import Parts
 from airflow_managed_agents.toolsets.sessions import Session
 
 __all__ = ["AgentCall"]
+
+#: A run has ``ended`` if it failed, was cancelled, waits for input or is gone.
+RunStatus = Literal["running", "completed", "ended"]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -28,6 +31,8 @@ class AgentCall:
         journal, and different in any other journal.
     :param key: The script's ``key=``, if it gave one.
     :param durable: Whether a later try could collect a run announced with :meth:`started`.
+    :param deferrable: Whether its task can give up its worker meanwhile, and collect such a run when it wakes.
+    :param seconds_left: What is left of ``timeout`` as this send or collection begins.
     :param in_conversation: Whether this call is a turn of a conversation.
     :param at_most_once: Whether the call may act and cannot be sent twice. It should go out on a new connection: when
         a kept one turns out to be dead, nothing tells whether the request had arrived.
@@ -41,6 +46,7 @@ class AgentCall:
     :param request_id: The vendor's id for the request, for the log.
     :param warnings: What the vendor said about a degraded answer. Each is logged.
     :param parts: The answer's citations, tables and files, and its last message.
+    :param detachable: Set it to false if the announced run would not survive the end of its connection.
     :param session: The id of a session that the vendor bills until ``end_session`` stops it. Set it as soon as it is
         known, so that the session of a call that times out can be stopped too.
     """
@@ -51,6 +57,8 @@ class AgentCall:
     call_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     key: str | None = None
     durable: bool = False
+    deferrable: bool = False
+    seconds_left: float | None = None
     in_conversation: bool = False
     at_most_once: bool = False
     ends_session: bool = False
@@ -62,8 +70,14 @@ class AgentCall:
     output_tokens: int = 0
     warnings: list[str] = field(default_factory=list)
     parts: Parts = field(default_factory=Parts)
+    detachable: bool = True
     session: str | None = None
 
+    #: The seconds of ``timeout`` that the run to collect has used in this try.
+    waited: float = 0.0
+    #: The run to collect may have been cancelled, and this send has asked its run to stop.
+    may_be_cancelled: bool = False
+    cancelled: bool = False
     #: What will read the answer. For a fallback too, it is the ``output_type`` of the toolset that was called.
     output: OutputType | None = None
     #: The remote run's id, once known.
