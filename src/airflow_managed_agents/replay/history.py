@@ -86,9 +86,9 @@ class History:
             case ev.CallReplayed() if event.call in self.records:
                 self.records[event.call].replay(event)
             case ev.Settled() if event.call in self.records:
-                self.records[event.call].settle(event)
                 if event.action == "cancel":
-                    self.runs.forget(event.call)
+                    self.runs.cancel(event.call)
+                self.records[event.call].settle(event)
             case ev.LedgerTold() if event.call in self.records:
                 self.records[event.call].told = event.ledger
             case ev.Unmasked() if event.call in self.records:
@@ -131,11 +131,15 @@ class History:
                 self.out_of_reach = self.out_of_reach or (event.problem if event.out_of_reach else None)
         self.segments.apply(event)
 
-    def _begin_try(self, event: ev.RunStarted) -> None:
-        # A clear and "mark failed" have the trigger cancel what it watches.
+    def left_to_trigger(self) -> Iterator[CallRecord]:
+        """The calls whose runs the trigger cancels if the deferred task is cleared or marked."""
         for call in self.segments.deferred.runs if self.segments.deferred else ():
             if (record := self.records.get(call)) and not record.start.at_most_once:
-                record.may_be_cancelled = True
+                yield record
+
+    def _begin_try(self, event: ev.RunStarted) -> None:
+        for record in self.left_to_trigger():
+            record.may_be_cancelled = True
         if not event.resumed:
             self._forget()
             self.first_try = event
