@@ -14,12 +14,14 @@ from airflow_managed_agents.exceptions import (
     AgentFailed,
     AgentRejected,
     Reached,
+    RunLost,
     TerminalAgentError,
     TransientAgentError,
 )
 from airflow_managed_agents.testing._quota import Quota
+from airflow_managed_agents.testing._runs import RUNS, FakeRun
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 from airflow_managed_agents.toolsets.calling import with_data
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 from airflow_managed_agents.toolsets.parts import Parts
@@ -75,6 +77,8 @@ class FakeCall:
     history: tuple[str, ...] = ()
     answer: Any = None
     error: Exception | None = None
+    #: Whether it was a remote run, and was cancelled before its end.
+    cancelled: bool = False
 
 
 class FakeAgent(BaseManagedAgentToolset):
@@ -90,6 +94,9 @@ class FakeAgent(BaseManagedAgentToolset):
     :param parts: The citations, tables and files of each answer, which a script gets with ``details=True``.
     :param conversations: Whether it holds conversations.
     :param quota: A rate such as ``"5/s"``, or a number of calls at once. A request beyond it is throttled.
+    :param remote: Whether each call is a remote run, which lasts ``delay`` whether or not anyone waits for it, and can
+        be re-attached, polled and cancelled from the same process. With ``None`` that holds in a deferrable task,
+        if the fake replaces an agent that has such runs.
 
     The other arguments are those of any managed-agent toolset, such as ``replayable`` and ``output_type``.
     """
@@ -108,6 +115,7 @@ class FakeAgent(BaseManagedAgentToolset):
         parts: Parts | None = None,
         conversations: bool = False,
         quota: str | int | None = None,
+        remote: bool | None = None,
         **options: Any,
     ) -> None:
         super().__init__(tool_name=tool_name, **{"description": f"A fake of {tool_name}.", **options})
@@ -122,6 +130,7 @@ class FakeAgent(BaseManagedAgentToolset):
         self._histories: dict[str, tuple[str, ...]] = {}
         self._reworded: Container[str] = ()
         self.quota, self._quota = quota, Quota(quota)
+        self._remote, self._runs = remote, list[FakeRun]()
         #: The prompts of the requests that the quota refused.
         self.refused: list[str] = []
         #: Every other request, in order.
@@ -149,24 +158,70 @@ class FakeAgent(BaseManagedAgentToolset):
         record = FakeCall(prompt=prompt, key=call.key, call_id=call.call_id, history=history)
         record.data, record.files, record.payload = call.data, call.files, self._real_payload(call)
         script, position = self._receive(record)
-        if seconds := self._delay(prompt) if callable(self._delay) else self._delay:
+        run = FakeRun(
+            record, script, position, seconds := self._delay(prompt) if callable(self._delay) else self._delay
+        )
+        if self._remote or (call.deferrable and self._has_runs):
+            self._runs.append(run)
+            call.started(run.announced())
+        if seconds:
             await asyncio.sleep(seconds)
+        return await self._finish(run)
+
+    async def reattach(self, run_id: str) -> Any:
+        if (run := RUNS.get(run_id)) is None:
+            raise RunLost(f"{self.tool_name} has no run {run_id}.")
+        if seconds := run.seconds_left:
+            await asyncio.sleep(seconds)
+        if run.record.cancelled or run.record.error:
+            raise RunLost(f"Run {run_id} has ended with no answer.")
+        return await self._finish(run)
+
+    async def poll(self, run_id: str) -> RunStatus:
+        if (run := RUNS.get(run_id)) is None or run.record.cancelled or run.record.error:
+            return "ended"
+        if run.seconds_left:
+            return "running"
+        return "ended" if isinstance(_scripted(run.script, run.position), Fail | Exception) else "completed"
+
+    async def cancel(self, run_id: str) -> None:
+        if (run := RUNS.get(run_id)) and run.seconds_left:
+            run.record.cancelled = True
+
+    def polling_arguments(self) -> dict[str, Any] | None:
+        return {"tool_name": self.tool_name, "remote": True} if self._has_runs else None
+
+    @property
+    def _has_runs(self) -> bool:
+        if self._remote is not None or self._real is None:
+            return bool(self._remote)
+        return self._real._offers("reattach") and getattr(self._real, "background", None) is not False
+
+    def _offers(self, method: str) -> bool:
+        return self._has_runs or getattr(type(self), method) is not getattr(FakeAgent, method)
+
+    async def _finish(self, run: FakeRun) -> Any:
+        call, record = self.current_call, run.record
         handle = call.handle
-        try:
-            answer = await self._answer(script, position, prompt)
-        except Exception as error:
-            record.error = error
-            raise
-        if isinstance(answer, str) and call.call_id in self._reworded:
-            answer += " "
-        record.answer, call.parts = answer, self._parts
+        if record.cancelled:
+            raise TransientAgentError(f"The run of {self.tool_name} was cancelled.")
+        if not run.is_over:
+            try:
+                record.answer = await self._answer(run.script, run.position, record.prompt)
+            except Exception as error:
+                record.error = error
+                raise
+            if isinstance(record.answer, str) and call.call_id in self._reworded:
+                record.answer += " "
+            run.is_over = True
+        call.parts = self._parts
         call.input_tokens += self._input_tokens
         call.output_tokens += self._output_tokens
         # A function that answers may keep sessions of its own.
         if call.in_conversation and call.handle == handle and (handle is None or handle in self._histories):
             call.handle = call.call_id
-            self._histories[call.handle] = (*history, prompt)
-        return answer
+            self._histories[call.handle] = (*record.history, record.prompt)
+        return record.answer
 
     def _real_payload(self, call: AgentCall) -> Any:
         if not isinstance(real := self._real, VendorToolset):
@@ -192,10 +247,7 @@ class FakeAgent(BaseManagedAgentToolset):
     async def _answer(self, script: Any, position: int, prompt: str) -> Any:
         if script is None:
             return f"{self.tool_name}({prompt})"
-        if callable(script):
-            answer = script(prompt)
-        else:
-            answer = script[min(position, len(script) - 1)] if _is_list(script) else script
+        answer = script(prompt) if callable(script) else _scripted(script, position)
         if inspect.isawaitable(answer):
             answer = await answer
         if isinstance(answer, Fail):
@@ -215,6 +267,10 @@ class FakeAgent(BaseManagedAgentToolset):
         # A real agent does not repeat itself when a conversation starts over.
         other._reworded = set(self._histories)
         return other
+
+
+def _scripted(script: Any, position: int) -> Any:
+    return script[min(position, len(script) - 1)] if _is_list(script) else script
 
 
 def _is_list(answers: Any) -> bool:

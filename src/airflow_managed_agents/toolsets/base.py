@@ -66,6 +66,8 @@ class BaseManagedAgentToolset(AgentToolset):
     end_sessions: bool | None = None
     #: The attributes that an operator renders with Jinja, on a copy.
     agent_template_fields: Sequence[str] = ()
+    #: Whether ``reattach`` answers only for a run that the vendor calls completed, so that no ``poll`` need confirm it.
+    _confirms_completion: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -157,6 +159,10 @@ class BaseManagedAgentToolset(AgentToolset):
     def _user_for_cache(self) -> str | None:
         """Whom the calls are made for, where ``agent_ref`` does not say."""
         return None
+
+    def _offers(self, method: str) -> bool:
+        """Whether it has ``reattach``, ``cancel`` or ``poll``, which are optional."""
+        return getattr(type(self), method) is not getattr(BaseManagedAgentToolset, method)
 
     def prepare(self) -> None:
         """Look up the connection and load the SDK, with no agent call. Blocking; may be called again."""

@@ -75,8 +75,9 @@ class AgentCall:
 
     #: The seconds of ``timeout`` that the run to collect has used in this try.
     waited: float = 0.0
-    #: The run to collect may have been cancelled, and this send has asked its run to stop.
+    #: The run to collect may have been cancelled.
     may_be_cancelled: bool = False
+    #: The run that was last announced has been asked to stop, and the vendor took the request.
     cancelled: bool = False
     #: What will read the answer. For a fallback too, it is the ``output_type`` of the toolset that was called.
     output: OutputType | None = None
@@ -90,10 +91,15 @@ class AgentCall:
     used: tuple[Session, ...] = ()
     on_started: Callable[[], object] | None = None
 
+    @property
+    def _resumes(self) -> bool:
+        """Whether this try has waited for the run before. Its crash is then the call's, and no reason to send again."""
+        return self.waited > 0 and not self.may_be_cancelled
+
     def started(self, run_id: str) -> None:
         """Announce, from any thread, the id by which ``reattach`` and ``cancel`` can find the remote run."""
         if run_id != self.run_id:
-            self.run_id = run_id
+            self.run_id, self.cancelled = run_id, False
             if self.on_started:
                 self.on_started()
 

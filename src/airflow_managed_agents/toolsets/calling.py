@@ -5,12 +5,12 @@ import json
 import logging
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from airflow_managed_agents.exceptions import AgentFailed, Reached, RunLost
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.toolsets.answers import OutputType, check_size
-from airflow_managed_agents.toolsets.call import AgentCall, current_call
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus, current_call
 from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 from airflow_managed_agents.toolsets.parts import Parts
@@ -20,6 +20,8 @@ from airflow_managed_agents.toolsets.sessions import Keeper, Session, SessionSto
 log = logging.getLogger("airflow_managed_agents.toolsets.base")
 
 _CANCEL_SECONDS = 5.0
+#: A task may wake after the timeout of a run that ended in time. It still gets this long to collect it.
+_COLLECT_SECONDS = 30.0
 
 
 class Agent(Keeper, Protocol):
@@ -30,6 +32,7 @@ class Agent(Keeper, Protocol):
     replayable: bool
     takes_data: bool
     end_sessions: bool | None
+    _confirms_completion: ClassVar[bool]
 
     @property
     def timeout(self) -> float | None: ...
@@ -38,6 +41,8 @@ class Agent(Keeper, Protocol):
     async def invoke(self, prompt: str) -> Any: ...
     async def reattach(self, run_id: str) -> Any: ...
     async def cancel(self, run_id: str) -> None: ...
+    async def poll(self, run_id: str) -> RunStatus: ...
+    def _offers(self, method: str) -> bool: ...
 
 
 def with_data(prompt: str, data: dict[str, Any] | None) -> str:
@@ -122,7 +127,7 @@ class Caller:
         call.prompt = self._schema_to_send.add_schema(prompt) if self._schema_to_send else prompt
         call.ends_session, call.output = self._ends_sessions(agent), self.output
         if call.served_by:
-            call.parts, call.session, call.handle = Parts(), None, None
+            call.parts, call.session, call.handle, call.detachable = Parts(), None, None, True
         # Each agent counts from zero: a toolset may set its figures, or count only if nothing has yet.
         read, written, call.input_tokens, call.output_tokens = call.input_tokens, call.output_tokens, 0, 0
         served = True
@@ -140,14 +145,22 @@ class Caller:
 
 async def _attempt(agent: Agent, call: AgentCall) -> str:
     token = current_call.set(call)
+    call.seconds_left = _seconds_left(agent.timeout, call.waited if call.run_id else 0.0)
+    in_doubt, handle = call.may_be_cancelled and call.run_id is not None and agent._offers("cancel"), call.handle
     try:
-        async with asyncio.timeout(agent.timeout) as deadline:
-            answer = await (agent.reattach(call.run_id) if call.run_id else agent.invoke(call.prompt))
+        async with asyncio.timeout(call.seconds_left) as deadline:
+            if not call.run_id:
+                answer = await agent.invoke(call.prompt)
+            else:
+                answer = await (_completed(agent, call, call.run_id) if in_doubt else agent.reattach(call.run_id))
     except TimeoutError:
         if not deadline.expired():
             raise
         call.abandoned = True
         fate = "Its run was cancelled" if await _cancel(agent, call) else "The agent may still be running"
+        if in_doubt:
+            call.handle = handle
+            raise RunLost(f"Run {call.run_id} may have been cancelled, and has not completed in time.") from None
         raise AgentFailed(
             f"timeout: {agent.tool_name} gave no answer within {agent.timeout:g} s. {fate}.", reached=Reached.MAYBE
         ) from None
@@ -157,6 +170,8 @@ async def _attempt(agent: Agent, call: AgentCall) -> str:
             await _cancel(agent, call)
         raise
     except Exception as error:
+        if in_doubt and isinstance(error, RunLost):
+            call.handle = handle  # The turn is sent again, and must not follow its own remains.
         if call.run_id and not call.durable and _may_go_on(agent.classify(error)):  # No later try will collect it.
             await _cancel(agent, call)
         raise
@@ -165,6 +180,27 @@ async def _attempt(agent: Agent, call: AgentCall) -> str:
     if parts := call.parts.stored():
         check_size(json.dumps(parts, ensure_ascii=False))
     return check_size(as_text(answer))
+
+
+def _seconds_left(timeout: float | None, waited: float) -> float | None:
+    return None if timeout is None else max(timeout - waited, min(timeout, _COLLECT_SECONDS))
+
+
+async def _completed(agent: Agent, call: AgentCall, run_id: str) -> Any:
+    """Collect a run that may have been cancelled. What that leaves can look like an answer, a refusal or a crash."""
+    doubt = f"Run {run_id} may have been cancelled"
+    if not (agent._confirms_completion or agent._offers("poll")):
+        await _cancel(agent, call)
+        raise RunLost(f"{doubt}, and {type(agent).__name__} has no poll() to tell whether it completed.")
+    try:
+        answer = await agent.reattach(run_id)
+    except Exception as error:
+        if isinstance(error, RunLost) or _may_go_on(agent.classify(error)):
+            raise
+        raise RunLost(f"{doubt}, and has no answer: {error}") from error
+    if not agent._confirms_completion and await agent.poll(run_id) != "completed":
+        raise RunLost(f"{doubt}, and its vendor does not say that it completed.")
+    return answer
 
 
 def _has_served(agent: Agent, call: AgentCall, error: BaseException) -> bool:
@@ -186,9 +222,11 @@ def _may_go_on(failure: Failure) -> bool:
 async def _cancel(agent: Agent, call: AgentCall) -> bool:
     if call.run_id is None:
         return False
+    call.detachable = False  # Its task must not defer to wait for a run that is being stopped.
     try:
         await asyncio.wait_for(agent.cancel(call.run_id), _CANCEL_SECONDS)
     except Exception as error:
         log.warning("Could not cancel run %r of %s: %r", call.run_id, agent.tool_name, error)
         return False
-    return True
+    call.cancelled = agent._offers("cancel")
+    return call.cancelled

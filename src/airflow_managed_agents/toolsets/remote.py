@@ -10,7 +10,7 @@ Recipe = dict[str, Any]
 
 
 def can_reattach(toolset: object) -> bool:
-    return getattr(type(toolset), "reattach", None) is not BaseManagedAgentToolset.reattach
+    return isinstance(toolset, BaseManagedAgentToolset) and toolset._offers("reattach")
 
 
 def recipe_of(toolset: BaseManagedAgentToolset) -> Recipe | None:

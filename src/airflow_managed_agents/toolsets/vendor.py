@@ -13,13 +13,14 @@ from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, RunLos
 from airflow_managed_agents.threads import in_thread, supervisor_lock
 from airflow_managed_agents.toolsets._http.stages import at_its_stage
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
-from airflow_managed_agents.toolsets.call import AgentCall, current_call
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus, current_call
 from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 
 Client = TypeVar("Client")
 
 _SECOND_LOOK_SECONDS = 1.0
+_SERVED_BY = {"reattach": "_collect", "cancel": "_stop", "poll": "_look"}
 
 
 class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
@@ -57,6 +58,10 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
     async def _stop(self, client: Client, run_id: str) -> None:
         """Cancel a run."""
 
+    async def _look(self, client: Client, run_id: str) -> RunStatus:
+        """Ask once how a run stands."""
+        return await super().poll(run_id)
+
     async def _end_session(self, client: Client, session: str) -> None:
         """Stop a billed session."""
 
@@ -77,6 +82,10 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
 
     def classify(self, error: BaseException) -> Failure:
         return at_its_stage(self._classify(error) or super().classify(error), error)
+
+    def _offers(self, method: str) -> bool:
+        names = (method, _SERVED_BY[method])
+        return any(getattr(type(self), name) is not getattr(VendorToolset, name) for name in names)
 
     def prepare(self) -> None:
         with self._sorted_errors():
@@ -101,6 +110,9 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
 
     async def cancel(self, run_id: str) -> None:
         await self._with_client(lambda client: self._stop(client, run_id))
+
+    async def poll(self, run_id: str) -> RunStatus:
+        return cast(RunStatus, await self._with_client(lambda client: self._look(client, run_id)))
 
     async def end_session(self, session: str) -> None:
         await self._with_client(lambda client: self._end_session(client, session))

@@ -33,9 +33,10 @@ class Run:
     """Serves one call, by :meth:`start` or by :meth:`collect`."""
 
     def __init__(self, client: "CortexClient", call: AgentCall, timeout: float | None) -> None:
+        seconds = call.seconds_left or timeout
         self._client = client
         self._call = call
-        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._reply = Reply()
         self._background = False
         self._thread_id: str | None = None
@@ -97,9 +98,10 @@ class Run:
         self._events += 1
         if self._background and not self._run_id and (run_id := self._reply.run_id):
             self._run_id = run_id
-            if not self._call.abandoned:
+            if not (too_late := self._call.abandoned):
                 self._call.started(run_id)
-            if self._call.abandoned:  # The id came too late for the caller to cancel or store it.
+            # The caller could neither cancel nor store it. A task that defers, though, abandons a run that it knows.
+            if too_late or (self._call.abandoned and not (self._call.deferrable and self._call.durable)):
                 self._cancel(run_id)
 
     async def _follow_own(self, run_id: str) -> None:

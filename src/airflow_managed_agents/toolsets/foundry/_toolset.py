@@ -132,6 +132,9 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
                 name += mark + hashlib.sha256(str(user).encode()).hexdigest()[:12]
         return ManagedAgentRef("azure.foundry", name)
 
+    def _offers(self, method: str) -> bool:
+        return self.protocol == "responses"
+
     def _connect(self) -> "FoundryClient":
         from airflow_managed_agents.toolsets.foundry._client import FoundryClient
 
