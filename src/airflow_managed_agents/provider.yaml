@@ -14,6 +14,11 @@ operators:
       - airflow_managed_agents.operators.agent_workflow
       - airflow_managed_agents.operators.llm_workflow
 
+triggers:
+  - integration-name: Managed Agents
+    python-modules:
+      - airflow_managed_agents.triggers.runs
+
 task-decorators:
   - name: agent_for_each
     class-name: airflow_managed_agents.decorators.agent_for_each.agent_for_each_task
