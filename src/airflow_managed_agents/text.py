@@ -1,6 +1,7 @@
 """Keeps words from scripts, agents and vendors from passing as the log's own."""
 
 import re
+from datetime import UTC, datetime
 from typing import Self
 
 from airflow_managed_agents.masking import masked
@@ -8,6 +9,7 @@ from airflow_managed_agents.masking import masked
 # Airflow's UI folds the log wherever one of these stands in a line.
 _FOLD_MARK = re.compile(r"::(?=(?:end)?group::)|##(?=\[(?:end)?group\])")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LAST_MOMENT = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
 
 WITHHELD = "[withheld]"
 
@@ -46,6 +48,17 @@ def one_line(text: str, limit: int = 500) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def moment(at: float) -> str:
+    """A script can sleep past the year 9999, which has no date."""
+    return f"{datetime.fromtimestamp(min(at, _LAST_MOMENT), UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def is_template(text: str) -> bool:

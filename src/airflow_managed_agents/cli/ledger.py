@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from airflow_managed_agents.sharing.claims import Entry
 from airflow_managed_agents.sharing.ledger import key_name
 from airflow_managed_agents.stores import look_for_connections_everywhere
 from airflow_managed_agents.tables.errors import TableUnavailable
-from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.text import counted, moment, one_line
 
 _Command = Callable[..., None]
 _AT_ONCE = 16
@@ -97,7 +96,7 @@ def _in_words(entry: Entry) -> str:
     else:
         what = f"{'claimed by' if entry.kind == 'claim' else 'answered for'} {by_hand.payer_in_words(entry.by)}"
     request = f" (request {entry.said.request_id})" if entry.said and entry.said.request_id else ""
-    return f"{datetime.fromtimestamp(entry.at, UTC):%Y-%m-%d %H:%M:%S} UTC: {what}{request}"
+    return f"{moment(entry.at)}: {what}{request}"
 
 
 @ledger.command()

@@ -3,7 +3,7 @@
 from collections import deque
 
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.text import counted
+from airflow_managed_agents.text import counted, duration
 
 #: The pace is that of this many seconds, which is long enough to span a quota's window of a minute.
 _RECENT = 120.0
@@ -95,10 +95,4 @@ def in_words(progress: ev.Progress) -> str:
     if pace or progress.refused:
         rate = f"{pace:,.1f}{unit} a second" if pace >= 1 else f"{pace * 60:.1f}{unit} a minute"
         text += f" Pace: {rate}, with {progress.refused:.0%} of requests refused."
-    return text + (f" About {_duration(left / pace)} left{of_what}." if pace and left > 0 else "")
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+    return text + (f" About {duration(left / pace)} left{of_what}." if pace and left > 0 else "")
