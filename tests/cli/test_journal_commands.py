@@ -82,7 +82,8 @@ def test_help_lists_every_command_and_imports_none():
     code = "import sys; from airflow_managed_agents.cli import main; main(['--help'], standalone_mode=False); "
     code += "assert not {'airflow', 'httpx'} & set(sys.modules)"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert re.findall(r"^  (\w+) ", output, re.MULTILINE) == ["demo", "check", "show", "settle", "reset", "ledger"]
+    commands = ["demo", "check", "show", "settle", "cancel", "reset", "ledger"]
+    assert re.findall(r"^  (\w+) ", output, re.MULTILINE) == commands
 
 
 def test_the_command_that_show_prints_settles_the_call(stopped, either_way):

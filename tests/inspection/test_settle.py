@@ -98,7 +98,7 @@ def test_what_is_not_json_is_refused(text):
 
 @pytest.mark.parametrize("state", ["running", "queued", "scheduled", "up_for_retry", "restarting", "deferred", None])
 def test_a_task_that_runs_or_is_about_to_is_refused(stopped, state):
-    with pytest.raises(Refused, match=r"is running|about to run"):
+    with pytest.raises(Refused, match=f"is {state}" if state in ("running", "deferred") else "about to run"):
         settle(stopped, "resend", state=state)
 
 

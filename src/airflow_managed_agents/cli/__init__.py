@@ -12,6 +12,7 @@ _COMMANDS = {
     "check": "Find mistakes in scripts and Dags, with no agent call.",
     "show": "Show a task instance's calls, and what the next try will do.",
     "settle": "Say what became of an unknown outcome, or give up on a failed call.",
+    "cancel": "Cancel the remote runs that a task instance has left going.",
     "reset": "Forget a task instance's journal.",
     "ledger": "Show a ledger's key, allow it again, erase its answer, or mark keys as done.",
 }

@@ -10,6 +10,7 @@ import click
 from airflow_managed_agents.cli.rest import RemoteTask, holder
 from airflow_managed_agents.inspection import export, report, settle, view
 from airflow_managed_agents.inspection.ledgers import settle_in_ledgers
+from airflow_managed_agents.inspection.runs import OpenRun
 from airflow_managed_agents.journal.bodies import Bodies
 from airflow_managed_agents.stores import look_for_connections_everywhere
 from airflow_managed_agents.text import one_line
@@ -40,6 +41,21 @@ class DirectJournal:
         parts = settle.settlement(found, calls, action, answer, by=(user := api.user), at=now)
         look_for_connections_everywhere()
         settle_in_ledgers(found, calls, action, answer, partial(holder, api, DirectJournal), by=user, at=now)
+        return self._keep(parts)
+
+    def runs_to_cancel(self) -> list[OpenRun]:
+        return settle.runs_to_cancel(self._view())
+
+    def record_cancellation(self, calls: Sequence[str]) -> None:
+        parts = settle.cancellation(self._view(), calls, by=self._task.api.user, at=time.time())
+        # A try that has begun would collect these runs with no doubt about them.
+        if self._has_changed() or not self._keep(parts):
+            raise settle.Refused("The task or its journal has changed meanwhile, so nothing is cancelled. Look again.")
+
+    def _has_changed(self) -> bool:
+        return self._task.state() != self._state or self._task.values() != self._values
+
+    def _keep(self, parts: dict[str, Any]) -> bool:
         for key, part in parts.items():
             self._task.keep(key, part)
         # The REST API has no transactions, so look for whoever else may have acted meanwhile.
@@ -55,10 +71,10 @@ class DirectJournal:
         # Deleting the keys alone would leave objects that nobody can find, and that may never expire.
         if any(isinstance(value, dict) and {"object", "checksum"} <= value.keys() for value in self._values.values()):
             raise settle.Refused(f"The journal has objects, which cannot be deleted from here. {_NEEDS_THE_PLUGIN}")
-        return settle.what_reset_forgets(view.read(self._values, self._state))
+        return settle.what_reset_forgets(view.read(self._values, self._state), self.key.command("cancel"))
 
     def reset(self, *, asked: bool) -> None:
-        if asked and (self._task.state() != self._state or self._task.values() != self._values):
+        if asked and self._has_changed():
             raise settle.Refused(
                 "The task or its journal changed while you were asked, so nothing is reset. Run it again."
             )

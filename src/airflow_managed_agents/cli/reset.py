@@ -16,7 +16,7 @@ def reset(task: RemoteTask, yes: bool) -> None:
     Forget a task instance's journal, so that its next try sends every call again.
 
     That includes at-most-once calls, unless a ledger has their keys. Its objects are deleted too. Ledgers, and the
-    task's other keys in the state store, are left alone.
+    task's other keys in the state store, are left alone. Remote runs go on: `cancel` them first.
     """
     journal = journal_of(task)
     if (forgets := journal.what_reset_forgets()) is None:

@@ -59,7 +59,10 @@ class Api:
             return self._http.request(method, self._url + path, params=query, content=content, headers=headers)
 
     def get(self, path: str, query: _Query, key: TaskInstanceKey, *fields: str) -> dict[str, Any]:
-        if not (response := self.send("GET", path, query)).is_success:
+        return self.body_of(self.send("GET", path, query), key, *fields)
+
+    def body_of(self, response: httpx.Response, key: TaskInstanceKey, *fields: str) -> dict[str, Any]:
+        if not response.is_success:
             raise self.refusal(response, key)
         body = as_object(load_json(response.content))
         if not all(name in body for name in fields):

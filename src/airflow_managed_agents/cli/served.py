@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any, Self
 
 from airflow_managed_agents.cli.direct import DirectJournal
 from airflow_managed_agents.cli.rest import RemoteTask, segment
 from airflow_managed_agents.inspection.export import END
+from airflow_managed_agents.inspection.runs import OpenRun
 from airflow_managed_agents.inspection.settle import Action, Refused
 from airflow_managed_agents.toolsets._replies.shapes import as_object, load_json
 
@@ -50,6 +52,16 @@ class ServedJournal:
         # As JSON even if it is text, since the route's own parser takes no lone surrogate.
         self._post("/settle", "edit", call=list(calls), action=action, answer=json.dumps(answer), answer_is="json")
         return True
+
+    def runs_to_cancel(self) -> list[OpenRun]:
+        response = self._api.send("GET", f"{self._path}/cancel", self._query)
+        if response.status_code == 404:  # The task instance was there for `find`.
+            raise Refused("Airflow's API server has a release of the provider that cannot cancel. Upgrade it there.")
+        found = self._api.body_of(response, self.key, "runs")
+        return [OpenRun(**{each.name: run[each.name] for each in fields(OpenRun)}) for run in found["runs"]]
+
+    def record_cancellation(self, calls: Sequence[str]) -> None:
+        self._post("/cancel", "edit", calls=list(calls))
 
     def what_reset_forgets(self) -> str | None:
         found = self._get("/reset", "forgets")

@@ -25,6 +25,7 @@ def export(view: View, key: TaskInstanceKey, bodies: Bodies) -> Iterator[str]:
         "totals": asdict(Totals.of((), *(Totals.of(one.calls, one.only_counted) for one in view.tries))),
         "account": view.totals.as_data(),
         **open_calls(view),
+        "runs": [{name: value for name, value in vars(run).items() if name != "recipe"} for run in view.runs],
         "tries": iter([_try(one, bodies, copy=view.next_try is None) for one in view.tries]),
     }
     return _pieces(data, "\n", "\n")

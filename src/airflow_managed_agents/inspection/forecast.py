@@ -18,6 +18,7 @@ from airflow_managed_agents.text import counted
 #: ``cancel``: the script cancels it again, before it is sent.
 Step = Literal["replay", "send", "reattach", "settle", "cancel"]
 
+MAY_BE_CANCELLED = "may have been cancelled"
 _STEPS: dict[Action, Step] = {
     Action.REPLAY: "replay",
     Action.SEND: "send",
@@ -81,6 +82,11 @@ def forecast(history: History, tries: Sequence[Try], latest: Mapping[str, CallRo
     reasons = Counter(why for step, why in asked.values() if step == "send")
     caveat = _add_counted_calls(tables, steps, reasons) if tables else ""
     text = f"{who} {_describe(steps, reasons)}.{caveat}"
+    if doubted := sum(why == MAY_BE_CANCELLED for _, why in asked.values()):
+        text += (
+            f" {counted(doubted, 'run')} may have been cancelled: such a run is collected only if it completed, and "
+            "otherwise its call is sent again."
+        )
     if steps["cancel"]:
         text += f" It does not send the {counted(steps['cancel'], 'call')} that the script cancelled."
     if given_up := sum(step == "replay" and history.records[call].written_off for call, (step, _) in asked.items()):
@@ -113,12 +119,15 @@ def conversation_of(record: CallRecord) -> Conversation | None:
 
 def _decide_each(history: History, cleared: bool) -> dict[str, tuple[Step, str]]:
     calls: dict[str, tuple[Step, str]] = {}
+    watched = {record.start.call for record in history.left_to_trigger()}
     for call, record in history.records.items():
         ending, mode = record.ending, mode_of(history, record)
         misfit = isinstance(ending, ev.CallAnswered) and (record.flagged or ending.misfit is not None)
         if cleared and record.stands:
             record = replace(record, stands=False)
         action, why = decide(record, mode, misfit=misfit)
+        if action is Action.REATTACH and mode == "replayable" and (record.may_be_cancelled or call in watched):
+            why = MAY_BE_CANCELLED
         calls[call] = _STEPS[action], why or ""
     return calls
 

@@ -9,6 +9,7 @@ from tabulate import tabulate
 from airflow_managed_agents.inspection.account import cost_in_words, row_name, run_in_words
 from airflow_managed_agents.inspection.export import failed_rows, open_calls
 from airflow_managed_agents.inspection.progress import in_words
+from airflow_managed_agents.inspection.runs import left_going
 from airflow_managed_agents.inspection.settle import PLACEHOLDER, unanswered
 from airflow_managed_agents.inspection.texts import whole
 from airflow_managed_agents.inspection.tries import CallRow, ScriptRun, Try
@@ -34,13 +35,21 @@ def report(view: View, key: TaskInstanceKey, bodies: Bodies, *, every: bool) -> 
     yield from (f"Damaged: {problem}" for problem in view.damage)
     for one in view.tries:
         yield ""
-        yield from _try_report(one, every=every, last=one is view.tries[-1])
+        yield from _try_report(view, one, every=every)
     if (totals := view.totals).replayed:
         saved = cost_in_words(totals.saved_seconds, totals.saved_tokens)
         yield from ("", f"Replay saved {counted(totals.replayed, 'call')}: {saved}.")
     if view.next_try:
         yield from ("", view.next_try.summary)
+    if view.task.at_rest and (left := left_going(view.runs, key.command("cancel"))):
+        yield from (left, *_runs(view, every))
     yield from _to_settle(view, key, bodies, every)
+
+
+def _runs(view: View, every: bool) -> Iterator[str]:
+    yield from (f"    {run.in_words()}" for run in view.runs[: None if every else _MOST_CALLS])
+    if not every and len(view.runs) > _MOST_CALLS:
+        yield f"    --all lists the other {counted(len(view.runs) - _MOST_CALLS, 'run')}."
 
 
 def waiting(view: View, key: TaskInstanceKey, bodies: Bodies, *, every: bool) -> dict[str, Any]:
@@ -82,11 +91,14 @@ def _shown(arguments: Any, key: str | None = None) -> str:
     return one_line(json.dumps(arguments, ensure_ascii=False), 1000) + (f", key {key!r}" if key else "")
 
 
-def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
+def _try_report(view: View, one: Try, *, every: bool) -> Iterator[str]:
     kind = "not durable" if not one.durable else "resumed" if one.resumed else "durable"
     yield f"Try {one.number} ({kind}): {one.outcome}, {one.ended_at - one.started_at:,.1f} s"
     if one.error:
         yield "  " + one_line(one.error.partition("\n")[0])
+    yield from (f"  {line}" for line in view.deferral_in_words(one))
+    if one.outcome == "deferred":
+        yield from _runs(view, every)
     if one.wait_in_words:
         yield f"  {one.wait_in_words}"
     if one.progress:
@@ -99,7 +111,7 @@ def _try_report(one: Try, *, every: bool, last: bool) -> Iterator[str]:
     if one.table:
         yield from (f"  {line}" for line in (one.table.counts.in_words(), *one.table.notes))
     yield from (f"  {line}" for line in (*one.account.table(), *one.account.payers_in_words()))
-    if not (every or last):
+    if not (every or one is view.tries[-1]):
         return
     failed = failed_rows(one, None if every else _MOST_FAILED_ROWS)
     yield from _failed_rows_report(one, failed)
@@ -153,6 +165,10 @@ def _cells(row: CallRow, *, in_table: bool) -> Sequence[str]:
         notes.append(f"sent again ({row.why})")
     if row.status == "cancelled":
         notes.append("a timeout in the script was up" if row.cancelled == "timeout" else "by the script")
+    if row.status == "waiting":
+        notes.append("for its remote run" if row.waits_for == "run" else "for a quota")
+    if row.told_to_stop:
+        notes.append(f"{row.told_to_stop.by or 'a person'} asked for its run to be cancelled")
     if row.probe:
         notes.append(f"not the script's call, {'answered' if row.state in ('sent', 'rejected') else 'no answer'}")
     if row.earlier_sends:

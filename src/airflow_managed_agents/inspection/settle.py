@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Container, Iterable
-from typing import Any
+from typing import Any, Literal, get_args
 
 from airflow_managed_agents.inspection.forecast import conversation_of, mode_of
+from airflow_managed_agents.inspection.runs import OpenRun, left_going
 from airflow_managed_agents.inspection.view import NOTHING_STORED, TaskState, View
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.replay import events as ev
@@ -13,14 +14,17 @@ from airflow_managed_agents.text import counted, one_line
 from airflow_managed_agents.toolsets.answers import misfit
 from airflow_managed_agents.values import to_plain
 
-Action = ev.Settlement
+#: Cancelling is stored as a settlement too, but says nothing of a call's outcome. See :func:`cancellation`.
+Action = Literal["answer", "resend", "release", "fail"]
 
 #: What the error for an unknown outcome prints where the answer goes.
 PLACEHOLDER = "THE ANSWER"
+CANCEL = "managed-agents cancel"
 ONE_ANSWER = "An answer belongs to one call, so it cannot settle several. Give each call its own, one at a time."
 _NOT_DURABLE = "The task is not durable, so every try sends every call and reads no settlement. Set durable=True."
 _MAX_ANSWER_BYTES = 32 * 2**20
 _MOST_NAMED = 5
+_MOST_RUNS_NAMED = 20
 
 
 class Refused(Exception):
@@ -29,7 +33,8 @@ class Refused(Exception):
 
 def check_at_rest(task: TaskState) -> None:
     if not task.at_rest:
-        state = "is running" if task.state == "running" else f"is about to run (state: {task.state or 'none'})"
+        about_to = f"about to run (state: {task.state or 'none'})"
+        state = f"is {task.state if task.state in ('running', 'deferred') else about_to}"
         raise Refused(f"The task {state}, so its journal is left alone. Wait for it to end, or mark it failed.")
 
 
@@ -64,6 +69,8 @@ def settlement(
     The answer is stored, and later given to the script, exactly as it is: it passes no secret masker.
     """
     calls = [call] if isinstance(call, str) else list(dict.fromkeys(call))
+    if action not in get_args(Action):
+        raise Refused(f"A call cannot be settled with {action!r}. To cancel its run, use `managed-agents cancel`.")
     if not calls:
         raise Refused("Name at least one call.")
     if action == "answer" and len(calls) > 1:
@@ -77,7 +84,33 @@ def settlement(
         raise Refused("\n".join([*opening, *refusals[:_MOST_NAMED], *more]))
     if action == "answer":
         _check_answer(view, calls[0], answer)
-    answer = answer if action == "answer" else None
+    return _keys(view, calls, action, answer if action == "answer" else None, by, at)
+
+
+def runs_to_cancel(view: View) -> list[OpenRun]:
+    """Even those of a damaged journal, which nothing else could stop before its reset."""
+    check_readable(view)
+    check_at_rest(view.task)
+    return view.runs
+
+
+def cancellation(view: View, calls: Iterable[str], *, by: str | None, at: float) -> dict[str, Any]:
+    """
+    As :func:`settlement`, for calls whose runs are about to be cancelled. No ledger is told: a claim stays.
+
+    The keys must be stored first, or a try could take what a cancelled run leaves behind for its answer.
+    """
+    known, chosen = {run.call for run in runs_to_cancel(view)}, list(dict.fromkeys(calls))
+    if not chosen:
+        raise Refused("Name at least one call.")
+    if stray := [call for call in chosen if call not in known]:
+        raise Refused(f"Call {one_line(stray[0], 80)!r} has no remote run that may be going, so nothing is cancelled.")
+    return _keys(view, chosen, "cancel", None, by, at)
+
+
+def _keys(
+    view: View, calls: list[str], action: ev.Settlement, answer: Any, by: str | None, at: float
+) -> dict[str, Any]:
     events = [
         ev.Settled(at=at, call=one, after_try=view.last_stream, action=action, answer=answer, by=by) for one in calls
     ]
@@ -108,7 +141,16 @@ def keys_to_reset(keys: Iterable[str]) -> list[str]:
     return sorted((key for key in keys if key.startswith(streams.PREFIX)), key=lambda key: key.endswith("/head"))
 
 
-def what_reset_forgets(view: View) -> str:
+def what_reset_forgets(view: View, cancel: str = CANCEL) -> str:
+    """:param cancel: The task instance's ``cancel`` command."""
+    if not (left := left_going(view.runs, cancel)):
+        return _calls_forgotten(view)
+    named = ", ".join(one_line(f"{run.run_id} of {run.tool}", 200) for run in view.runs[:_MOST_RUNS_NAMED])
+    more = f" and {len(view.runs) - _MOST_RUNS_NAMED:,} more" * (len(view.runs) > _MOST_RUNS_NAMED)
+    return f"{_calls_forgotten(view)} No try or command will then know of these runs: {named}{more}. {left}"
+
+
+def _calls_forgotten(view: View) -> str:
     if view.custom_backend:
         return "A reset forgets the journal, and leaves its values in the custom state store backend."
     if view.out_of_reach:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from airflow_managed_agents.inspection.account import Account, RowCounts, add_up
+from airflow_managed_agents.inspection.deferral import Deferrals
 from airflow_managed_agents.inspection.table import Table
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import timed_out_call
@@ -27,6 +28,7 @@ Status = Literal[
     "cancelled",
     "from_cache",
     "from_ledger",
+    "waiting",
 ]
 
 _STATE_AFTER: dict[ev.FailedAs, CallState] = {"rejected": "rejected", "abandoned": "in_flight"}
@@ -93,6 +95,10 @@ class CallRow:
     row: int | None = None
     #: What made the script stop waiting for it.
     cancelled: Literal["script", "timeout"] | None = None
+    #: While its try is deferred: what it waits for.
+    waits_for: Literal["run", "quota"] | None = None
+    #: A person's word that its remote run is to be cancelled.
+    told_to_stop: ev.Settled | None = None
     #: The names of the timeouts that were then up.
     timeouts: tuple[str, ...] = ()
     #: The position, among its try's events, of the last one that changed this row.
@@ -110,6 +116,8 @@ class CallRow:
             return "gave_up"
         if self.cancelled and self.outcome in (None, "abandoned", "unsent", "throttled") and self.state != "unknown":
             return "cancelled"
+        if self.state == "in_flight" and self.waits_for:
+            return "waiting"
         if self.state == "failed" and self.outcome in ("throttled", "unsent"):
             arrived = any(send.reached != "no" and send.outcome != "lost" for send in self.earlier_sends)
             if self.reached == "no" and not arrived:
@@ -206,12 +214,15 @@ class ScriptRun:
 
 @dataclass(kw_only=True)
 class Try:
-    """``interrupted``: the try is over but recorded no end, as when its worker is killed."""
+    """
+    ``interrupted``: the try is over but recorded no end, as when its worker is killed. One that was ended while it was
+    deferred is ``stopped``.
+    """
 
     number: int
     durable: bool
     resumed: bool = False
-    outcome: Literal["running", "succeeded", "failed", "stopped", "paused", "interrupted"] = "interrupted"
+    outcome: Literal["running", "deferred", "succeeded", "failed", "stopped", "paused", "interrupted"] = "interrupted"
     started_at: float = 0.0
     #: The time of its last event.
     ended_at: float = 0.0
@@ -230,6 +241,11 @@ class Try:
     table: Table | None = None
     #: Of the calls that ``account`` has and ``calls`` lacks.
     only_counted: Totals = field(default_factory=Totals)
+    deferrals: Deferrals = field(default_factory=Deferrals)
+
+    @property
+    def goes_on(self) -> bool:
+        return self.outcome in ("running", "deferred")
 
     @property
     def wait_in_words(self) -> str | None:
@@ -263,7 +279,7 @@ def fold(number: int, events: list[ev.Event], *, durable: bool, running: bool) -
 
 
 class Fold:
-    """``running`` is Airflow's word that this very try is still going."""
+    """``running`` is Airflow's word that this very try is still going, with a worker or without."""
 
     def __init__(self, number: int, *, durable: bool, running: bool) -> None:
         self.found = Try(number=number, durable=durable, outcome="running" if running else "interrupted")
@@ -276,6 +292,7 @@ class Fold:
         #: By identity, the calls that a script may yet cancel. By scope, the timeouts that it was last told of.
         self._unanswered: dict[str, CallRow] = {}
         self._timeouts: dict[str, tuple[str, ...]] = {}
+        self._waiting: list[CallRow] = []
 
     def take(self, events: Iterable[ev.Event]) -> Try:
         """Add the events that follow those which it has."""
@@ -287,11 +304,22 @@ class Fold:
             elif not isinstance(event, ev.Damaged):  # Like a delivery's, its time is not of this try.
                 self._apply(event)
         self._sum_up()
-        if self.found.outcome == "running":
+        if self.found.goes_on:
             for row in self.found.calls:
                 if row.outcome == "throttled":
                     row.state = "in_flight"
+        self._mark_waiting()
         return self.found
+
+    def _mark_waiting(self) -> None:
+        """Not as the deferral is read, since a ``Sieve`` hands in a table's open rows after that."""
+        while self._waiting:
+            self._waiting.pop().waits_for = None
+        if self.found.outcome == "deferred" and (wait := self.found.deferrals.open):
+            runs = set(wait.runs)
+            self._waiting = [row for row in self._unanswered.values() if row.call in runs or row.outcome == "throttled"]
+            for row in self._waiting:
+                row.waits_for = "run" if row.call in runs else "quota"
 
     def _sum_up(self) -> None:
         found, unlisted = self.found, self._unlisted or Unlisted()
@@ -359,6 +387,12 @@ class Fold:
                 script.outcome, script.failing_line, script.ended_at = event.outcome, event.line, event.at
                 script.failed_call, script.max_failures = event.failed_call, event.max_failures
                 script.never_made = event.never_made
+            case ev.Deferred():
+                found.deferrals.apply(event)
+                found.outcome, found.progress = "deferred" if running else "stopped", None
+            case ev.Woke():
+                found.deferrals.apply(event)
+                found.outcome = "running" if running else "interrupted"
             case ev.Progress() if running:
                 found.progress = event
             case ev.Notice(warning=True):
@@ -369,7 +403,7 @@ class Fold:
                 )
             case ev.RunEnded():
                 found.outcome, found.error, found.retryable = event.outcome, event.error, event.retryable
-                found.retry_after, found.progress = event.retry_after, None
+                found.retry_after, found.progress, found.deferrals.open = event.retry_after, None, None
 
 
 def _note_earlier_send(row: CallRow, failure: ev.CallFailed) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from airflow_managed_agents.inspection.account import Counts, total
 from airflow_managed_agents.inspection.forecast import Forecast, forecast, mode_of, not_durable
+from airflow_managed_agents.inspection.runs import OpenRun, open_runs
 from airflow_managed_agents.inspection.texts import whole
 from airflow_managed_agents.inspection.tries import CallRow, CallState, Fold, Try
 from airflow_managed_agents.journal import streams
@@ -30,6 +31,8 @@ NOTHING_STORED = (
 _WHERE_TO_MEND = "Airflow's API server needs the same provider and [managed_agents] settings as the workers."
 _REFERENCE = "__airflow_state_ref__"
 _AT_REST = ("success", "failed", "skipped", "upstream_failed", "removed")
+#: A try that has deferred passes through these, and keeps its number.
+_WITHOUT_WORKER = ("deferred", "scheduled", "queued")
 #: These change what the events before them mean.
 _TURNING_POINTS = (ev.RunStarted, ev.RunEnded, ev.Damaged)
 
@@ -59,7 +62,7 @@ class Hold(NamedTuple):
 class View:
     task: TaskState
     tries: list[Try] = field(default_factory=list)
-    #: ``None`` when nothing is recorded, and while a try runs.
+    #: ``None`` when nothing is recorded, and while a try runs or is deferred.
     next_try: Forecast | None = None
     #: The calls that wait for a person, each as its latest try shows it.
     unknown: list[CallRow] = field(default_factory=list)
@@ -84,6 +87,18 @@ class View:
     @cached_property
     def holding_calls(self) -> set[str]:
         return {hold.before.call for hold in self.holds}
+
+    @cached_property
+    def runs(self) -> list[OpenRun]:
+        """Those that a deferred try waits for, or else those that no try is looking after."""
+        last = self.tries[-1] if self.tries else None
+        if last is None or not last.goes_on:
+            return open_runs(self.history)
+        awaited = set(last.deferrals.open.runs) if last.deferrals.open else ()
+        return [run for run in open_runs(self.history) if run.call in awaited] if awaited else []
+
+    def deferral_in_words(self, one: Try) -> list[str]:
+        return list(filter(None, (one.deferrals.now(self.task.state, goes_on=one.goes_on), one.deferrals.so_far())))
 
     @property
     def unreadable(self) -> str | None:
@@ -188,7 +203,9 @@ class Reading:
         No part that was read before may have changed.
         """
         view, lengths, number = self.view, _lengths(stored), self.view.last_stream
-        if not self._running or task != view.task or lengths | {number: self._lengths[number]} != self._lengths:
+        if not self._running or task != view.task or task.state != "running":
+            return False
+        if lengths | {number: self._lengths[number]} != self._lengths:
             return False
         stream = stored.tries[number]
         events = replace(stream, content=list(islice(stream.content, self._lengths[number], None))).events
@@ -210,16 +227,19 @@ class Reading:
         view, task, events = self.view, self.view.task, stream.events
         if not all(isinstance(event, ev.Damaged) for event in events):
             own = any(isinstance(event, ev.RunStarted) and event.try_number == task.try_number for event in events)
-            running = task.state == "running" and own and number == view.last_stream
+            parked = task.state in _WITHOUT_WORKER and any(isinstance(event, ev.Deferred) for event in events)
+            running = (task.state == "running" or parked) and own and number == view.last_stream
             fold = Fold(number, durable=stream.durable, running=running)
             view.tries.append(one := fold.take(events))
-            self._running = fold if one.outcome == "running" else None
+            self._running = fold if one.goes_on else None
             if one.durable:
                 if not one.resumed:
                     view.latest.clear()
                 _link(one.calls, view.latest)
         for event in settled:
-            if row := view.latest.get(event.call):
+            if (row := view.latest.get(event.call)) and event.action == "cancel":
+                row.told_to_stop = event
+            elif row:
                 row.settled = row.settled if row.settled and event.action == "release" else event
 
     def _conclude(self, bodies: Bodies) -> None:
@@ -264,7 +284,7 @@ class Reading:
             if record.masked and not record.flagged:  # Its own try had the answer, and no other has needed it.
                 continue
             self._amended.append((row, row.state, row.error))
-            row.state, row.error = "unknown", row.error or why
+            row.state, row.error = "unknown", why if row.told_to_stop else row.error or why
             view.unknown.append(row)
 
 

@@ -75,6 +75,10 @@ class _Settlement(_Change):
     answer_is: Literal["text", "json"] = "text"
 
 
+class _Cancellation(_Change):
+    calls: list[str]
+
+
 def _stored_task(
     dag_id: str, run_id: str, task_id: str, session: SessionDep, map_index: Annotated[int, Query(ge=-1, lt=2**31)] = -1
 ) -> StoredTask:
@@ -119,7 +123,7 @@ def overview(
         except HTTPException:
             may[verb] = False
     with _views.open(task, state, recheck=not unless_version) as (found, version, bodies):
-        data = payload.overview(found, try_number, since, bodies)
+        data = payload.overview(found, try_number, since, bodies, task.key.command("cancel"))
     return _json({"version": version, "now": time.time(), "may": may, **data})
 
 
@@ -181,10 +185,30 @@ def what_reset_forgets(task: _Task) -> Response:
     settle.check_at_rest(state := _state(task))
     with _views.open(task, state) as (found, _, bodies):
         if task.listing()[0]:
-            return _json({"forgets": settle.what_reset_forgets(found)})
+            return _json({"forgets": settle.what_reset_forgets(found, task.key.command("cancel"))})
         # The keys may have expired, or an earlier reset was cut short.
         left = has_objects(bodies.shelf)
         return _json({"forgets": "The journal's keys are gone. A reset deletes its objects." if left else None})
+
+
+@app.get(_TASK + "/cancel", dependencies=[Depends(_may_read)])
+def runs_to_cancel(task: _Task) -> Response:
+    settle.check_at_rest(state := _state(task))
+    with _views.open(task, state) as (found, *_):
+        return _json({"runs": list(map(vars, settle.runs_to_cancel(found)))})
+
+
+@app.post(_TASK + "/cancel", status_code=204, dependencies=[Depends(_may_settle), Depends(_from_this_site)])
+def record_cancellation(task: _Task, body: _Cancellation, user: GetUserDep) -> None:
+    """The command itself asks the vendors, so the server never builds a toolset that a journal names."""
+    settle.check_at_rest(state := _state(task))
+    with _views.open(task, state) as (found, version, _):
+        _check_unchanged(version, body)
+        parts = settle.cancellation(found, body.calls, by=user.get_name(), at=time.time())
+    _lock_for_change(task, body)
+    task.keep(parts)
+    task.audit("managed_agents_cancel", user.get_name(), _audited(body.calls))
+    task.commit()
 
 
 @app.post(_TASK + "/settle", status_code=204, dependencies=[Depends(_may_settle), Depends(_from_this_site)])
@@ -198,8 +222,7 @@ def settle_call(task: _Task, body: _Settlement, user: GetUserDep) -> None:
     _lock_for_change(task, body)  # Only now, since reading a large journal takes long.
     settle_in_ledgers(found, calls, body.action, answer, partial(_holder, task), by=user.get_name(), at=now)
     task.keep(parts)
-    which = {"call": calls[0]} if len(calls) == 1 else {"calls": calls[:_MOST_AUDITED], "count": len(calls)}
-    task.audit("managed_agents_settle", user.get_name(), {**which, "action": body.action})
+    task.audit("managed_agents_settle", user.get_name(), {**_audited(calls), "action": body.action})
     task.commit()
 
 
@@ -245,6 +268,10 @@ def _state(task: StoredTask, *, lock: bool = False) -> view.TaskState:
     if task.key.map_index < 0 and task.is_mapped():
         raise HTTPException(404, "This task is mapped, and each map index has a record of its own. Open one of them.")
     raise HTTPException(404, "Airflow has no such task instance.")
+
+
+def _audited(calls: list[str]) -> dict[str, Any]:
+    return {"call": calls[0]} if len(calls) == 1 else {"calls": calls[:_MOST_AUDITED], "count": len(calls)}
 
 
 def _holder(asking: StoredTask, key: TaskInstanceKey) -> Holder:

@@ -171,7 +171,8 @@ def walk(get: Get, up_to_try: int) -> None:
     """Ask for every key of a journal, in a store that cannot list them. Nothing is decoded."""
     reader = _Reader(Bodies(get), lambda stream, keys, parts: [])
     for number, stream in reader.read(up_to_try).tries.items():
-        reader.stream(f"{streams.try_stream(number)}/copy")
+        for beside in "copy", "outset":
+            reader.stream(f"{streams.try_stream(number)}/{beside}")
         if stream.copies:  # It was read from those, and not from its own parts.
             reader.stream(streams.try_stream(number), stream.parts)
 

@@ -7,7 +7,8 @@ from typing import Any
 from airflow_managed_agents.inspection.account import MODEL, Counts, total
 from airflow_managed_agents.inspection.export import failed_rows
 from airflow_managed_agents.inspection.progress import in_words
-from airflow_managed_agents.inspection.settle import choices, what_reset_forgets
+from airflow_managed_agents.inspection.runs import left_going
+from airflow_managed_agents.inspection.settle import CANCEL, choices, what_reset_forgets
 from airflow_managed_agents.inspection.texts import Previewed, whole
 from airflow_managed_agents.inspection.tries import CALL_FIELDS, CallRow, Try
 from airflow_managed_agents.inspection.view import View
@@ -19,15 +20,18 @@ from airflow_managed_agents.script.source import excerpted_lines
 _LONGEST_TEXT = 100_000
 _MOST_CARDS = 20
 _MOST_FAILED_ROWS = 500
-_MOST_WARNINGS = _MOST_SENDS = 50
+_MOST_WARNINGS = _MOST_SENDS = _MOST_RUNS = 50
 #: For a view that has all its texts.
 _NO_STORE = Bodies(lambda key: None)
 
 
-def overview(view: View, try_number: int | None, since: int, bodies: Bodies = _NO_STORE) -> dict[str, Any]:
+def overview(
+    view: View, try_number: int | None, since: int, bodies: Bodies = _NO_STORE, cancel: str = CANCEL
+) -> dict[str, Any]:
     """
     :param try_number: The try to list. By default, or if there is no such try, the latest.
     :param since: Leave out the calls that have not changed since this ``revision`` of that try, if it still runs.
+    :param cancel: The task instance's ``cancel`` command.
     """
     if view.unreadable:
         view = View(view.task, custom_backend=view.custom_backend, out_of_reach=view.out_of_reach)
@@ -42,13 +46,16 @@ def overview(view: View, try_number: int | None, since: int, bodies: Bodies = _N
         "damage": view.damage,
         "totals": view.totals.as_data(),
         "next_try": view.next_try and {"action": view.next_try.action, "summary": view.next_try.summary},
-        "reset": None if view.unreadable else what_reset_forgets(view),
+        "reset": None if view.unreadable else what_reset_forgets(view, cancel),
+        "left_going": left_going(view.runs, cancel) if view.task.at_rest else None,
+        "run_count": len(view.runs),
+        "runs": [run.in_words() for run in view.runs[:_MOST_RUNS]],
         "unknown_count": len(view.unknown),
         "unknown": [details(view, row, 2000) for row in whole(view.unknown[:_MOST_CARDS], bodies)],
         "hold_count": len(view.holds),
         "holds": [_hold(view, before, hold.now) for before, hold in zip(holders, holds, strict=True)],
         "just_given_up": _just_given_up(view),
-        "tries": [_summary(one) for one in view.tries],
+        "tries": [_summary(view, one) for one in view.tries],
         "shown": shown and _listing(view, shown, since),
     }
 
@@ -57,8 +64,12 @@ def details(view: View, row: CallRow, limit: int = _LONGEST_TEXT) -> dict[str, A
     """The row must have its texts."""
     fields = {name: getattr(row, name) for name in CALL_FIELDS if name != "arguments"}
     step = view.next_try.calls.get(row.call) if view.next_try else None
+    record = view.history.records.get(row.call)
+    is_latest = (latest := view.latest.get(row.call)) and (latest.at, latest.number) == (row.at, row.number)
     return {
         **fields,
+        "run_id": record.remote.run_id if is_latest and record and record.remote else None,
+        "told_to_stop": row.told_to_stop and {"by": row.told_to_stop.by, "at": row.told_to_stop.at},
         "state": row.status,
         "prompt": _cut(prompt_of(row.arguments), limit),
         "answer": _cut(as_text(row.answer), limit),
@@ -91,7 +102,7 @@ def _hold(view: View, before: CallRow, held: ev.CallHeld) -> dict[str, Any]:
     return {"before": details(view, before, 2000), "now": now}
 
 
-def _summary(one: Try) -> dict[str, Any]:
+def _summary(view: View, one: Try) -> dict[str, Any]:
     names = ("number", "durable", "resumed", "outcome", "started_at", "ended_at", "error", "retryable")
     last = one.scripts[-1] if one.scripts else None
     return {name: getattr(one, name) for name in names} | {
@@ -99,6 +110,8 @@ def _summary(one: Try) -> dict[str, Any]:
         "states": Counter(row.status for row in one.calls),
         "progress": one.progress and in_words(one.progress),
         "wait": one.wait_in_words,
+        "deferral": view.deferral_in_words(one),
+        "never_woke": bool(one.deferrals.open) and not one.goes_on,
         "cause": last and last.cause,
         "failed_call": last and last.failed_call,
         "failing_line": last and last.failing_line,
@@ -112,7 +125,7 @@ def _listing(view: View, one: Try, since: int) -> dict[str, Any]:
     counts = {tool: Counts() for tool in one.tools} | one.account.by_tool
     prompts = _previews(one.calls)
     return {
-        **_summary(one),
+        **_summary(view, one),
         "agents": [
             {"tool": tool, **one.tools.get(tool, {}), "is_model": tool == MODEL, "totals": own.as_data()}
             for tool, own in counts.items()
@@ -155,6 +168,8 @@ def _brief(view: View, index: int, row: CallRow, prompt: str) -> dict[str, Any]:
         "error": (row.error or "")[:PREVIEW],
         "request_id": row.request_id,
         "key": row.key,
+        "waits_for": row.waits_for,
+        "told_to_stop": bool(row.told_to_stop),
         "sends": len(row.earlier_sends) and len(row.earlier_sends) + 1,
         "ended_at": row.earlier_sends and row.ended_at,
         # While a try runs, a row is sent only when it changes, so an offer would go stale.

@@ -60,7 +60,7 @@ def check_settlement(
     It need not be if it has never known that claim, has let go of it, or has that very word already.
     """
     let_go = action != "answer" and (record.never_arrived or record.written_off)
-    if action == "release" or let_go or not log.has(claim):
+    if action in ("release", "cancel") or let_go or not log.has(claim):
         return False
     last = log.entries[-1]
     if last.claim == claim and last.why == action and (last.said and last.said.answer) == answer:

@@ -5,7 +5,7 @@ import { STATES, duration, number } from "./words.js";
 
 const MODES = { replayable: "replayable", at_most_once: "at most once" };
 const AS_REPLAYED = Object.fromEntries(["reattached", "from_cache", "from_ledger", "settled"].map((state) => [state, "replayed"]));
-const SAME_COLOUR = { ...AS_REPLAYED, held: "unknown", gave_up: "rejected" };
+const SAME_COLOUR = { ...AS_REPLAYED, waiting: "in_flight", held: "unknown", gave_up: "rejected" };
 const MUTED = ["not_sent", "cancelled", "throttled", "probe"];
 const MOST_TRACKS = 8;
 const NEEDS_ATTENTION = ["rejected", "gave_up", "failed", "held", "unknown"];

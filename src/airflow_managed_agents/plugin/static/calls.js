@@ -3,7 +3,7 @@
 import { search } from "./api.js";
 import { byId, fill, h } from "./dom.js";
 import { Ticks, canTick } from "./ticks.js";
-import { STATES, counted, duration, number, stateOf } from "./words.js";
+import { STATES, WAITS_FOR, counted, duration, number, stateOf } from "./words.js";
 
 const ROW = 28;
 const SPARE_ROWS = 8;
@@ -186,6 +186,7 @@ export class CallList {
     const cost = call.state === "replayed" ? "span.figure.muted" : "span.figure";
     const item = call.prompt ?? call.key ?? call.request_id;
     const aside = call.state === "probe" ? "Not the script's call" : call.sends && `${number(call.sends)} sends`;
+    const run = call.told_to_stop ? "Run told to stop" : call.state === "waiting" && WAITS_FOR[call.waits_for];
     const inRow = call.row && `Row ${number(call.row)}`;
     const said = (text, kind) => text && h(kind, { title: text }, text);
     const row = h(
@@ -200,9 +201,9 @@ export class CallList {
       },
       h("span.tick", { "aria-hidden": "true" }),
       h("span.figure.muted", {}, String(call.number)),
-      h("span.state", {}, stateOf(call, this.#shown.outcome === "running")),
+      h("span.state", {}, stateOf(call, this.#shown)),
       h("span", { title: call.tool }, call.tool),
-      h("span.said", {}, said(inRow, "small.muted"), said(aside, "small.muted"), said(item, "span"), said(call.error, "span.toned")),
+      h("span.said", {}, ...[inRow, aside, run].map((text) => said(text, "small.muted")), said(item, "span"), said(call.error, "span.toned")),
       h("span.track", {}, bar),
       h(cost, {}, call.seconds ? duration(call.seconds) : "–"),
       h(cost, {}, call.tokens ? number(call.tokens) : "–"),

@@ -4,7 +4,7 @@ import { settleButtons } from "./actions.js";
 import { callDetails } from "./api.js";
 import { byId, fill, h } from "./dom.js";
 import { markCalledLine, placeOf } from "./scripts.js";
-import { counted, duration, moment, number, stateOf } from "./words.js";
+import { WAITS_FOR, counted, duration, moment, number, stateOf } from "./words.js";
 
 const NEXT = {
   replay: "Replays it",
@@ -24,6 +24,7 @@ const FAILURES = {
 };
 const CANCELLED = { script: "The script stopped waiting for it", timeout: "A timeout in the script was up" };
 const GAVE_UP = "It reached give_up_after; a script can catch this";
+const IN_DOUBT = "Collects its run if that completed, and otherwise sends it again";
 const STAYS = "It stays given up: the script saw it fail, and then asked for an at-most-once call.";
 const PROBE =
   "This is no call of the script. An answered call was sent again to learn whether the agent is up, and nobody gets " +
@@ -61,10 +62,13 @@ function describe(call, data, onclick) {
     call.seconds && duration(call.seconds),
     tokens && `${counted(tokens, "token")} (${number(call.input_tokens)} in, ${number(call.output_tokens)} out)`,
   ];
-  const { settled, next } = call;
+  const { settled, next, told_to_stop: stop } = call;
   const facts = {
     Row: call.row && number(call.row),
     "Request id": call.request_id && h("code", {}, call.request_id),
+    "Remote run": call.run_id && call.run_id !== call.request_id && h("code", {}, call.run_id),
+    Waits: call.state === "waiting" && WAITS_FOR[call.waits_for],
+    "Run told to stop": stop && `${stop.by ? `By ${stop.by}, ` : ""}${moment(stop.at)}`,
     Agent: agent?.agent && `${agent.agent} on ${agent.platform}`,
     Fallback: call.fallback,
     "Found in": call.source && `The ${call.source}`,
@@ -87,6 +91,7 @@ function describe(call, data, onclick) {
     "Next try": next && NEXT[next.step] + (next.step === "send" ? ` (${next.why})` : ""),
   };
   if (call.stands === "given_up" && next?.step === "replay") facts["Next try"] = "Raises AgentFailed, and sends nothing";
+  if (next?.why === "may have been cancelled") facts["Next try"] = IN_DOUBT;
   const texts = {
     [call.probe ? "Reply" : "Error"]: call.error,
     Prompt: call.prompt,
@@ -96,7 +101,7 @@ function describe(call, data, onclick) {
     Files: call.parts.files,
   };
   const known = (entries) => Object.entries(entries).filter(([, value]) => value);
-  const state = h(`span.state.${call.state}`, {}, stateOf(call, shown.outcome === "running"));
+  const state = h(`span.state.${call.state}`, {}, stateOf(call, shown));
   return [
     h(
       "div.bar",

@@ -9,6 +9,7 @@ import { revealFailingLine, showScripts } from "./scripts.js";
 import { showEmpty, showSummary, showTries } from "./summary.js";
 import { showTable } from "./table.js";
 import { followTheme } from "./theme.js";
+import { goesOn } from "./words.js";
 
 const POLL_WHILE_ACTIVE = 2000;
 const POLL_AT_REST = 5000;
@@ -43,7 +44,7 @@ async function refresh({ anew = false } = {}) {
     if (fresh?.shown?.since && fresh.shown.number !== data.shown.number) return refresh({ anew: true });
     byId("problem").hidden = true;
     if (fresh) accept(fresh);
-    else if (data.shown?.outcome === "running") showTimeline();
+    else if (goesOn(data.shown)) showTimeline();
   } catch (error) {
     if (request !== latestRequest) return;
     showProblem(error);
@@ -78,11 +79,11 @@ function showTimeline() {
   const { shown } = data;
   // By the server's clock, since the browser's may be off.
   const now = data.now + (performance.now() - receivedAt) / 1000;
-  const end = Math.max(shown.ended_at, shown.outcome === "running" ? now : 0);
+  const end = Math.max(shown.ended_at, goesOn(shown) ? now : 0);
   const span = Math.max(end - shown.started_at, 0.001);
   const share = (time) => Math.min(Math.max((time - shown.started_at) / span, 0), 1);
   const extent = ({ at, seconds, state, ended_at }) => {
-    const open = state === "in_flight" && (!seconds || shown.outcome === "running");
+    const open = state === "waiting" || (state === "in_flight" && (!seconds || goesOn(shown)));
     return [share(at), share(state === "replayed" ? at : open ? end : (ended_at ?? at + seconds))];
   };
   showAgents(shown.agents, calls, { span, extent }, reveal);

@@ -2,7 +2,7 @@
 
 import { resetButton, settleButtons } from "./actions.js";
 import { byId, fill, folded, h } from "./dom.js";
-import { OUTCOMES, counted, duration, number } from "./words.js";
+import { OUTCOMES, counted, duration, goesOn, number } from "./words.js";
 
 export function showSummary(data, onFindFailure) {
   showVerdict(data, onFindFailure);
@@ -22,7 +22,7 @@ export function showSummary(data, onFindFailure) {
 
 function showVerdict(data, onFindFailure) {
   const last = data.tries.at(-1);
-  const running = last?.outcome === "running";
+  const running = goesOn(last);
   const awaitedAPerson = last?.states.settled > 0;
   const goOn = data.at_rest ? "Clear the task to go on." : "The next try is about to start.";
   let [tone, title] = last ? [last.outcome, `Try ${last.number} ${OUTCOMES[last.outcome]}`] : [];
@@ -33,7 +33,11 @@ function showVerdict(data, onFindFailure) {
       ? "The model's script was not approved, so it did not run."
       : "The model has written a script, which runs once a person approves it in the task's Required Action tab.";
   }
-  if (running) text = `${last.progress ?? `${counted(last.states.in_flight ?? 0, "call")} in flight.`} This page follows the task.`;
+  if (last?.never_woke) [text] = last.deferral;
+  if (running) {
+    const now = last.outcome === "deferred" ? last.deferral[0] : last.progress;
+    text = `${now ?? `${counted(last.states.in_flight ?? 0, "call")} in flight.`} This page follows the task.`;
+  }
   if (data.damage.length) {
     [tone, title] = ["bad", "The record is damaged"];
     text = data.damage.slice(0, 3).join("; ") + (data.damage.length > 3 ? "; and more." : ".");
@@ -65,7 +69,14 @@ function showVerdict(data, onFindFailure) {
     tone === "succeeded" && failed && !last.rows && h("p", {}, `The script caught ${counted(failed, "rejected or failed call")}.`),
     unrecorded && h("p", {}, `Try ${data.try_number} (${data.state ?? "no state"}) has recorded nothing.`),
     data.next_try && h("p", {}, h("b", {}, "Next: "), data.next_try.summary),
+    data.left_going && h("p", {}, data.left_going),
+    data.run_count && remoteRuns(data),
   );
+}
+
+function remoteRuns({ runs, run_count: count }) {
+  const more = count > runs.length ? [`And ${number(count - runs.length)} more. \`managed-agents show --all\` lists them.`] : [];
+  return folded("runs", counted(count, "remote run"), h("ul", {}, [...runs, ...more].map((text) => h("li", {}, text))));
 }
 
 function showTotals({ totals, tries }) {
@@ -126,12 +137,13 @@ export function showTries({ tries, shown }, onPick) {
     );
   fill(byId("tries"), tries.map(tab));
   const kind = !shown.durable ? "not durable" : shown.resumed ? "resumed the journal" : "began the journal";
-  const took = shown.outcome === "running" ? "" : ` after ${duration(shown.ended_at - shown.started_at)}`;
+  const took = goesOn(shown) || shown.never_woke ? "" : ` after ${duration(shown.ended_at - shown.started_at)}`;
   byId("try-facts").textContent = `Try ${shown.number} ${OUTCOMES[shown.outcome]}${took} · ${kind}`;
   const error = h("pre", { tabindex: 0 }, shown.error);
   const warnings = h("ul", {}, shown.warnings.map((text) => h("li", {}, text)));
+  const isInVerdict = shown.number === tries.at(-1).number && (shown.outcome === "deferred" || shown.never_woke);
   const notes = [
-    ...shown.payers.map((text) => h("p.muted", {}, text)),
+    ...[...shown.deferral.slice(isInVerdict ? 1 : 0), ...shown.payers].map((text) => h("p.muted", {}, text)),
     shown.error && folded("error", "The error in full", error),
     shown.warning_count && folded("warnings", counted(shown.warning_count, "warning"), warnings),
   ];

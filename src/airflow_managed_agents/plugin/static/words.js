@@ -10,6 +10,7 @@ export const STATES = {
   failed: "Failed",
   gave_up: "Given up",
   in_flight: "In flight",
+  waiting: "Waiting",
   cancelled: "Cancelled",
   not_sent: "Not sent",
   throttled: "Throttled",
@@ -21,6 +22,7 @@ export const STATES = {
 
 export const OUTCOMES = {
   running: "is running",
+  deferred: "is deferred",
   succeeded: "succeeded",
   failed: "failed",
   stopped: "was stopped",
@@ -39,4 +41,6 @@ export function duration(seconds) {
   return seconds < 6000 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-export const stateOf = ({ state }, running) => (state === "in_flight" && !running ? "Was in flight" : STATES[state]);
+export const WAITS_FOR = { run: "For its remote run", quota: "For a quota" };
+export const goesOn = (one) => one?.outcome === "running" || one?.outcome === "deferred";
+export const stateOf = ({ state }, one) => (state === "in_flight" && !goesOn(one) ? "Was in flight" : STATES[state]);
