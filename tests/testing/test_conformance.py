@@ -4,7 +4,7 @@ import asyncio
 import logging
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import SkipTest
 
 import pytest
@@ -29,6 +29,7 @@ CHECKS = {
     Scenario.OVERSIZE: "test_an_oversize_answer_is_terminal",
     Scenario.TIMEOUT: "test_a_silent_agent_times_out",
 }
+LEFT_RUN = "test_a_run_that_is_left_can_be_polled_and_cancelled"
 
 
 class SlowDown(Exception):
@@ -103,7 +104,7 @@ def block_the_loop(toolset):
 
 def test_every_scenario_has_a_check():
     assert set(CHECKS) == set(Scenario)
-    assert set(CHECKS.values()) == {name for name in dir(ToolsetConformance) if name.startswith("test")}
+    assert {*CHECKS.values(), LEFT_RUN} == {name for name in dir(ToolsetConformance) if name.startswith("test")}
 
 
 @pytest.mark.parametrize(
@@ -138,6 +139,53 @@ def test_every_scenario_has_a_check():
 def test_a_faulty_toolset_fails(scenario, fault, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check(scenario, fault=fault)
+
+
+class Remote(BaseManagedAgentToolset):
+    """Has one run, whose statuses ``says`` gives in turn."""
+
+    agent_ref = None
+    says = refuses = None
+
+    def __init__(self, key=None, **options):
+        super().__init__(**{"tool_name": "ask", "description": "Answers.", **options})
+        self.key = key
+
+    def polling_arguments(self):
+        return {"key": self.key}
+
+    async def invoke(self, prompt):
+        self.current_call.started("r1")
+        await asyncio.Event().wait()
+
+    async def reattach(self, run_id): ...
+
+    async def poll(self, run_id):
+        return self.says.pop(0)
+
+    async def cancel(self, run_id):
+        if self.refuses and not self.says:
+            raise RuntimeError("409")
+
+
+@pytest.mark.parametrize(
+    ("says", "refuses", "key", "complaint"),
+    [
+        (["running", "ended"], False, lambda play: "k", None),
+        (["ended"], False, lambda play: "k", "must say 'running'"),
+        (["running", "completed"], False, lambda play: "k", "must say 'ended'"),
+        (["running", "ended"], True, lambda play: "k", "must be no error"),
+        (["running", "ended"], False, lambda play: play.secret, "secret was shown"),
+        ([], False, lambda play: print, "could not build"),
+    ],
+)
+def test_a_left_run_is_checked(monkeypatch, says, refuses, key, complaint):
+    monkeypatch.setattr(Remote, "says", says)
+    monkeypatch.setattr(Remote, "refuses", refuses)
+    suite = TestSoundToolset()
+    suite.stage = lambda play: nullcontext((Remote(key(play)), lambda: 1))
+    with pytest.raises(AssertionError, match=complaint) if complaint else nullcontext():
+        getattr(suite, LEFT_RUN)()
 
 
 def test_a_toolset_that_blocks_the_event_loop_fails():

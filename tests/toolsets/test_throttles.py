@@ -249,8 +249,7 @@ class TestFoundry:
     def test_a_run_that_has_an_answer_is_not_said_to_be_cancelled(self, project):
         project.script(foundry.error_reply(400, "invalid_request", "Cannot cancel."), kind="cancel")
         project.script(JSONResponse({"id": "r1", "status": "completed"}), kind="poll")
-        with pytest.raises(Exception, match="Cannot cancel"):
-            asyncio.run(foundry_agent().cancel("r1"))
+        assert asyncio.run(foundry_agent().cancel("r1")) is False
 
 
 class TestVertex:

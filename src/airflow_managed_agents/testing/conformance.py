@@ -5,17 +5,18 @@ import threading
 import traceback
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 from unittest import SkipTest
 
 from airflow.providers.common.ai.exceptions import ManagedAgentInvocationError
 from pydantic_ai.exceptions import ModelRetry
 
 from airflow_managed_agents.exceptions import AgentFailed, Reached
+from airflow_managed_agents.testing._left_run import leave, sound_recipe, watch_and_cancel
 from airflow_managed_agents.testing._logs import captured_logs
 from airflow_managed_agents.threads import BlockingRunner, in_thread
 from airflow_managed_agents.toolsets.answers import MAX_ANSWER_BYTES
@@ -23,6 +24,11 @@ from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
+
+T = TypeVar("T")
+
+_PROMPT = "Is claim 17 unusual?"
+_NAMED = {"tool_name": "ask_agent", "description": "Answers questions."}
 
 
 class Scenario(Enum):
@@ -78,6 +84,18 @@ class _Outcome(NamedTuple):
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:  # Not an assert statement, which -O removes.
         raise AssertionError(otherwise)
+
+
+def _require_hidden(play: Play, shown: list[str]) -> None:
+    leaks = [line for line in shown if play.secret in line]
+    _require(not leaks, f"The secret was shown in: {leaks}")
+
+
+async def _consult(toolset: BaseManagedAgentToolset, call: AgentCall) -> _Outcome:
+    try:
+        return _Outcome(await Caller(toolset).send(_PROMPT, call))
+    except Exception as error:
+        return _Outcome(None, error, toolset.classify(error))
 
 
 class ToolsetConformance:
@@ -144,6 +162,23 @@ class ToolsetConformance:
             f"The call's own timeout must end it, as AgentFailed('timeout: ...'), not {error!r}.",
         )
 
+    def test_a_run_that_is_left_can_be_polled_and_cancelled(self) -> None:
+        """A toolset with no ``polling_arguments`` passes."""
+        play, call = Play(Scenario.TIMEOUT, "The total is", _NAMED), AgentCall(deferrable=True)
+        with _no_skipping(), self.stage(play) as (toolset, count_requests):
+            try:
+                if (recipe := sound_recipe(toolset)) is None:
+                    return
+                with captured_logs(type(toolset).__module__) as shown:
+                    run_id = self._in_time(leave(toolset, _PROMPT, call), "The run had not been announced")
+                    if call.detachable:
+                        self._in_time(watch_and_cancel(recipe, run_id, _require), "The cancelled run had not ended")
+            finally:
+                play.over.set()
+            requests = count_requests()
+        _require(requests == 1, f"A poll or a cancel must start no run, but there were {requests} requests for one.")
+        _require_hidden(play, [*shown, repr(recipe), run_id])
+
     def _expect_answer(self, scenario: Scenario, text: str) -> None:
         outcome = self._play(scenario, text)
         if outcome.error is not None:
@@ -171,7 +206,7 @@ class ToolsetConformance:
 
     def _play(self, scenario: Scenario, text: str) -> _Outcome:
         self._skip_if_declared(scenario)
-        options: dict[str, Any] = {"tool_name": "ask_agent", "description": "Answers questions."}
+        options: dict[str, Any] = dict(_NAMED)
         if scenario is Scenario.TIMEOUT:
             options["timeout"] = 3.0
         play, call = Play(scenario, text, options), AgentCall()
@@ -179,7 +214,7 @@ class ToolsetConformance:
             try:
                 with captured_logs(type(toolset).__module__) as shown:
                     toolset.prepare()
-                    outcome = asyncio.run(self._call(toolset, call))
+                    outcome = self._in_time(_consult(toolset, call), "The call had not ended")
             finally:
                 play.over.set()
             requests = count_requests()
@@ -187,24 +222,17 @@ class ToolsetConformance:
         shown += call.warnings
         if outcome.error is not None:
             shown += [repr(outcome.error), repr(outcome.failure), *traceback.format_exception(outcome.error)]
-        leaks = [line for line in shown if play.secret in line]
-        _require(not leaks, f"The secret was shown in: {leaks}")
+        _require_hidden(play, shown)
         return outcome
 
-    async def _call(self, toolset: BaseManagedAgentToolset, call: AgentCall) -> _Outcome:
-        async def consult() -> _Outcome:
-            try:
-                return _Outcome(await Caller(toolset).send("Is claim 17 unusual?", call))
-            except Exception as error:
-                return _Outcome(None, error, toolset.classify(error))
-
+    def _in_time(self, work: Coroutine[Any, Any, T], otherwise: str) -> T:
         # On a loop of its own, so that a toolset which blocks its loop cannot hold up this deadline.
-        runner: BlockingRunner[_Outcome] = BlockingRunner()
+        runner: BlockingRunner[T] = BlockingRunner()
         try:
-            return await asyncio.wait_for(in_thread(runner.run, consult()), self.patience)
+            return asyncio.run(asyncio.wait_for(in_thread(runner.run, work), self.patience))
         except TimeoutError:
             runner.stop()
-            raise AssertionError(f"The call had not ended after {self.patience:g} s.") from None
+            raise AssertionError(f"{otherwise} after {self.patience:g} s.") from None
 
     def _skip_if_declared(self, scenario: Scenario) -> None:
         if scenario not in self.cannot_play:

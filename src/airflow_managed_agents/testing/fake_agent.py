@@ -184,9 +184,11 @@ class FakeAgent(BaseManagedAgentToolset):
             return "running"
         return "ended" if isinstance(_scripted(run.script, run.position), Fail | Exception) else "completed"
 
-    async def cancel(self, run_id: str) -> None:
-        if (run := RUNS.get(run_id)) and run.seconds_left:
-            run.record.cancelled = True
+    async def cancel(self, run_id: str) -> bool | None:
+        if (run := RUNS.get(run_id)) is None or not run.seconds_left:
+            return False
+        run.record.cancelled = True
+        return True
 
     def polling_arguments(self) -> dict[str, Any] | None:
         return {"tool_name": self.tool_name, "remote": True} if self._has_runs else None

@@ -58,6 +58,8 @@ class BaseManagedAgentToolset(AgentToolset):
     holds_conversations: bool = False
     #: The idle seconds after which the vendor may have forgotten a conversation.
     conversation_lifetime: float | None = None
+    #: The seconds after which the vendor may have forgotten a finished run. A deferred task is woken well before.
+    run_lifetime: float | None = None
     #: Whether ``invoke`` sends ``current_call.data`` itself. If not, it is appended to the prompt.
     takes_data: bool = False
     #: Whether ``invoke`` passes on ``current_call.files``. If not, a call that has any is refused.
@@ -171,11 +173,20 @@ class BaseManagedAgentToolset(AgentToolset):
         """Wait for the run that ``current_call.started`` announced, and return its answer."""
         raise RunLost(f"{type(self).__name__} cannot re-attach to a run.")
 
-    async def cancel(self, run_id: str) -> None:
-        """Stop the run that ``current_call.started`` announced."""
+    async def cancel(self, run_id: str) -> bool | None:
+        """
+        Stop the run that ``current_call.started`` announced.
+
+        One that has ended or is gone is no error. Returning ``False`` then keeps it from being reported as cancelled.
+        """
+        return None
 
     async def poll(self, run_id: str) -> RunStatus:
-        """Ask once how the run that ``current_call.started`` announced stands. It may be called in the triggerer."""
+        """
+        Ask once how the run that ``current_call.started`` announced stands, and raise if the vendor does not say.
+
+        It is called in the triggerer, whose event loop it must not block.
+        """
         raise NotImplementedError
 
     def polling_arguments(self) -> dict[str, Any] | None:

@@ -40,7 +40,7 @@ class Agent(Keeper, Protocol):
     def fallback(self) -> Sequence["Agent"]: ...
     async def invoke(self, prompt: str) -> Any: ...
     async def reattach(self, run_id: str) -> Any: ...
-    async def cancel(self, run_id: str) -> None: ...
+    async def cancel(self, run_id: str) -> bool | None: ...
     async def poll(self, run_id: str) -> RunStatus: ...
     def _offers(self, method: str) -> bool: ...
 
@@ -146,6 +146,8 @@ class Caller:
 async def _attempt(agent: Agent, call: AgentCall) -> str:
     token = current_call.set(call)
     call.seconds_left = _seconds_left(agent.timeout, call.waited if call.run_id else 0.0)
+    if call.waited and call.seconds_left is not None and call.seconds_left <= _COLLECT_SECONDS:
+        call.detachable = False  # Every waking would grant this time anew, and the timeout would never come.
     in_doubt, handle = call.may_be_cancelled and call.run_id is not None and agent._offers("cancel"), call.handle
     try:
         async with asyncio.timeout(call.seconds_left) as deadline:
@@ -224,9 +226,9 @@ async def _cancel(agent: Agent, call: AgentCall) -> bool:
         return False
     call.detachable = False  # Its task must not defer to wait for a run that is being stopped.
     try:
-        await asyncio.wait_for(agent.cancel(call.run_id), _CANCEL_SECONDS)
+        stopped = await asyncio.wait_for(agent.cancel(call.run_id), _CANCEL_SECONDS)
     except Exception as error:
         log.warning("Could not cancel run %r of %s: %r", call.run_id, agent.tool_name, error)
         return False
-    call.cancelled = agent._offers("cancel")
+    call.cancelled = stopped is not False and agent._offers("cancel")
     return call.cancelled

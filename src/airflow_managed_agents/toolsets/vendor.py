@@ -18,6 +18,7 @@ from airflow_managed_agents.toolsets.common_ai import ref_of
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 
 Client = TypeVar("Client")
+T = TypeVar("T")
 
 _SECOND_LOOK_SECONDS = 1.0
 _SERVED_BY = {"reattach": "_collect", "cancel": "_stop", "poll": "_look"}
@@ -36,6 +37,7 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
     #: The attribute that holds the connection's id, as on Airflow's hooks.
     conn_name_attr: ClassVar[str]
 
+    _confirms_completion = True
     _client: Client | None = None
 
     @staticmethod
@@ -55,8 +57,9 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
         """Return the answer of a run that an earlier try started, or raise ``RunLost``."""
         return await super().reattach(run_id)
 
-    async def _stop(self, client: Client, run_id: str) -> None:
-        """Cancel a run."""
+    async def _stop(self, client: Client, run_id: str) -> bool | None:
+        """Cancel a run, as ``cancel`` says."""
+        return None
 
     async def _look(self, client: Client, run_id: str) -> RunStatus:
         """Ask once how a run stands."""
@@ -83,6 +86,11 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
     def classify(self, error: BaseException) -> Failure:
         return at_its_stage(self._classify(error) or super().classify(error), error)
 
+    def _arguments_named(self, *names: str) -> dict[str, Any]:
+        """For ``polling_arguments``: these, and what every toolset needs. Its own description may be private."""
+        needed = {"tool_name": self.tool_name, "description": "Polls runs.", self.conn_name_attr: self.conn_id}
+        return needed | {name: value for name in names if (value := getattr(self, name)) is not None}
+
     def _offers(self, method: str) -> bool:
         names = (method, _SERVED_BY[method])
         return any(getattr(type(self), name) is not getattr(VendorToolset, name) for name in names)
@@ -108,11 +116,11 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
     async def reattach(self, run_id: str) -> Any:
         return await self._with_client(lambda client: self._collect(client, self.current_call, run_id))
 
-    async def cancel(self, run_id: str) -> None:
-        await self._with_client(lambda client: self._stop(client, run_id))
+    async def cancel(self, run_id: str) -> bool | None:
+        return await self._with_client(lambda client: self._stop(client, run_id))
 
     async def poll(self, run_id: str) -> RunStatus:
-        return cast(RunStatus, await self._with_client(lambda client: self._look(client, run_id)))
+        return await self._with_client(lambda client: self._look(client, run_id))
 
     async def end_session(self, session: str) -> None:
         await self._with_client(lambda client: self._end_session(client, session))
@@ -121,7 +129,7 @@ class VendorToolset(BaseManagedAgentToolset, Generic[Client]):
         # Copies use this too. Operators render templates on a copy, which may then name another connection.
         return {**vars(self), "_client": None}
 
-    async def _with_client(self, work: Callable[[Client], Awaitable[Any]]) -> Any:
+    async def _with_client(self, work: Callable[[Client], Awaitable[T]]) -> T:
         with self._sorted_errors():
             return await work(await in_thread(self._connected) if self._client is None else self._client)
 

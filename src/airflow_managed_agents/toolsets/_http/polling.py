@@ -50,6 +50,11 @@ class Pace:
     pause_first: bool = False
 
 
+def deadline_in(seconds: float | None) -> float:
+    """The ``deadline`` of a call that begins now and has these ``seconds_left``."""
+    return math.inf if seconds is None else time.monotonic() + seconds
+
+
 async def poll_until_ended(ask: Callable[[], Awaitable[Poll]], pace: Pace, *, deadline: float = math.inf) -> Poll:
     """
     Poll until the run has ended or patience has run out, and return the last poll. What ``ask`` raises is passed on.

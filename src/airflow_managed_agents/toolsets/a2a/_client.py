@@ -29,7 +29,7 @@ from a2a.utils.errors import (
 from google.protobuf.json_format import ParseError
 
 from airflow_managed_agents.exceptions import RunLost, TerminalAgentError, TransientAgentError
-from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
+from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, deadline_in, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
 from airflow_managed_agents.toolsets._replies.shapes import Json, as_objects, at, load_json
 from airflow_managed_agents.toolsets._replies.signals import unusable
@@ -38,7 +38,7 @@ from airflow_managed_agents.toolsets.a2a._connection import HttpConnection
 from airflow_managed_agents.toolsets.a2a._errors import FOLLOWING_TASK, READING_CARD, classify_a2a, excerpt
 from airflow_managed_agents.toolsets.a2a._message import parse_message
 from airflow_managed_agents.toolsets.a2a._replies import Turn, task_failed
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
 
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
@@ -63,7 +63,7 @@ class RemoteAgent:
         self._card: AgentCard | None = None
 
     async def ask(self, call: AgentCall, payload: Json, *, background: bool | None) -> Any:
-        message = parse_message(payload)
+        message, deadline = parse_message(payload), deadline_in(call.seconds_left)
         turn = Turn(call, on_runtime=self.on_runtime)
         message.message_id, message.role = uuid.uuid4().hex, Role.ROLE_USER
         message.context_id, message.task_id = turn.previous.context_id, turn.previous.task_id
@@ -76,11 +76,13 @@ class RemoteAgent:
             card = await self._read_card(http)
             if background is None:
                 # A plain request names its task only at the end, which is too late to cancel it.
-                background = call.durable or not card.capabilities.streaming
+                background = call.durable or call.deferrable or not card.capabilities.streaming
+            # A server may end a task with its stream, and another of its replicas may not know the task.
+            call.detachable = background
             client = _client(card, http, background=background)
             try:
                 await _send(client, request, turn)
-                await _follow(client, turn)
+                await _follow(client, turn, deadline)
             except TaskNotFoundError as error:
                 if not turn.task.id:
                     raise
@@ -95,28 +97,43 @@ class RemoteAgent:
 
     async def collect(self, call: AgentCall, run_id: str) -> Any:
         turn, handle = Turn(call, run_id, on_runtime=self.on_runtime), call.handle
+        deadline = deadline_in(call.seconds_left)
         try:
             with FOLLOWING_TASK:
                 async with self._open(turn) as client:
-                    await _follow(client, turn)
+                    await _follow(client, turn, deadline)
         except TaskNotFoundError as error:
             call.handle = handle
             raise RunLost(f"The agent no longer knows task {turn.task.id}.") from error
-        if turn.is_lost:
+        if (turn.is_lost and not call._resumes) or (call.may_be_cancelled and turn.status != "completed"):
             call.handle = handle
             raise RunLost(turn.describe())
         return turn.answer(self._read_answer)
 
-    async def cancel(self, run_id: str) -> None:
+    async def look_at(self, run_id: str) -> RunStatus:
         turn = Turn(AgentCall(), run_id)
-        async with self._open(turn) as client:
-            try:
+        try:
+            async with self._open(turn) as client:
+                await _fetch(client, turn)
+        except TaskNotFoundError:
+            return "ended"
+        return turn.status
+
+    async def cancel(self, run_id: str) -> bool:
+        """Return whether there was a task to stop."""
+        turn = Turn(AgentCall(), run_id)
+        try:
+            async with self._open(turn) as client:
                 with _named_errors():
-                    await client.cancel_task(CancelTaskRequest(id=turn.task.id))
-            except TaskNotCancelableError:
-                turn.take(StreamResponse(task=await client.get_task(GetTaskRequest(id=turn.task.id, history_length=0))))
-                if not turn.is_lost:  # A task that has failed needs no stopping.
-                    raise
+                    request = CancelTaskRequest(id=turn.task.id)
+                    await client.cancel_task(request, context=ClientCallContext(timeout=CONNECT_SECONDS))
+        except TaskNotFoundError:
+            return False
+        except TaskNotCancelableError:
+            if await self.look_at(run_id) == "running":
+                raise
+            return False
+        return True
 
     async def end_session(self, session_id: str) -> None:
         if url := self._connection.stop_url:
@@ -196,24 +213,29 @@ async def _send(client: Client, request: SendMessageRequest, turn: Turn) -> None
         raise TransientAgentError("The agent's stream ended with no answer and no task.")
 
 
-async def _follow(client: Client, turn: Turn) -> None:
-    """Poll the task until it is over."""
+async def _fetch(client: Client, turn: Turn) -> None:
     request = GetTaskRequest(id=turn.task.id, history_length=0)
+    try:
+        with _named_errors():
+            task = await client.get_task(request, context=ClientCallContext(timeout=CONNECT_SECONDS))
+    except InvalidParamsError as error:  # These are the poll's parameters, so the message is not malformed.
+        raise unusable(f"The agent refused to report on task {turn.task.id}: {excerpt(error)}") from error
+    turn.take(StreamResponse(task=task))
+
+
+async def _follow(client: Client, turn: Turn, deadline: float) -> None:
+    """Poll the task until it is over."""
 
     async def ask() -> Poll:
         try:
-            with _named_errors():
-                task = await client.get_task(request, context=ClientCallContext(timeout=CONNECT_SECONDS))
-        except InvalidParamsError as error:  # These are the poll's parameters, so the message is not malformed.
-            raise unusable(f"The agent refused to report on task {turn.task.id}: {excerpt(error)}") from error
+            await _fetch(client, turn)
         except Exception as error:
             if not (failure := _outage(error)):
                 raise
             return Poll(RunState.UNKNOWN, error, failure.retry_after)
-        turn.take(StreamResponse(task=task))
         return Poll(RunState.ENDED if turn.is_over else RunState.RUNNING)
 
-    if not turn.is_over and (outage := (await poll_until_ended(ask, _PACE)).outage):
+    if not turn.is_over and (outage := (await poll_until_ended(ask, _PACE, deadline=deadline)).outage):
         raise outage
 
 

@@ -16,7 +16,7 @@ from airflow_managed_agents.toolsets.a2a import _adk
 from airflow_managed_agents.toolsets.a2a._agentcore import Session, split_run_id
 from airflow_managed_agents.toolsets.a2a._errors import excerpt
 from airflow_managed_agents.toolsets.a2a._parts import files_in, joined, plain, text_of, typed_text
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 
 _ENDINGS = {
     TaskState.TASK_STATE_COMPLETED: "completed",
@@ -98,6 +98,12 @@ class Turn:
             return False
         # A task that has been given its answer may go on showing the question for a moment.
         return not self.previous.question or self.previous.question != _fingerprint(self.task.status)
+
+    @property
+    def status(self) -> RunStatus:
+        if not self.is_over:
+            return "running"
+        return "completed" if self.task.status.state == TaskState.TASK_STATE_COMPLETED else "ended"
 
     @property
     def is_lost(self) -> bool:

@@ -1,20 +1,26 @@
 """``A2AAgentToolset``: its arguments, and one call from request to answer."""
 
+import asyncio
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._replies.callables import check_callables
 from airflow_managed_agents.toolsets._replies.shapes import Json
 from airflow_managed_agents.toolsets.a2a._agentcore import IDLE_SECONDS, stop_url
 from airflow_managed_agents.toolsets.a2a._errors import classify_a2a
 from airflow_managed_agents.toolsets.a2a._message import message_of
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.sessions import check_end_sessions
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 if TYPE_CHECKING:
     from airflow_managed_agents.toolsets.a2a._client import RemoteAgent
+
+#: A path with no query but these. Any other may hold a key.
+_WITHOUT_KEY = re.compile(r"[^?]*(\?((qualifier|api-version)=[\w.-]*(&|\Z))*)?")
 
 
 class A2AAgentToolset(VendorToolset["RemoteAgent"]):
@@ -101,11 +107,21 @@ class A2AAgentToolset(VendorToolset["RemoteAgent"]):
         self._lifetime = seconds
 
     @property
+    def run_lifetime(self) -> float:  # type: ignore[override]
+        # A2A promises none. AgentCore's is assumed, since only the connection may tell that the agent is there.
+        return self._lifetime or IDLE_SECONDS
+
+    @property
     def agent_ref(self) -> ManagedAgentRef:
         parts = [self.http_conn_id, str(self.endpoint or "").strip("/")]
         if not self.card_path.lstrip("/").startswith(".well-known/"):
             parts.append(self.card_path.strip("/"))
         return ManagedAgentRef("a2a", "/".join(filter(None, parts)))
+
+    def polling_arguments(self) -> dict[str, Any] | None:
+        if not all(_WITHOUT_KEY.fullmatch(str(path)) for path in (self.endpoint, self.card_path)):
+            return None
+        return self._arguments_named("endpoint", "auth_conn_id", "audience", "card_path", "use_card_url")
 
     def _connect(self) -> "RemoteAgent":
         from airflow_managed_agents.toolsets.a2a._client import RemoteAgent
@@ -124,8 +140,12 @@ class A2AAgentToolset(VendorToolset["RemoteAgent"]):
     async def _collect(self, client: "RemoteAgent", call: AgentCall, run_id: str) -> Any:
         return await client.collect(call, run_id)
 
-    async def _stop(self, client: "RemoteAgent", run_id: str) -> None:
-        await client.cancel(run_id)
+    async def _stop(self, client: "RemoteAgent", run_id: str) -> bool:
+        return await client.cancel(run_id)
+
+    async def _look(self, client: "RemoteAgent", run_id: str) -> RunStatus:
+        # On a loop of its own: the SDK imports modules at their first use, and parses the whole of a finished task.
+        return await in_thread(lambda: asyncio.run(client.look_at(run_id)))
 
     async def _end_session(self, client: "RemoteAgent", session: str) -> None:
         await client.end_session(session)

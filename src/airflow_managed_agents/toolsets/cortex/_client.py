@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 #: A stream carries its answer three times: as deltas, as a finished item, and in the closing event.
 _MAX_REPLY_BYTES = 4 * MAX_ANSWER_BYTES
 _CHUNK_BYTES = 2**16
+#: Only a run may be silent for long. A poll that hangs would hold its thread after the trigger has given it up.
+_PROMPT_REPLY = {"timeout": (CONNECT_SECONDS, 2 * CONNECT_SECONDS)}
 _REQUEST_ID = "X-Snowflake-Request-ID"
 _THREADS = "/api/v2/cortex/threads"
 _RUNS = "/api/v2/cortex/agent/runs"
@@ -83,12 +85,15 @@ class CortexClient:
         thread_id, _, message_id = run_id.partition("-")
         reply.add_thread(self._fetch(call, _Request("GET", f"{_THREADS}/{thread_id}")), message_id)
 
-    def cancel(self, run_id: str) -> None:
+    def cancel(self, run_id: str) -> bool:
+        """Return whether there was a run to stop."""
         try:
             self._fetch(AgentCall(), _Request("POST", f"{_RUNS}/{segment('run_id', run_id)}/cancel"))
         except requests.HTTPError as error:
-            if status_of(error) != 409:  # A 409 says that the run has ended already.
+            if status_of(error) not in (404, 409):  # A 409 says that the run has ended already.
                 raise
+            return False
+        return True
 
     def _listen(self, call: AgentCall, request: _Request, reply: Reply, on_news: Callable[[], None]) -> None:
         read_stream = partial(_read_stream, call=call, reply=reply, on_news=on_news)
@@ -120,10 +125,11 @@ class CortexClient:
         }
         data = None if request.body is None else json.dumps(request.body).encode()
         prepared = requests.Request(request.method, url + request.path, headers, data=data).prepare()
+        options = self._options if request.read_stream else self._options | _PROMPT_REPLY
         end_if_abandoned(call)
         # Opening the thread counts too: on a dropped connection it would fail the call. A failed poll is repeated.
         with new_connection_for(call) if request.method == "POST" else nullcontext():
-            response = self._session.send(prepared, **self._options)
+            response = self._session.send(prepared, **options)
         with response:
             status, request_id = response.status_code, response.headers.get(_REQUEST_ID)
             if request.path == self._run_path:

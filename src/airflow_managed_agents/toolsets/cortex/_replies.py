@@ -48,6 +48,11 @@ class Reply:
     def ended(self) -> bool:
         return self.response is not None or self.error is not None
 
+    @property
+    def completed(self) -> bool:
+        """Whether Snowflake says so. A message in a thread may have no status."""
+        return self.error is None and at(self.response, "status") == "completed"
+
     def add_event(self, name: str, data: str) -> None:
         """Take one event of a stream. Deltas are skipped, since the closing event repeats them."""
         if name == "response":

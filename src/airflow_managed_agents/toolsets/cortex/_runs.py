@@ -1,7 +1,6 @@
 """One call to a Cortex agent, from its thread to its answer."""
 
 import logging
-import math
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +13,9 @@ from airflow_managed_agents.exceptions import (
     TransientAgentError,
 )
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
+from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, deadline_in, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import end_if_abandoned
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 from airflow_managed_agents.toolsets.cortex._errors import classify_error, status_of
 from airflow_managed_agents.toolsets.cortex._replies import ID_PAIR, Reply
 from airflow_managed_agents.toolsets.failures import Bucket
@@ -29,14 +28,27 @@ log = logging.getLogger(__name__)
 _PACE = Pace(shortest_pause=0.5, longest_pause=10.0, patience=120.0, growth=2.0, jitter=0.5)
 
 
+def look_at(client: "CortexClient", run_id: str) -> RunStatus:
+    """Blocking. It reads the run's thread: the run's own address is a stream, which lasts as long as the run."""
+    if not ID_PAIR.fullmatch(run_id):
+        return "ended"
+    reply = Reply()
+    try:
+        client.look_up(AgentCall(), run_id, reply)
+    except Exception as error:
+        if status_of(error) != 404:
+            raise
+        return "ended"
+    return "completed" if reply.completed else "ended" if reply.ended else "running"
+
+
 class Run:
     """Serves one call, by :meth:`start` or by :meth:`collect`."""
 
     def __init__(self, client: "CortexClient", call: AgentCall, timeout: float | None) -> None:
-        seconds = call.seconds_left or timeout
         self._client = client
         self._call = call
-        self._deadline = math.inf if seconds is None else time.monotonic() + seconds
+        self._deadline = deadline_in(call.seconds_left or timeout)
         self._reply = Reply()
         self._background = False
         self._thread_id: str | None = None
@@ -59,15 +71,20 @@ class Run:
             self._report()
 
     async def collect(self, run_id: str) -> str:
-        """Return the answer of a run that an earlier try started, or raise ``RunLost``."""
+        """Return the answer of a run that another worker started, or raise ``RunLost``."""
         if not (ids := ID_PAIR.fullmatch(run_id)):
             raise RunLost(f"{run_id!r} is not the id of a Cortex run.")
         self._thread_id, self._run_id = ids[1], run_id
         try:
             await self._follow(run_id)
+            if self._call.may_be_cancelled and not self._reply.completed:
+                self._reply.warnings.clear()  # They are about an answer that is not used.
+                raise RunLost(f"Run {run_id} may have been cancelled, and Snowflake does not say that it completed.")
             try:
                 return self._answer()
             except (AgentFailed, TransientAgentError) as failure:  # The run has ended, so waiting cannot mend it.
+                if self._call._resumes:
+                    raise
                 raise RunLost(f"Run {run_id} has no answer: {failure}") from failure
         finally:
             self._report()

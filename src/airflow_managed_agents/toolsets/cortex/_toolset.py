@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.cortex._errors import classify_error
-from airflow_managed_agents.toolsets.cortex._runs import Run
+from airflow_managed_agents.toolsets.cortex._runs import Run, look_at
 from airflow_managed_agents.toolsets.cortex._target import Target
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
@@ -43,6 +43,8 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
     _classify = staticmethod(classify_error)
     default_timeout = _PLAIN_RUN_SECONDS
     holds_conversations = True
+    # After that only the thread has the answer, perhaps without the run's status and usage.
+    run_lifetime = 300.0
     agent_template_fields = (*_REQUIRED, *_OPTIONAL)
 
     def __init__(
@@ -86,6 +88,11 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
             "snowflake.cortex", name, None if self.agent_version is None else str(self.agent_version)
         )
 
+    def polling_arguments(self) -> dict[str, Any] | None:
+        if self.background is False:
+            return None
+        return self._arguments_named("database", "schema", "agent_name", "role", "warehouse")
+
     def _connect(self) -> "CortexClient":
         from airflow_managed_agents.toolsets.cortex._client import CortexClient
 
@@ -95,11 +102,14 @@ class CortexAgentToolset(VendorToolset["CortexClient"]):
     async def _send(self, client: "CortexClient", call: AgentCall) -> str:
         background = self.background
         if background is None:
-            background = call.durable or self.timeout is None or self.timeout > _PLAIN_RUN_SECONDS
+            background = call.durable or call.deferrable or self.timeout is None or self.timeout > _PLAIN_RUN_SECONDS
         return await Run(client, call, self.timeout).start(background)
 
     async def _collect(self, client: "CortexClient", call: AgentCall, run_id: str) -> str:
         return await Run(client, call, self.timeout).collect(run_id)
 
-    async def _stop(self, client: "CortexClient", run_id: str) -> None:
-        await in_thread(client.cancel, run_id)
+    async def _stop(self, client: "CortexClient", run_id: str) -> bool:
+        return await in_thread(client.cancel, run_id)
+
+    async def _look(self, client: "CortexClient", run_id: str) -> RunStatus:
+        return await in_thread(look_at, client, run_id)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, cast
 
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
+from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, deadline_in, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import CONNECT_SECONDS
 from airflow_managed_agents.toolsets._replies.shapes import Json
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 from airflow_managed_agents.toolsets.failures import Bucket, Failure, classify_by_type
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
 from airflow_managed_agents.toolsets.foundry._parts import read_parts
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _PATH = "protocols/openai/responses"
 _PACE = Pace(shortest_pause=0.2, longest_pause=5.0, patience=120.0, growth=1.5)
+_GONE = (404, 410)
 
 
 def session_in(handle: str) -> str | None:
@@ -41,35 +42,51 @@ async def run_response(
     client: "FoundryClient", call: AgentCall, payload: Json, *, background: bool, silence: float | None
 ) -> str:
     """Start a response, in ``call.session`` if there is one, and return its answer."""
+    deadline = deadline_in(call.seconds_left)
     response = await in_thread(_start, client, call, payload, background, silence)
     if is_running(response):
         run_id = read_id(response)
         await asyncio.sleep(_PACE.shortest_pause)
-        response = await _wait(client, call, run_id, is_new=True)
+        response = await _wait(client, call, run_id, deadline, is_new=True)
     add_tokens(response, call)
     return _answer(client, call, response)
 
 
 async def collect_response(client: "FoundryClient", call: AgentCall, run_id: str) -> str:
-    """Return the answer of a response that an earlier try started."""
-    response = await _wait(client, call, run_id, is_new=False)
+    """Return the answer of a response that another worker started."""
+    response = await _wait(client, call, run_id, deadline_in(call.seconds_left), is_new=False)
     add_tokens(response, call)
-    if is_lost(response):
-        raise RunLost(f"Response {run_id} ended as {response['status']}.")
+    if (is_lost(response) and not call._resumes) or (call.may_be_cancelled and response["status"] != "completed"):
+        raise RunLost(f"Response {run_id} ended as {response['status']!s:.100}.")
     try:
         return _answer(client, call, response)
     except TransientAgentError as failure:  # The response has ended, so waiting cannot mend it.
+        if call._resumes:
+            raise
         raise RunLost(f"Response {run_id} has no answer: {failure}") from failure
 
 
-def cancel_response(client: "FoundryClient", run_id: str) -> None:
-    """Blocking. Foundry refuses to cancel a response that has ended, and that is raised unless it has failed."""
+def look_at(client: "FoundryClient", run_id: str) -> RunStatus:
+    """Blocking."""
+    try:
+        response = _fetch(client, AgentCall(), run_id)
+    except Exception as error:
+        if getattr(error, "status_code", None) not in _GONE:
+            raise
+        return "ended"
+    return "running" if is_running(response) else "completed" if response["status"] == "completed" else "ended"
+
+
+def cancel_response(client: "FoundryClient", run_id: str) -> bool:
+    """Blocking. Return whether there was a response to stop. Foundry refuses to cancel one that has ended."""
     try:
         with client.open("POST", f"{_PATH}/{run_id}/cancel", AgentCall(), silence=CONNECT_SECONDS):
-            pass
+            return True
     except Exception as error:
-        if getattr(error, "status_code", None) != 400 or not is_lost(_fetch(client, AgentCall(), run_id)):
-            raise
+        status = getattr(error, "status_code", None)
+        if status in _GONE or (status == 400 and look_at(client, run_id) != "running"):
+            return False
+        raise
 
 
 def _start(client: "FoundryClient", call: AgentCall, payload: Json, background: bool, silence: float | None) -> Json:
@@ -94,7 +111,7 @@ def _start(client: "FoundryClient", call: AgentCall, payload: Json, background: 
     return response
 
 
-async def _wait(client: "FoundryClient", call: AgentCall, run_id: str, *, is_new: bool) -> Json:
+async def _wait(client: "FoundryClient", call: AgentCall, run_id: str, deadline: float, *, is_new: bool) -> Json:
     """Poll until the response ends. The run exists, so whatever is raised has reached the agent."""
     response: Json = {}
     problem = ""
@@ -105,7 +122,7 @@ async def _wait(client: "FoundryClient", call: AgentCall, run_id: str, *, is_new
             response = await in_thread(_fetch, client, call, run_id)
         except Exception as error:
             failure = classify_sdk_error(error) or classify_by_type(error)
-            if getattr(error, "status_code", None) in (404, 410):
+            if getattr(error, "status_code", None) in _GONE:
                 if not is_new:
                     raise RunLost(f"Foundry no longer has response {run_id}.") from error
                 failure = Failure(Bucket.TRANSIENT)  # A new response may not be readable yet.
@@ -115,7 +132,7 @@ async def _wait(client: "FoundryClient", call: AgentCall, run_id: str, *, is_new
             return Poll(RunState.UNKNOWN, error, failure.retry_after)
         return Poll(RunState.RUNNING if is_running(response) else RunState.ENDED)
 
-    if outage := (await poll_until_ended(ask, _PACE)).outage:
+    if outage := (await poll_until_ended(ask, _PACE, deadline=deadline)).outage:
         raise TransientAgentError(problem) from outage
     return response
 

@@ -9,7 +9,7 @@ from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets._http.wire import silence_limit
 from airflow_managed_agents.toolsets._replies.callables import as_bytes, check_callables, payload_of
 from airflow_managed_agents.toolsets._replies.signals import unusable
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 from airflow_managed_agents.toolsets.common_ai import ManagedAgentRef
 from airflow_managed_agents.toolsets.foundry._errors import classify_sdk_error
 from airflow_managed_agents.toolsets.foundry._identity import user_headers
@@ -18,6 +18,7 @@ from airflow_managed_agents.toolsets.foundry._invocations import read_invocation
 from airflow_managed_agents.toolsets.foundry._responses import (
     cancel_response,
     collect_response,
+    look_at,
     run_response,
     session_in,
 )
@@ -132,6 +133,13 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
                 name += mark + hashlib.sha256(str(user).encode()).hexdigest()[:12]
         return ManagedAgentRef("azure.foundry", name)
 
+    def polling_arguments(self) -> dict[str, Any] | None:
+        # These are stored in plain text. An isolation key opens a user's sessions, and a URL may hold a login or a key.
+        is_secret = self.user_isolation_key is not None or any(mark in str(self.endpoint) for mark in "@?")
+        if is_secret or self.protocol == "invocations" or self.background is False:
+            return None
+        return self._arguments_named("agent_name", "endpoint", "api_version", "user_identity")
+
     def _offers(self, method: str) -> bool:
         return self.protocol == "responses"
 
@@ -153,15 +161,19 @@ class FoundryAgentToolset(VendorToolset["FoundryClient"]):
             return await in_thread(self._invoke, client, call, silence)
         background = self.background
         if background is None:
-            background = call.durable or self.timeout is None or self.timeout > _PLAIN_REQUEST_SECONDS
+            is_long = self.timeout is None or self.timeout > _PLAIN_REQUEST_SECONDS
+            background = call.durable or call.deferrable or is_long
         return await run_response(client, call, self._payload(call), background=background, silence=silence)
 
     async def _collect(self, client: "FoundryClient", call: AgentCall, run_id: str) -> Any:
         call.session = session_in(call.handle) if call.in_conversation and call.handle else None
         return await collect_response(client, call, run_id)
 
-    async def _stop(self, client: "FoundryClient", run_id: str) -> None:
-        await in_thread(cancel_response, client, run_id)
+    async def _stop(self, client: "FoundryClient", run_id: str) -> bool:
+        return await in_thread(cancel_response, client, run_id)
+
+    async def _look(self, client: "FoundryClient", run_id: str) -> RunStatus:
+        return await in_thread(look_at, client, run_id)
 
     async def _end_session(self, client: "FoundryClient", session: str) -> None:
         await in_thread(stop_session, client, session)
