@@ -24,6 +24,8 @@ T = TypeVar("T")
 ResourceLimits = Mapping[str, float] | Literal["unlimited"] | None
 
 EXCEPTION_NAMES = ("AgentRejected", "AgentFailed")
+#: The seconds for which a task stays deferred at least. Airflow fails one that is queued before its worker has exited.
+LEAST_ABSENCE = 30.0
 _DEFAULT_LIMITS = {"max_memory": 256 * 2**20, "max_duration_secs": 60.0}
 
 
@@ -188,6 +190,15 @@ def check_modes(modes: dict[str, Mode], *, durable: bool) -> None:
             "fresh answer could change its prompt. Mark every tool replayable=True or at_most_once=True; for one "
             "that is not a managed agent, use WorkflowTool(tool, replayable=True)."
         )
+
+
+def check_deferral(deferrable: object, defer_after: object, poll_interval: object, *, durable: bool) -> None:
+    if not isinstance(deferrable, bool | None):
+        raise ValueError(f"deferrable must be True or False, not {deferrable!r}.")
+    if deferrable and not durable:
+        raise ValueError("deferrable=True needs durable=True: a task that wakes goes on from its journal.")
+    _check_number("defer_after, in seconds,", defer_after, 0, whole=False)
+    _check_number("poll_interval, in seconds,", poll_interval, 1, whole=False)
 
 
 def _check_unique(names: Sequence[str]) -> None:

@@ -3,7 +3,9 @@
 import asyncio
 import json
 
+from airflow_managed_agents.engine.deferral.waking import News
 from airflow_managed_agents.engine.machine import Machine
+from airflow_managed_agents.engine.outcome import Deferring
 from airflow_managed_agents.engine.run import Host, open_run, run_script
 from airflow_managed_agents.engine.table.job import TableJob
 from airflow_managed_agents.engine.table.run import TableRun
@@ -40,7 +42,8 @@ class Task:
 
     machine, key = Machine(), KEY
 
-    def __init__(self, script, toolsets, store=None, **options):
+    def __init__(self, script, toolsets, store=None, *, deferrable=False, defer_after=60, **options):
+        self.defer_after = defer_after if deferrable else None
         self.script, self.toolsets, self.options = script, toolsets, options
         self.store = store or MemoryStore()
         self.try_number, self.max_tries = 0, 9
@@ -52,8 +55,16 @@ class Task:
     def run(self, inputs=None, *, kill_when=None, on_clear="auto", durable=True):
         """Run the next try. It is killed, after time for a write, once ``kill_when()`` is true."""
         self.try_number += 1
-        self.events = []
-        return self._complete(self._run(inputs or {}, kill_when, on_clear, durable))
+        self.events, self._inputs = [], inputs or {}
+        return self._segment(kill_when, on_clear, durable, None)
+
+    def wake(self, why="ended", running=(), *, kill_when=None):
+        """Run the next segment of a try that has deferred. ``events`` has those of all its segments."""
+        return self._segment(kill_when, "auto", True, News(why, running))
+
+    def _segment(self, *how):
+        result = self._complete(self._run(self._inputs, *how))
+        return result.event if isinstance(result, Deferring) else result
 
     def _complete(self, main):
         return BlockingRunner().run(main)
@@ -61,10 +72,12 @@ class Task:
     async def _play(self, script, inputs, entries, host):
         return await run_script(script, inputs, entries, Options(**self.options), host)
 
-    async def _run(self, inputs, kill_when, on_clear, durable):
+    async def _run(self, inputs, kill_when, on_clear, durable, news):
         store = _TryStore(self.store)
         host = Host(
-            journal=Journal(store, self.key, self.try_number, durable=durable, shelf=self.shelf, sizes=self.sizes),
+            journal=Journal(
+                store, self.key, self.try_number, durable=durable, shelf=self.shelf, sizes=self.sizes, woken=bool(news)
+            ),
             durable=durable,
             try_number=self.try_number,
             max_tries=self.max_tries,
@@ -72,6 +85,8 @@ class Task:
             on_clear=on_clear,
             observers=[self.events.append],
             machine=self.machine,
+            defer_after=self.defer_after,
+            woken=news,
         )
         entries = as_entries(self.toolsets, durable=durable)
         run = asyncio.create_task(self._play(Script.from_text(self.script), inputs, entries, host))

@@ -44,10 +44,14 @@ class _Turns(AbstractCapability[Any]):
     #: Every turn so far, as JSON data.
     taken: list[Any] = field(default_factory=list)
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.gate and self.gate.waiting) or self.workbench.is_deferring
+
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: WrapModelRequestHandler
     ) -> ModelResponse:
-        if self.gate and self.gate.waiting:
+        if self.is_paused:
             raise _Pause
         number = len(self.taken) + 1
         approved = self.gate.approved.turns if self.gate and self.gate.approved else []
@@ -59,7 +63,7 @@ class _Turns(AbstractCapability[Any]):
             event.seconds = round(clock() - began, 4)
         response = _RESPONSE.validate_python(turn)
         event.input_tokens, event.output_tokens = response.usage.input_tokens, response.usage.output_tokens
-        bus.emit(event)
+        bus.emit(event, again=number <= self.workbench.run.waking.turns)
         if not event.replayed:
             await self.workbench.memory.keep(f"turn/{number}", turn)
         self.taken.append(turn)
@@ -84,7 +88,7 @@ class Dialogue:
     settings: Settings
 
     async def run(self, host: Host, gate: Gate | None = None) -> Any:
-        """Return the model's output, or the ``Proposal`` of a script that waits at the ``gate``."""
+        """Return the model's output, the ``Proposal`` of a script that waits at the ``gate``, or ``Deferring``."""
         assert isinstance(self.agent.model, Model)
         ctx = RunContext(deps=None, model=self.agent.model, usage=RunUsage())
         task = digest(masked(self.prompt), masked(self.system_prompt))
@@ -102,7 +106,7 @@ class Dialogue:
                     "The approved script did not run: the task's tool_name, inline_agents or background has changed "
                     "since the model wrote it. Undo that, or start a new Dag run."
                 )
-            return output
+        return workbench.run.lull.outcome or output
 
     async def _converse(self, workbench: Workbench, turns: _Turns, usage: RunUsage) -> Any:
         try:
@@ -117,7 +121,7 @@ class Dialogue:
         except _Pause:
             return None
         except (pai.AgentRunError, pai.UserError) as error:
-            if turns.gate and turns.gate.waiting:
+            if turns.is_paused:
                 return None
             if isinstance(error, pai.UnexpectedModelBehavior) and not isinstance(error, pai.ModelAPIError):
                 await turns.forget_last()

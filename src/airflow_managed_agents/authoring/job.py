@@ -13,7 +13,7 @@ from airflow_managed_agents.authoring.report import MAX_PRINTED, MAX_RESULT, Cal
 from airflow_managed_agents.authoring.script_tool import ScriptTool, own_arguments
 from airflow_managed_agents.authoring.transcripts import Transcripts
 from airflow_managed_agents.engine import explain, passes
-from airflow_managed_agents.engine.outcome import Done, Failed, Waiting
+from airflow_managed_agents.engine.outcome import Deferring, Done, Failed, Waiting
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.exceptions import (
     AgentRejected,
@@ -73,11 +73,13 @@ class Job:
             self._check_nothing_is_forgotten(())
             self.report = Report(status="refused", error=str(error))
 
-    async def execute(self) -> Report:
-        """Run the checked script. What is not the model's to mend is raised."""
+    async def execute(self) -> Report | None:
+        """Run the checked script, until it ends or the run defers. What is not the model's to mend is raised."""
         budget = self._budget
         assert budget is not None
         outcome = await passes.play(self._scope, self._script, {}, check=False)
+        if isinstance(outcome, Deferring):
+            return None
         report = _returned(outcome.value) if isinstance(outcome, Done) else self._failed(outcome, budget)
         self._check_nothing_is_forgotten(budget.asked)
         budget.refund()

@@ -30,6 +30,9 @@ from airflow_managed_agents.tools.agent import AgentOptions
 from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.values import well_formed
 
+#: No model reads it: the dialogue ends before its next turn, and a waking comes to the same tool call.
+_DEFERRING = {"status": "deferred"}
+
 
 class Workbench:
     """Made by :func:`open_workbench`. Its methods are called one at a time, in the order of the model's tool calls."""
@@ -42,6 +45,8 @@ class Workbench:
         self._jobs: list[Job] = []
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._readings = 0
+        #: After a waking, the dialogue is gone over in silence until it comes to what it was waiting for.
+        self._is_recap = bool(run.scope.waking.turns)
         #: The scripts in the background whose end the model has not been told of.
         self.unread: set[int] = set()
         #: The model's turn in which it last wrote a script.
@@ -53,13 +58,17 @@ class Workbench:
     async def submit(self, code: str, helpers: Sequence[Helper], background: bool, turn: int) -> dict[str, Any]:
         """Check and run a script, and return what the model is told. Raises ``ModelRetry`` for a correction."""
         self.raise_failure()
+        if self.is_deferring:
+            return _DEFERRING
+        self._is_recap &= turn <= self.run.waking.turns
         # What is logged and approved is masked, and exactly that runs.
         code = masked(well_formed(code)).replace("\r\n", "\n")
         number, self.last_writing_turn = len(self._jobs) + 1, turn
         lineage = self._corrections.choose(number, code, turn)
         job = Job(self.run, number, code, masked(list(helpers)), lineage, background, turn)
         self._jobs.append(job)
-        self._show_source(job)
+        if not self._is_recap:
+            self._show_source(job)
         verdict = await self._admit(job)
         if verdict == "waits":
             return {"status": "waiting for a person's approval"}
@@ -67,11 +76,15 @@ class Workbench:
             lineage.taken = True
             if background:
                 if job.report is None:
-                    self._tasks[job] = asyncio.create_task(self._execute(job))
+                    self._tasks[job] = task = asyncio.create_task(self._execute(job))
+                    self.run.lull.count_in(task)
                 self.unread.add(number)
                 return {"id": number, "status": "running"}
             if job.report is None:
+                self._is_recap = False
                 await self._execute(job)
+            if self.is_deferring:
+                return _DEFERRING
             self._reported(job, turn)
         assert job.report is not None
         if verdict != "barred" and job.report.status in ("refused", "failed"):
@@ -80,17 +93,23 @@ class Workbench:
         return job.report.reply(self.run.budget.calls_left)
 
     async def status(self, number: int, wait: bool, turn: int) -> dict[str, Any]:
+        if self.is_deferring:
+            return _DEFERRING
         if not 1 <= number <= len(self._jobs):
             raise ModelRetry(f"No script has the id {number}. The ids so far are 1 to {len(self._jobs)}.")
         job = self._jobs[number - 1]
         self._readings += 1
         name = f"status/{self._readings}/{number}"
         if (reply := self.memory.get(name)) is None:
+            self._is_recap = False
             while wait and job in self._tasks and not self._tasks[job].done():
                 self.raise_failure()
                 running = [task for task in self._tasks.values() if not task.done()]
-                await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                with self.run.lull.waiting():
+                    await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
             self.raise_failure()
+            if self.is_deferring:
+                return _DEFERRING
             reply = {"id": number, "status": "running", "finished_calls": listed(job.finished_calls())}
             if report := job.report:
                 reply |= {"status": report.status, "finished_calls": listed(report.calls)}
@@ -100,6 +119,10 @@ class Workbench:
             self.unread.remove(number)
             self._reported(job, turn)
         return dict(reply)
+
+    @property
+    def is_deferring(self) -> bool:
+        return self.run.lull.outcome is not None
 
     def raise_failure(self) -> None:
         """Raise what ended a script in the background, if that is for Airflow and not for the model."""
@@ -130,13 +153,16 @@ class Workbench:
             job.report, barred = Report(status="refused", error=NO_OTHER), True
         if approved:
             raise _unmendable(job.report)
-        job.record(f"refused-{job.number}", "halted")
-        self._tell_ending(job, job.report)
+        if not self._is_recap:
+            job.record(f"refused-{job.number}", "halted")
+            self._tell_ending(job, job.report)
         return "barred" if barred else "refused"
 
     def _recall(self, job: Job, report: Report) -> None:
         job.report = report
         self.run.budget.calls.update(report.spent)
+        if self._is_recap:
+            return
         self.run.budget.tokens += sum(c.input_tokens + c.output_tokens for c in report.calls if not c.inherited)
         if report.status != "refused":
             self.run.bus.tell(f"Script {job.number} ended in an earlier try, so its outcome is replayed.")
@@ -146,7 +172,8 @@ class Workbench:
             self._tell_ending(job, report)
 
     async def _execute(self, job: Job) -> None:
-        report = await job.execute()
+        if (report := await job.execute()) is None:
+            return
         self._tell_ending(job, report)
         if self._gate and report.status == "failed":
             raise _unmendable(report)
@@ -188,9 +215,10 @@ class Workbench:
     async def finish(self) -> None:
         """Wait for the scripts in the background, so that none of their failures goes unnoticed."""
         if self._tasks:
-            await asyncio.wait(self._tasks.values(), return_when=asyncio.FIRST_EXCEPTION)
+            with self.run.lull.waiting():
+                await asyncio.wait(self._tasks.values(), return_when=asyncio.FIRST_EXCEPTION)
         self.raise_failure()
-        for number in sorted(self.unread):
+        for number in () if self.is_deferring else sorted(self.unread):
             text = f"The model concluded without reading the result of script {number}."
             self.run.bus.tell(text, warning=True)
 

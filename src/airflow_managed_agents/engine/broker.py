@@ -11,7 +11,7 @@ from airflow_managed_agents.engine.inbox import Inbox
 from airflow_managed_agents.engine.outcome import Failed, Outcome, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.engine.stashed import Unread, is_stashed, recorded_result
-from airflow_managed_agents.exceptions import AgentRejected, Reached
+from airflow_managed_agents.exceptions import AgentRejected, Reached, TransientAgentError
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay import rules
 from airflow_managed_agents.replay.conversations import Conversation
@@ -63,6 +63,7 @@ class Broker:
         #: The calls that are held, by a group of recorded calls that holds them.
         self.held: dict[Group, list[Call]] = {}
         self.withheld: dict[str, Call] = {}
+        self._postponed: list[Call] = []
         #: The names of the calls that are under way.
         self.coming: set[str] = set()
         self.unmatched = scope.row.unmatched if scope.row else self._recorded_side_effects()
@@ -133,6 +134,15 @@ class Broker:
         for call in released:
             self._reconsider(self.withheld.pop(call.name))
         return bool(released)
+
+    def release_postponed(self) -> None:
+        postponed, self._postponed = self._postponed, []
+        for call in postponed:
+            self._reconsider(call)
+
+    @property
+    def can_defer(self) -> bool:
+        return not (self.halted or self.restart or self._broken)
 
     def halt(self, outcome: Outcome, *, recall: bool = True) -> None:
         """Start nothing new. ``recall`` also keeps back the calls that only wait for their start to be stored."""
@@ -255,11 +265,13 @@ class Broker:
         result = recorded_result(call, record.ending) if record and record.ending and record.finished else None
         holding = self._holding(call)
         answered = record is not None and isinstance(record.ending, ev.CallAnswered)
+        was_queued = record is not None and record.ending is not None and call.identity in self._scope.waking.sends
         action, call.why = rules.decide(
             record.as_seen_with_details() if record and call.details else record,
             tool.mode,
             misfit=answered and isinstance(result, Exception),
             paid_for=call.identity in self._paid or bool(answered and record and record.this_try and call.key),
+            carried=record is not None and self._history.is_carried(record) and not was_queued,
             could_repeat=bool(holding),
             cannot_continue=call.parent
             and turns.why_start_over(conversation, call.parent, tool.conversation_lifetime, self._bus.now()),
@@ -271,6 +283,12 @@ class Broker:
         elif action is Action.HOLD:
             self._move(call, State.HELD)
             self.held.setdefault(holding[0], []).append(call)
+        elif action is Action.PARK and record and isinstance(ending := record.ending, ev.CallFailed):
+            call.ending = ending
+            self._fail(call, TransientAgentError(ending.error, reached=Reached(ending.reached)))
+        elif self._scope.recap.is_on and action is not Action.SETTLE:
+            self._move(call, State.POSTPONED)
+            self._postponed.append(call)
         elif action is Action.START_OVER and call.was_kept and not self.restart:
             self._broken[conversation] = "a turn failed, and may have arrived"
             self._set_aside(call, State.PARKED)
@@ -281,16 +299,30 @@ class Broker:
             if action is Action.START_OVER:
                 self._start_over(conversation, call.why or "")
         else:
-            call.why = call.why or self._history.why_unrecorded(tool.name, call.number, self._asked)
             if call.parent:
                 call.handle = turns.handle_after(call.parent)
                 call.expires_at = turns.expiry(conversation, tool.conversation_lifetime)
-            call.remote = record.remote if record and action is Action.REATTACH else None
-            call.setbacks = record.outages if record else 0
-            call.continues = self._is_under_way if self._scope.row else call.continues
-            looks, call.in_doubt = call.is_remembered and not call.remote, action is Action.SETTLE
-            self._move(call, State.LOOKING if looks else State.QUEUED)
-            (self._dispatcher.look_up if looks else self._dispatcher.submit)(call)
+            self._dispatch(call, record, action)
+
+    def _dispatch(self, call: Call, record: CallRecord | None, action: Action) -> None:
+        call.why = call.why or self._history.why_unrecorded(call.tool.name, call.number, self._asked)
+        call.remote = record.remote if record and action in (Action.REATTACH, Action.RESUME) else None
+        call.setbacks = record.outages if record else 0
+        call.continues = self._is_under_way if self._scope.row else call.continues
+        if sent := self._scope.waking.sends.pop(call.identity, None):
+            call.starts, call.met_outage, call.why = sent[0], bool(sent[2]), None
+            call.backoff = 0.0 if sent[1] else None
+            if call.met_outage:
+                self.delayed(call)
+        if record and action is Action.RESUME:
+            call.waited, call.look = self._bus.now() - record.start.at, self._scope.waking.look_at(call.identity)
+            self._inbox.look_first_at(call.name, call.look)
+            self._move(call, State.QUEUED)
+            self._dispatcher.resume(call)
+            return
+        looks, call.in_doubt = call.is_remembered and not call.remote, action is Action.SETTLE
+        self._move(call, State.LOOKING if looks else State.QUEUED)
+        (self._dispatcher.look_up if looks else self._dispatcher.submit)(call)
 
     def _holding(self, call: Call) -> list[Group]:
         if not (call.at_most_once and self.unmatched):
@@ -311,15 +343,16 @@ class Broker:
         event = ev.CallReplayed(call=call.identity, number=call.number, tool=call.tool.name, line=call.line)
         if isinstance(result, Exception):
             event.outcome = "rejected" if isinstance(result, AgentRejected) else "failed"
-        if not record.this_try and call.identity not in self._paid and (ending := record.ending):
+        is_saved = not (record.this_try or call.identity in self._paid or self._scope.recap.is_on)
+        if is_saved and (ending := record.ending):
             event.seconds = ending.seconds
             event.input_tokens, event.output_tokens = ending.input_tokens, ending.output_tokens
             self._scope.budget.replayed(call, ending.input_tokens + ending.output_tokens)
         if call.key and call.at_most_once and is_reworded(record, call.arguments):
             self.reworded.append(call.key)
         event.scope = call.scope if self._scope.row else ""
-        self._bus.emit(event, repeats=True)
-        self._resolve(call, State.REPLAYED, result, stored=not record.this_try)
+        self._scope.recap.emit(event, repeats=True)
+        self._resolve(call, State.REPLAYED, result, stored=not record.this_try or self._history.is_carried(record))
 
     def _resolve(self, call: Call, state: State, result: Any, *, stored: bool) -> None:
         self._move(call, state)
@@ -355,7 +388,8 @@ class Broker:
 
     def _leave_unknown(self, call: Call) -> None:
         why = call.why or ""
-        self._bus.emit(ev.OutcomeUnknown(call=call.identity, number=call.number, tool=call.tool.name, reason=why))
+        event = ev.OutcomeUnknown(call=call.identity, number=call.number, tool=call.tool.name, reason=why)
+        self._scope.recap.emit(event)
         self._park(call, State.UNKNOWN)
 
     def _park(self, call: Call, state: State = State.PARKED) -> None:

@@ -25,16 +25,28 @@ class Bus:
         observers: Sequence[ev.Observer],
         logger: Logger,
         now: Callable[[], float],
+        gauge: ev.Observer = lambda event: None,
     ) -> None:
-        self.history, self.now = history, now
+        """:param gauge: Unlike the observers, it also sees what a waking goes over again."""
+        self.history, self.now, self._gauge = history, now, gauge
+        #: The try has deferred, so the journal is the next segment's. Whatever still runs here adds nothing to it.
+        self.is_closed = False
         self.next_number = itertools.count(1).__next__
         self._recorder, self._observers, self._logger = recorder, observers, logger
         self._failed_observers: set[int] = set()
 
-    def emit(self, event: ev.Event, *, repeats: bool = False) -> None:
-        """``repeats`` says of a row's event that the journal has it from an earlier pass."""
+    def emit(self, event: ev.Event, *, repeats: bool = False, again: bool = False) -> None:
+        """
+        :param repeats: It is a row's event, which the journal has from an earlier pass.
+        :param again: An earlier segment of this try has emitted it, so it is neither stored nor shown.
+        """
+        if self.is_closed:
+            return
         event.at = event.at or self.now()
         self.history.apply(event)
+        self._gauge(event)
+        if again:
+            return
         if isinstance(event, ev.Unmasked):
             if self._recorder and self.encrypts:
                 self._recorder.add(event)
@@ -48,6 +60,12 @@ class Bus:
                 if position not in self._failed_observers:
                     self._failed_observers.add(position)
                     self._logger.exception("An event handler failed. Its later errors are not logged.")
+
+    def record(self, events: Sequence[ev.Event]) -> None:
+        """Store, after all, what was emitted ``again``."""
+        for event in events:
+            if self._recorder:
+                self._recorder.add(event)
 
     def tell(self, text: str, *, warning: bool = False) -> None:
         """Say something to the reader of the log and of the run page."""

@@ -24,6 +24,7 @@ class State(IntEnum):
     FOLLOWING = auto()  # It waits for another call that has its key.
     HELD = auto()  # It waits for the script to ask for the recorded at-most-once calls that it could be.
     WITHHELD = auto()  # The script cancelled it in an earlier pass, and is expected to do so again.
+    POSTPONED = auto()  # It waits for its woken script to be where it was.
     LOOKING = auto()  # Its tool's cache or ledger is being read, or it waits for another task's claim on its key.
     QUEUED = auto()  # It waits for its tool's pace and for room, and after a failure for its backoff.
     STARTING = auto()  # Its start is emitted, and may have to be stored first. The agent certainly lacks it.
@@ -35,6 +36,7 @@ class State(IntEnum):
     REPLAYED = auto()  # The script gets the same, from the journal.
     PARKED = auto()  # It is left for the next try.
     UNKNOWN = auto()  # It may have acted, and needs settling.
+    DETACHED = auto()  # Its run goes on while the task is deferred.
     DROPPED = auto()  # The script has cancelled it, or its pass has ended without it.
 
 
@@ -46,6 +48,7 @@ MOVES: dict[State, set[State]] = {
         _S.FOLLOWING,
         _S.HELD,
         _S.WITHHELD,
+        _S.POSTPONED,
         _S.LOOKING,
         _S.QUEUED,
         _S.REPLAYED,
@@ -54,20 +57,33 @@ MOVES: dict[State, set[State]] = {
         _S.DROPPED,
     },
     _S.WITHHELD: {_S.ASKED, _S.DROPPED},
+    _S.POSTPONED: {_S.ASKED, _S.DROPPED},
     _S.BEHIND: {_S.ASKED, _S.PARKED},
     _S.FOLLOWING: {_S.ASKED, _S.PARKED},
     _S.HELD: {_S.ASKED},
     _S.LOOKING: {_S.QUEUED, _S.ASKED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN},
     _S.QUEUED: {_S.STARTING, _S.SENT, _S.ASKED, _S.PARKED, _S.DROPPED},  # One that is re-attached was sent long ago.
     _S.STARTING: {_S.SENT, _S.RECALLED, _S.ASKED, _S.PARKED},  # A turn's session can expire before it leaves.
-    _S.SENT: {_S.QUEUED, _S.ASKED, _S.DOUBTED, _S.ABANDONED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN},  # A run can be lost.
+    # A run can be lost.
+    _S.SENT: {_S.QUEUED, _S.ASKED, _S.DOUBTED, _S.ABANDONED, _S.ANSWERED, _S.PARKED, _S.UNKNOWN, _S.DETACHED},
     _S.DOUBTED: {_S.QUEUED, _S.ASKED, _S.ANSWERED, _S.PARKED},
     _S.RECALLED: {_S.DROPPED},
     _S.ABANDONED: {_S.ASKED, _S.ANSWERED, _S.UNKNOWN, _S.DROPPED},  # It may end before the cancellation arrives.
 }
 #: A call in one of these may still get a result in this try, whatever the script does.
 UNDER_WAY = frozenset(
-    {_S.BEHIND, _S.FOLLOWING, _S.LOOKING, _S.QUEUED, _S.STARTING, _S.SENT, _S.DOUBTED, _S.RECALLED, _S.ABANDONED}
+    {
+        _S.BEHIND,
+        _S.FOLLOWING,
+        _S.POSTPONED,
+        _S.LOOKING,
+        _S.QUEUED,
+        _S.STARTING,
+        _S.SENT,
+        _S.DOUBTED,
+        _S.RECALLED,
+        _S.ABANDONED,
+    }
 )
 
 
@@ -127,6 +143,9 @@ class Call:
     #: From the journal: the conversation's handle, and a run to collect.
     handle: str | None = None
     remote: ev.RemoteRunStarted | None = None
+    #: While a waking collects it: the seconds since it was sent, and for how long it is waited for at least.
+    waited: float = 0.0
+    look: float | None = None
     #: Above 0, it waits behind other calls: it met outages in earlier tries, or is throttled again and again.
     setbacks: int = 0
     #: For a turn, the last moment at which it may leave.

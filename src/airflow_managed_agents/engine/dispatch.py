@@ -2,9 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from airflow_managed_agents.engine.budgets import Budget
 from airflow_managed_agents.engine.bus import Bus
@@ -22,6 +23,16 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.rates import RateLimit
 
 
+class Flight(NamedTuple):
+    task: asyncio.Task[None]
+    agent_call: AgentCall
+    began: float
+
+    @property
+    def deadline(self) -> float:
+        return self.began + (self.agent_call.seconds_left or math.inf)
+
+
 class Dispatcher:
     """Serves every script of one run."""
 
@@ -32,7 +43,10 @@ class Dispatcher:
         self._lanes: dict[Tool, Lane] = {}
         self._recovery = Recovery(bus, self._options, sender, self._lanes.values(), self.submit, self._hand_back)
         self._rations: dict[RateLimit, Ration] = {}
-        self._flights: dict[Call, tuple[asyncio.Task[None], AgentCall]] = {}
+        self.flights: dict[Call, Flight] = {}
+        #: After a waking, the runs that are yet to be re-attached. They have the first claim on the room.
+        self._awaited: set[str] = set()
+        self._detached = False
         self._closed: Exception | None = None
         self._backlog = False
         self._downtime, self._down_since = 0.0, math.inf
@@ -49,6 +63,12 @@ class Dispatcher:
         call.continues = self._backlog if call.continues is None else call.continues
         (lane := self._lane(call.tool.origin)).queue.push(call)
         lane.starts_branches |= not (call.continues or call.probe)
+
+    def resume(self, call: Call) -> None:
+        """Take a call that is ``QUEUED``, and was in flight when the try deferred. It waits for nothing."""
+        self.active[call.identity] = call
+        self._awaited.discard(call.identity)
+        self._launch(call, self._lane(call.tool.origin), self._loop.time())
 
     def look_up(self, call: Call) -> None:
         """Take a call that is ``LOOKING``. It is queued unless its cache or ledger has something for it."""
@@ -78,12 +98,12 @@ class Dispatcher:
     def pump(self, due: float = 0.0) -> None:
         """Start as many calls as may leave. A timer gives the time that it was ``due``, since it can fire early."""
         now = max(self._loop.time(), due)
-        while True:
+        while not self._detached:
             refusal = self._closed or self._budget.out_of_tokens()
             for lane in list(self._lanes.values()):
                 if lane.troubled:
                     self._recovery.tend(lane, now, closing=refusal is not None)
-            room = len(self._flights) < self._options.max_concurrency
+            room = len(self.flights) < self._options.max_concurrency and not self._awaited
             lanes = [
                 lane
                 for lane in self._lanes.values()
@@ -120,7 +140,7 @@ class Dispatcher:
     def cancel(self, calls: list[Call]) -> None:
         """End calls that are marked ``cancelled``, and their remote runs."""
         for call in calls:
-            if call in self._flights:
+            if call in self.flights:
                 self.abandon(call, for_good=True)
         if any(call.state in (State.QUEUED, State.LOOKING) for call in calls):
             self._take_out(lambda call: call.cancelled)
@@ -133,19 +153,19 @@ class Dispatcher:
 
     def left_behind(self, owner: Owner) -> list[Call]:
         """The calls in flight of an owner that has halted, less those that another script still waits for."""
-        return [call for call in self._flights if owner in call.owners and not call.wanted]
+        return [call for call in self.flights if owner in call.owners and not call.wanted]
 
     def abandon(self, call: Call, *, for_good: bool) -> None:
         """Stop waiting for a call. ``for_good`` also cancels a remote run that a later try could collect."""
         if call.state in (State.RECALLED, State.ABANDONED):  # A second cancellation would cut short the clean-up.
             return
         call.move(State.RECALLED if call.state is State.STARTING else State.ABANDONED)
-        task, agent_call = self._flights[call]
+        task, agent_call, _ = self.flights[call]
         agent_call.durable = agent_call.durable and not for_good
         task.cancel()
 
     async def wait(self, calls: Collection[Call], timeout: float | None = None) -> None:
-        if tasks := [self._flights[call][0] for call in calls if call in self._flights]:
+        if tasks := [self.flights[call].task for call in calls if call in self.flights]:
             await asyncio.wait(tasks, timeout=timeout)
 
     async def outwait_doubts(self, owner: Owner) -> None:
@@ -186,6 +206,45 @@ class Dispatcher:
         left = max((lane.retry_at for lane in self._lanes.values()), default=-math.inf) - self._loop.time()
         return round(left, 3) if left > 0 else None
 
+    # Across a deferral.
+
+    def next_send(self, now: float) -> float:
+        """When time alone lets the next call leave. That is ``now`` if any waits for more than room or a quota."""
+        lanes = self._lanes.values()
+        if self._closed or self._lookups.calls or any(lane.troubled and lane.has_calls_to_send for lane in lanes):
+            return now
+        if any(lane.doubts.calls for lane in lanes):
+            return now
+        has_room = len(self.flights) < self._options.max_concurrency
+        return min((lane.ready_at(now) for lane in lanes if lane.queue and has_room), default=math.inf)
+
+    def quotas(self, now: float, to_wall: float) -> dict[str, ev.QuotaState]:
+        return {tool.name: quota for tool, lane in self._lanes.items() if (quota := lane.quota(now, to_wall))}
+
+    def detach(self) -> None:
+        """Send nothing more, and stop waiting for the calls in flight. Their runs go on."""
+        self._detached = True
+        for call, (task, agent_call, _) in self.flights.items():
+            call.move(State.DETACHED)
+            agent_call.durable = True
+            task.cancel()
+
+    def take_over(self, deferred: ev.Deferred, tools: Iterable[Tool]) -> None:
+        for tool in tools:
+            if quota := (deferred.quotas or {}).get(tool.name):
+                self._lane(tool).take_over(quota, self._bus.now() - self._loop.time())
+        for call, (_, resends, _) in (deferred.sends or {}).items():
+            self._sender.resending.resends[call] = resends
+        self.await_runs(deferred.runs)
+
+    def await_runs(self, calls: Iterable[str]) -> None:
+        self._awaited = set(calls)
+        self.pump()
+
+    @property
+    def awaits_runs(self) -> bool:
+        return bool(self._awaited)
+
     def _lane(self, tool: Tool) -> Lane:
         if tool not in self._lanes:
             rate = tool.rate
@@ -220,7 +279,7 @@ class Dispatcher:
         agent_call = self._sender.agent_call(call)
         agent_call.on_started = partial(self._on_started, call, agent_call)
         task = asyncio.create_task(self._sender.send(call, agent_call, lane))
-        self._flights[call] = task, agent_call
+        self.flights[call] = Flight(task, agent_call, now)
         task.add_done_callback(partial(self._land, call, lane))
 
     def _on_started(self, call: Call, agent_call: AgentCall) -> None:
@@ -230,11 +289,14 @@ class Dispatcher:
             self._loop.call_soon_threadsafe(self._announce, call, event)
 
     def _announce(self, call: Call, event: ev.RemoteRunStarted) -> None:
-        if call in self._flights:
+        if call in self.flights:
             self._bus.emit(event)
 
     def _land(self, call: Call, lane: Lane, task: asyncio.Task[None]) -> None:
-        del self._flights[call]
+        del self.flights[call]
+        if call.state is State.DETACHED:
+            return
+        call.waited, call.look = 0.0, None
         lane.land(call, now := self._loop.time())
         if task.cancelled():
             call.error = TransientAgentError(f"The call of {call.tool.name} was cancelled.", reached=Reached.MAYBE)

@@ -13,14 +13,24 @@ from airflow_managed_agents.engine.broker import Broker, consumed
 from airflow_managed_agents.engine.budgets import FailureCount
 from airflow_managed_agents.engine.call import Call
 from airflow_managed_agents.engine.clock import ScriptClock
+from airflow_managed_agents.engine.deferral.lull import Rest
 from airflow_managed_agents.engine.inbox import Inbox
-from airflow_managed_agents.engine.outcome import Done, Failed, Outcome, Restart, Waiting, ending_of, record_holds
+from airflow_managed_agents.engine.outcome import (
+    Deferring,
+    Done,
+    Failed,
+    Outcome,
+    Restart,
+    Waiting,
+    ending_of,
+    record_holds,
+)
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.engine.timeouts import Timeouts
 from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.replay.identity import Identities, SleepId, is_sleep
+from airflow_managed_agents.replay.identity import Identities, SleepId, digest, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
 from airflow_managed_agents.script.rewrite import Program
 from airflow_managed_agents.script.steps import Ending, Raised, RawCall, Step, Stepper
@@ -58,13 +68,16 @@ class Driver:
         order, first = self._history.order(scope.name), self._bus.first_try
         is_new = scope.row.is_new if scope.row else self._history.last_try is first
         began = self._history.began(scope.name) or first.at
-        self._clock = ScriptClock(began, order, None if is_new else self._bus.now())
-        self._warn = scope.row.warn if scope.row else partial(self._bus.tell, warning=True)
+        self._recap = recap = scope.recap
+        earlier = order if recap.began is None else [each for each in order if each.at <= recap.began]
+        self._clock = ScriptClock(began, earlier, None if is_new else recap.began or self._bus.now())
+        #: When the ``time.sleep`` ends that the script is in.
+        self._blocked_until: float | None = None
         #: The clock's gap when the script first read the wall clock.
         self._gap_when_read: float | None = None
         self._timeouts = Timeouts(scope.name, asyncio.get_running_loop().time)
         deliveries = DeliveryOrder(order, self._will_be_replayed)
-        self._inbox = Inbox(deliveries, self._bus, self._clock, self._dispatcher, self._timeouts)
+        self._inbox = Inbox(deliveries, self._bus, self._clock, self._dispatcher, self._timeouts, woken=recap.is_on)
         self.broker = Broker(scope, self._inbox, paid)
 
     async def drive(self) -> Outcome:
@@ -73,16 +86,40 @@ class Driver:
                 outcome = await self._step_through()
             except Exception as error:
                 outcome = Failed(error, error.line if isinstance(error, ScriptError) else None)
-            return await self._wind_down(outcome)
+            return outcome if isinstance(outcome, Deferring) else await self._wind_down(outcome)
         except asyncio.CancelledError:
             await self._stop()
             raise
+
+    def rest(self) -> Rest | None:
+        if not self.broker.can_defer:
+            return None
+        rest = self._inbox.rest()
+        if self._blocked_until is not None:  # It can be given nothing sooner.
+            rest.sleep_ends, rest.timeout_ends = self._blocked_until, math.inf
+        return rest
+
+    def leave(self, outcome: Deferring) -> None:
+        self.broker.halted = outcome
+        self._inbox.stop_time()
+
+    def _go_on(self) -> None:
+        """A woken script is where it was, or can follow its record no further."""
+        self._recap.end()
+        self.broker.release_postponed()
+        self._inbox.take_over(self._scope.waking.deferred)
+        self._dispatcher.pump()
+
+    def _warn(self, text: str) -> None:
+        if not self._recap.is_on:
+            (self._scope.row.warn if self._scope.row else partial(self._bus.tell, warning=True))(text)
 
     def _will_be_replayed(self, name: str) -> bool:
         if (record := self._history.record_behind(name)) is None:
             return is_sleep(name)
         tool = self._scope.catalog.tools.get(self._history.renames.current(record.start.tool))
-        return record.start.call in self._paid or (tool is not None and tool.mode != "default")
+        is_paid = record.start.call in self._paid or self._history.is_carried(record)
+        return is_paid or (tool is not None and tool.mode != "default")
 
     async def _step_through(self) -> Outcome:
         scope, clock = self._scope, self._clock
@@ -90,7 +127,7 @@ class Driver:
         step = await self._sandbox.start(self._program, self._inputs, seed, clock.moment, self._room)
         while True:
             for text, level in step.output:
-                self._bus.emit(printed := ev.Printed(text=masked(text), level=level))
+                self._recap.emit(printed := ev.Printed(text=masked(text), level=level))
                 if scope.on_print:
                     scope.on_print(printed.text if level is None else f"{printed.text}\n")
             if step.read_wall_clock:
@@ -173,7 +210,7 @@ class Driver:
         if ended:
             stopped = [call.name for call in ended.values() if call.cancelled]
             counts: dict[str, Any] = {"count": len(ended), "timed_out": len(timed_out)}
-            self._bus.emit(ev.CallsCancelled(scope=self._scope.name, calls=stopped, **counts))
+            self._recap.emit(ev.CallsCancelled(scope=self._scope.name, calls=stopped, **counts))
         if too_many := self.failures.add(len(timed_out), list(map(explain.timed_out, timed_out))):
             return self._too_many(too_many)
         return dict.fromkeys(ended, Cancelled())
@@ -200,7 +237,7 @@ class Driver:
         else:
             identity, parent = self._identities.call(tool.name, tool.agent, values, conversation)
             name = identity
-        number, conversation = self._bus.next_number(), conversation and masked(conversation)
+        number, conversation = self._number_for(identity), conversation and masked(conversation)
         place = self._scope.name, line, self._inbox.deliveries
         call = Call(self.broker, identity, name, number, tool, values, key, conversation, parent, *place, details)
         self._inbox.expect(name, slot)
@@ -208,13 +245,19 @@ class Driver:
             self._timeouts.watch(slot, call)
         self._scope.budget.charge(call)
         self.spent[tool.name] += 1
-        self._bus.emit(ev.CallQueued(call=identity, number=number, tool=tool.name))
+        self._recap.emit(ev.CallQueued(call=identity, number=number, tool=tool.name))
         return call
+
+    def _number_for(self, identity: str) -> int:
+        """A call that this try has sent or replayed before it deferred uses up no other number."""
+        record = self._history.records.get(identity) if self._recap.is_on else None
+        return record.start.number if record and (record.this_try or record.finished) else self._bus.next_number()
 
     def _name_timeout(self, seconds: float) -> SleepId:
         as_a_sleep, own = self._identities.timeout(seconds)
         if self._history.edited(self._scope.name):  # Its place says nothing then, so it gets a name that is new.
-            return SleepId(f"{own}-{self._bus.now()}", None)
+            assert self._history.last_try
+            return SleepId(f"{own}-{digest(self._history.last_try.at, self._history.edition(self._scope.name))}", None)
         return SleepId(as_a_sleep if as_a_sleep in self._history.sleeps.ended else own, None)
 
     def _name_sleep(self, seconds: float) -> SleepId:
@@ -224,26 +267,41 @@ class Driver:
     async def _block(self, seconds: float) -> _Results | Outcome:
         """Wait out a ``time.sleep``, during which the script can be given nothing."""
         if (sleep := self._name_sleep(seconds)).name not in self._history.sleeps.ended:
+            if self._recap.is_on:
+                self._go_on()
+            self._blocked_until = self._bus.now() + (left := self._inbox.left_of_sleep(sleep, seconds))
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._inbox.left_of_sleep(sleep, seconds)):
+                async with asyncio.timeout(left):
                     while not (self.broker.halted or self.broker.restart):
-                        await self._inbox.wait()
+                        await self._wait()
+            self._blocked_until = None
             if ended := self.broker.halted or self.broker.restart:
                 return ended
             self._bus.emit(ev.Slept(sleep=sleep.name, place=sleep.place))
         self._clock.wall += seconds
         return {}
 
+    async def _wait(self) -> None:
+        with self._scope.lull.waiting(self):
+            await self._inbox.wait()
+
     async def _next_delivery(self) -> _Results | Outcome:
-        inbox, broker = self._inbox, self.broker
+        inbox, broker, recap = self._inbox, self.broker, self._recap
         while True:
+            if recap.is_on and recap.has_arrived:
+                self._go_on()
             if broker.halted:
                 return broker.halted
             astray = broker.withheld and not inbox.follows_the_record(broker.coming)
             if astray and broker.release_withheld(but=self._timeouts.is_ending):
                 self._dispatcher.pump()
                 continue
-            if delivery := inbox.take(broker.coming):
+            delivery = inbox.take(broker.coming)
+            if recap.is_on and not (delivery and delivery.repeats):
+                self._go_on()
+                if not delivery:
+                    continue
+            if delivery:
                 break
             if broker.restart:
                 return broker.restart
@@ -255,7 +313,7 @@ class Driver:
                     continue
                 deadlock = "RuntimeError: the script's tasks all wait for each other."
                 return broker.waiting() or Failed(self._script.error(deadlock, None))
-            await inbox.wait()
+            await self._wait()
         await stashed.read(delivery.results, self._bus)
         if news := self._appetite.answered(delivery.results):
             advice, is_certain = news
@@ -271,7 +329,7 @@ class Driver:
             return self._too_many(too_many)
         scope, at, gap = self._scope.name, self._clock.wall, self._clock.gap
         event = ev.Delivered(scope=scope, at=at, gap=gap, calls=delivery.names, failures=len(failures))
-        self._bus.emit(event, repeats=delivery.repeats)
+        self._recap.emit(event, repeats=delivery.repeats)
         if delivery.unstored:
             await self._bus.commit()
         return delivery.results
@@ -307,6 +365,8 @@ class Driver:
         for call in dropped:
             self._dispatcher.abandon(call, for_good=True)
         await self._dispatcher.wait(dropped, _CANCEL_GRACE)
+        if isinstance(outcome, Waiting) or (isinstance(outcome, Failed) and not (corrected or self._scope.row)):
+            await self._leave_long_runs(kept)
         await self._dispatcher.wait(kept)
         await self.broker.outwait_doubts()
         outcome = self.broker.verdict(outcome)
@@ -315,6 +375,14 @@ class Driver:
         if isinstance(outcome, Waiting) and outcome.unmatched:
             record_holds(self._bus, self._scope.name, outcome)
         return outcome
+
+    async def _leave_long_runs(self, calls: set[Call]) -> None:
+        """The try has failed. One that can defer does not hold its worker for what the next can collect."""
+        lull = self._scope.lull
+        if lull.after is not None:
+            await self._dispatcher.wait(calls, lull.after)
+            for call in [call for call in calls if lull.can_collect(call) and not call.at_most_once]:
+                self._dispatcher.abandon(call, for_good=False)
 
     def _record_end(self, outcome: Outcome) -> None:
         if not self._scope.row:  # Its table does that.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from airflow_managed_agents.options import EXCEPTION_NAMES
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.replay.rules import Opening
+from airflow_managed_agents.replay.runs import RemoteRun
 from airflow_managed_agents.script.findings import never_awaited
 from airflow_managed_agents.script.mistakes import field_as_attribute
 from airflow_managed_agents.script.rewrite.calls import STRAY_COROUTINE
@@ -79,6 +81,15 @@ def crashed_tasks(script: Script, ending: Ending) -> list[str]:
 
 def no_longer_made(count: int) -> str:
     return f"The script no longer makes {counted(count, 'recorded at-most-once call')}."
+
+
+def runs_going(runs: Sequence[RemoteRun], bus: Bus) -> str:
+    tools = Counter(run.record.start.tool for run in runs)
+    which = ", ".join(f"{count:,} of {tool}" for tool, count in tools.items())
+    return (
+        f"This try ends with {counted(len(runs), 'remote run')} that may still be going ({which}). If no later try "
+        f"is to collect that work, cancel it: {bus.command('cancel')}"
+    )
 
 
 def reworded(keys: Sequence[str]) -> str:

@@ -1,11 +1,13 @@
 """What a script waits for, and which of it the script gets next."""
 
 import asyncio
+import math
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.clock import ScriptClock
+from airflow_managed_agents.engine.deferral.lull import Rest
 from airflow_managed_agents.engine.timeouts import Timeouts
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.identity import SleepId, is_sleep
@@ -39,8 +41,10 @@ class Inbox:
     """Holds the results of calls and sleeps, by name, until they are delivered."""
 
     def __init__(
-        self, order: DeliveryOrder, bus: Bus, clock: ScriptClock, outages: Outages, timeouts: Timeouts
+        self, order: DeliveryOrder, bus: Bus, clock: ScriptClock, outages: Outages, timeouts: Timeouts, *, woken: bool
     ) -> None:
+        #: Until a woken script is where it was, its sleeps have no timers, and are kept here.
+        self._unstarted: dict[str, tuple[SleepId, Sleep]] | None = {} if woken else None
         self._order, self._bus, self._clock, self._outages, self._timeouts = order, bus, clock, outages, timeouts
         self._sleeps = bus.history.sleeps
         self.deliveries = 0
@@ -61,6 +65,10 @@ class Inbox:
         #: The calls that an outage delays. For each running sleep, the downtime that it has been lengthened for.
         self._delayed: set[str] = set()
         self._allowed_for: dict[str, float] = {}
+        #: The calls that a waking collects, and until when sleeps wait for each.
+        self._looks: dict[str, float] = {}
+        #: For a sleep that an earlier try began: when it ends at the latest, by the loop's clock.
+        self._latest: dict[str, float] = {}
         self._time_stands_still = False
         self._changed = asyncio.Event()
 
@@ -77,6 +85,7 @@ class Inbox:
             self._unstored.add(name)
         self._order.offer(name)
         self._delayed.discard(name)
+        self._looks.pop(name, None)
         self.wake()
 
     def take(self, coming: Collection[str]) -> Delivery | None:
@@ -119,13 +128,50 @@ class Inbox:
         elif not self._time_stands_still:
             if sleep.is_timeout or name in self._sleeps.deadlines or not self._any_was_sent:
                 self._left_over.discard(name)
-            self._allowed_for[name] = self._outages.downtime
-            later = asyncio.get_running_loop().call_later
-            left = sleep.seconds if sleep.is_timeout else self.left_of_sleep(which, sleep.seconds)
-            if left < sleep.seconds:
-                self._timers[name] = later(left, self._reach_deadline, which, sleep.seconds - left)
+            if self._unstarted is None:
+                self._begin_sleep(which, sleep)
             else:
-                self._timers[name] = later(left, self._end_sleep, which)
+                self._unstarted[name] = which, sleep
+
+    def _begin_sleep(self, which: SleepId, sleep: Sleep) -> None:
+        left = sleep.seconds if sleep.is_timeout else self.left_of_sleep(which, sleep.seconds)
+        self._set_timer(which, left, sleep.seconds)
+
+    def _set_timer(self, which: SleepId, left: float, at_most: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._allowed_for[which.name] = self._outages.downtime
+        if left < at_most:
+            self._latest[which.name] = loop.time() + at_most
+            self._timers[which.name] = loop.call_later(left, self._reach_deadline, which, at_most - max(left, 0))
+        else:
+            self._timers[which.name] = loop.call_later(left, self._end_sleep, which)
+
+    def rest(self) -> Rest:
+        """How far its sleeps and timeouts have got."""
+        rest, now, loop_now = Rest(), self._bus.now(), asyncio.get_running_loop().time()
+        for name, timer in self._timers.items():
+            owed = self._outages.downtime - self._allowed_for[name]
+            if spent := self._timeouts.spent(name):
+                rest.timeouts[name], left = spent
+                rest.timeout_ends = min(rest.timeout_ends, now + left)
+            else:
+                until, latest = (now + at - loop_now + owed for at in (timer.when(), self._latest.get(name, -math.inf)))
+                rest.sleeps[name], rest.sleep_ends = [until, max(until, latest)], min(rest.sleep_ends, until)
+        return rest
+
+    def take_over(self, deferred: ev.Deferred) -> None:
+        """A woken script is where it was. Its sleeps go on, and those that are past their end keep their order."""
+        unstarted, self._unstarted, now = self._unstarted or {}, None, self._bus.now()
+        for name, (which, sleep) in unstarted.items():
+            if self._time_stands_still or name in self._results or name not in self._slots:
+                continue
+            if ends := (deferred.sleeps or {}).get(name):
+                self._set_timer(which, ends[0] - now, ends[1] - now)
+            elif spent := (deferred.timeouts or {}).get(name):
+                self._timeouts.take_over(name, spent, now - deferred.at)
+                self._set_timer(which, left := self._timeouts.left(name), left)
+            else:
+                self._begin_sleep(which, sleep)
 
     def left_of_sleep(self, which: SleepId, seconds: float) -> float:
         """Begin a sleep, or go on with it, and return the seconds until its first deadline. A short one has none."""
@@ -138,7 +184,7 @@ class Inbox:
     def drop(self, names: Iterable[str]) -> None:
         """Forget calls and sleeps that the script has cancelled."""
         for name in names:
-            for held in (self._slots, self._results, self._due, self._allowed_for):
+            for held in (self._slots, self._results, self._due, self._allowed_for, self._latest):
                 held.pop(name, None)
             self._left_over.discard(name)
             if timer := self._timers.pop(name, None):
@@ -156,6 +202,10 @@ class Inbox:
     def hold_sleeps_for(self, name: str) -> None:
         """No sleep ends before this call has its result."""
         self._delayed.add(name)
+
+    def look_first_at(self, name: str, seconds: float) -> None:
+        """Its run may have ended while the task was deferred, and so before a sleep that is now past its end."""
+        self._looks[name] = asyncio.get_running_loop().time() + seconds
 
     def stop_time(self) -> None:
         """No sleep ends from here on, unless an earlier try finished it."""
@@ -191,11 +241,12 @@ class Inbox:
         self._timers.pop(name).cancel()
         owed, self._allowed_for[name] = downtime - self._allowed_for[name], downtime
         held_for = None if owed else frozenset(self._delayed if held_for is None else self._delayed & held_for)
-        later = asyncio.get_running_loop().call_later
+        loop = asyncio.get_running_loop()
+        later, is_collecting = loop.call_later, any(until > loop.time() for until in self._looks.values())
         if left := self._timeouts.left(name):
             self._timers[name] = later(max(left, owed), self._end_sleep, which)
             return
-        if owed or held_for or self._outages.in_suspense:
+        if owed or held_for or is_collecting or self._outages.in_suspense:
             self._timers[name] = later(max(owed, _LOOK_AGAIN), self._end_sleep, which, held_for or None)
             return
         # No write is waited for: any later write holds this event too, and a lost sleep costs only time.
@@ -206,6 +257,7 @@ class Inbox:
         if (expiry := self._timeouts.expire(name)) != name:
             self.drop([name])
         self._allowed_for.pop(name, None)
+        self._latest.pop(name, None)
         self._slots[expiry], self._due[expiry] = slot, due
         self.put(expiry, None, stored=True)
         return expiry

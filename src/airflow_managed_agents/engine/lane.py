@@ -12,6 +12,7 @@ from airflow_managed_agents.engine.queue import Queue
 from airflow_managed_agents.engine.resending import can_repeat, longest_wait
 from airflow_managed_agents.exceptions import Reached
 from airflow_managed_agents.options import Options
+from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.failures import Failure
 
@@ -35,7 +36,7 @@ class Lane:
         self.starts_branches = False
         #: Those of the calls in flight that have been throttled, and are about to land.
         self._refused: set[Call] = set()
-        self.lull_ends = self._launched_at = -math.inf
+        self.lull_ends = self._launched_at = self._not_before = -math.inf
         #: The end of the longest Retry-After, and when the latest came.
         self.retry_at = self._asked_at = -math.inf
         self._asked_long_by: str | None = None
@@ -96,7 +97,7 @@ class Lane:
         if self.tool.max_concurrency is not None and self.in_flight >= self.tool.max_concurrency:
             return math.inf
         rationed = self.ration.starts.ready_at if self.ration else now
-        return max(self.pace.ready_at(now), self.health.probe_at, rationed)
+        return max(self.pace.ready_at(now), self.health.probe_at, rationed, self._not_before)
 
     def asks_too_long(self, now: float) -> bool:
         """Whether its Retry-After is left to Airflow."""
@@ -124,6 +125,28 @@ class Lane:
         if call.send:
             self.pace.ended(call.send, now)
             call.send = self._patient_until = None
+
+    # Across a deferral. ``to_wall`` is how far the wall clock is ahead of the loop's.
+
+    def quota(self, now: float, to_wall: float) -> ev.QuotaState | None:
+        """What the next worker must know of the agent's quota, if anything. It finds the pace anew."""
+        paced = self.pace.ready_at(now)
+        not_before = max(paced if paced < math.inf else now, self.pace.asked_until, self._not_before)
+        left = self.ration.departures.counted(now) if self.ration else []
+        if not (left or not_before > now or self._patient_until):
+            return None
+        patient_until = self._patient_until and self._patient_until + to_wall
+        return {
+            "left": [at + to_wall for at in left],
+            "not_before": not_before + to_wall,
+            "patient_until": patient_until,
+        }
+
+    def take_over(self, quota: ev.QuotaState, to_wall: float) -> None:
+        if self.ration:
+            self.ration.take_over([at - to_wall for at in quota["left"]])
+        self._not_before = quota["not_before"] - to_wall
+        self._patient_until = quota["patient_until"] and quota["patient_until"] - to_wall
 
     # What an ending shows of the agent.
 

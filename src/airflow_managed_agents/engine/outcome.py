@@ -1,7 +1,7 @@
 """How one pass over a script ends."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_managed_agents.engine.bus import Bus
@@ -10,6 +10,7 @@ from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.record import CallRecord
+from airflow_managed_agents.replay.runs import RemoteRun
 from airflow_managed_agents.script.source import Script
 
 
@@ -55,7 +56,17 @@ class Waiting:
     unmatched: Sequence[CallRecord] = ()
 
 
-Outcome = Done | Failed | Restart | Waiting
+@dataclass(frozen=True)
+class Deferring:
+    """The whole run waits for ``runs`` or for a moment, and goes on from there in another worker."""
+
+    event: ev.Deferred
+    runs: Sequence[RemoteRun]
+    #: The inputs as they were checked, and a table's rows or files. The next worker must be given the same.
+    began_with: dict[str, Any] = field(default_factory=dict)
+
+
+Outcome = Done | Failed | Restart | Waiting | Deferring
 
 
 def ending_of(outcome: Outcome | None, scope: str, script: Script) -> ev.ScriptEnded:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from airflow_managed_agents.engine import explain
 from airflow_managed_agents.engine.driver import Driver
-from airflow_managed_agents.engine.outcome import Done, Failed, Restart, Waiting
+from airflow_managed_agents.engine.outcome import Deferring, Done, Failed, Restart, Waiting
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
@@ -52,19 +52,19 @@ async def prepare(
 
     :param row: For a table's script, the declaration of the variable ``row``.
     """
-    bus = scope.bus
+    scope = replace(scope, recap=(recap := scope.waking.recap(scope.name)))
     _announce(scope, script)
     plain_inputs = check_inputs(
         inputs,
         scope.catalog.names,
         scope.budget.options.limits,
-        lambda text, warning: bus.tell(Quoting(text), warning=warning),
+        lambda text, warning: recap.tell(Quoting(text), warning=warning),
     )
     found = await findings(scope, script, plain_inputs, row=row) if check else []
     if certain := [finding for finding in found if finding.certain]:
         raise preflight.refusal(script, certain)
     for finding in found:
-        bus.tell(composed(f"{script.where(finding.line)}: ", Quoting(finding.message)), warning=True)
+        recap.tell(composed(f"{script.where(finding.line)}: ", Quoting(finding.message)), warning=True)
     program = rewrite(script, scope.catalog.names, [*plain_inputs, *[ROW] * bool(row)], found)
     used, policy = analyse(script.tree).free_names, scope.policy
     may_start_over = analyse(script.tree).may_converse or any(tool.shared for tool in scope.catalog.tools.values())
@@ -79,11 +79,12 @@ async def prepare(
 
 async def play(
     scope: Scope, script: Script, inputs: Mapping[str, Any], *, check: bool = True
-) -> Done | Failed | Waiting:
+) -> Done | Failed | Waiting | Deferring:
     """Check a script and run it."""
     prepared = await prepare(scope, script, inputs, check=check)
     async with scope.machine.sandbox(scope.budget.options.limits, scope.policy.max_sleep) as sandbox:
-        return await Passes(*prepared, sandbox).run()
+        outcome = await Passes(*prepared, sandbox).run()
+    return replace(outcome, began_with={"inputs": prepared.inputs}) if isinstance(outcome, Deferring) else outcome
 
 
 class Passes:
@@ -92,7 +93,7 @@ class Passes:
     def __init__(self, scope: Scope, program: Program, inputs: dict[str, Any], sandbox: Stepper) -> None:
         self._scope, self._program, self._inputs, self._sandbox = scope, program, inputs, sandbox
         self._paid: set[str] = set()
-        for _, tool, name in scope.bus.history.conversations.broken(scope.name):
+        for _, tool, name in () if scope.recap.is_on else scope.bus.history.conversations.broken(scope.name):
             why = "a turn was in flight when the last try ended, and cannot be re-attached"
             scope.bus.emit(ev.ConversationRestarted(scope=scope.name, tool=tool, conversation=name, why=why))
         #: That of the latest pass.
@@ -100,12 +101,17 @@ class Passes:
         #: Whether any pass had a side effect.
         self.acted = self._halted = False
 
+    @property
+    def is_recap(self) -> bool:
+        """Whether it had ended before the try deferred, and has only gone over that."""
+        return self._scope.recap.is_on and self._scope.recap.began is None
+
     def halt(self) -> None:
         """Start nothing new. It ends as ``Waiting``, unless it has ended already."""
         self._halted = True
         self.driver.broker.halt(Waiting())
 
-    async def run(self) -> Done | Failed | Waiting:
+    async def run(self) -> Done | Failed | Waiting | Deferring:
         scope, restarts = self._scope, Counter[Conversation]()
         while True:
             outcome = await self.driver.drive()
@@ -129,11 +135,11 @@ class Passes:
 
 def _announce(scope: Scope, script: Script) -> None:
     place: dict[str, Any] = {"filename": script.filename, "first_line": script.first_line}
-    scope.bus.emit(ev.ScriptStarted(scope=scope.name, source=masked(script.source), **place))
+    scope.recap.emit(ev.ScriptStarted(scope=scope.name, source=masked(script.source), **place))
 
 
 def _name_edition(scope: Scope, script: Script, inputs: dict[str, Any]) -> None:
     """The edition decides which recorded order is repeated."""
-    if scope.policy.durable or scope.policy.corrected:
+    if (scope.policy.durable or scope.policy.corrected) and not scope.recap.is_on:
         tools = {name: [tool.agent, tool.returns] for name, tool in scope.catalog.tools.items()}
         scope.bus.emit(ev.EditionNamed(scope=scope.name, edition=digest(script.source, repr(inputs), repr(tools))))

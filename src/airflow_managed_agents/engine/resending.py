@@ -26,19 +26,19 @@ class Resending:
 
     def __init__(self, options: Options, chance: Callable[[], float]) -> None:
         self._options, self._chance = options, chance
-        self._resends: Counter[str] = Counter()
+        self.resends: Counter[str] = Counter()
 
     def may_give_up(self, call: Call) -> bool:
         return self._options.give_up_after is not None and call.tool.mode == "replayable"
 
     def backoff(self, call: Call, failure: Failure) -> float | None:
         """Take one of the call's retries, and return the seconds to wait before it. ``None`` means that it has none."""
-        earlier, asked = self._resends[call.identity], failure.retry_after or 0.0
+        earlier, asked = self.resends[call.identity], failure.retry_after or 0.0
         if failure.bucket is not Bucket.TRANSIENT or not can_repeat(call, failure) or call.probe:
             return None
         if earlier >= self._options.call_retries or asked > longest_wait(self._options):
             return None
-        self._resends[call.identity] += 1
+        self.resends[call.identity] += 1
         return max(backoff(earlier, self._chance()), asked)
 
     def advice(self, call: Call, failure: Failure) -> str:
@@ -54,5 +54,5 @@ class Resending:
             return f"The agent accepts no call within throttle_wait={options.throttle_wait:g} s.{asked}"
         if not options.call_retries:
             return "To send such a call again within the try, set call_retries."
-        resends = counted(self._resends[call.identity], "resend")
+        resends = counted(self.resends[call.identity], "resend")
         return f"The call was allowed {resends} within the try, by call_retries={options.call_retries}."

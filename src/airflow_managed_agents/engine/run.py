@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
+import itertools
 import logging
+import math
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -15,14 +17,17 @@ from cryptography.fernet import MultiFernet
 from airflow_managed_agents.engine import explain
 from airflow_managed_agents.engine.budgets import Budget
 from airflow_managed_agents.engine.bus import Bus
+from airflow_managed_agents.engine.deferral.lull import Lull
+from airflow_managed_agents.engine.deferral.recap import Recap
+from airflow_managed_agents.engine.deferral.waking import News, Waking
 from airflow_managed_agents.engine.dispatch import Dispatcher
 from airflow_managed_agents.engine.machine import Machine
-from airflow_managed_agents.engine.outcome import Done
+from airflow_managed_agents.engine.outcome import Deferring, Done
 from airflow_managed_agents.engine.passes import play
 from airflow_managed_agents.engine.scope import Policy, Scope
 from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.engine.shared.lookups import Lookups
-from airflow_managed_agents.exceptions import JournalUnavailable
+from airflow_managed_agents.exceptions import JournalUnavailable, TransientAgentError
 from airflow_managed_agents.inspection.progress import Gauge
 from airflow_managed_agents.journal import settings
 from airflow_managed_agents.journal.recorder import Recorder
@@ -30,17 +35,20 @@ from airflow_managed_agents.journal.store import Journal, Keeping
 from airflow_managed_agents.masking import mask_error, masked
 from airflow_managed_agents.observe.log import Logger, RunLog
 from airflow_managed_agents.observe.privacy import withholding
-from airflow_managed_agents.options import Options, WorkflowTool
+from airflow_managed_agents.options import LEAST_ABSENCE, Options, WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.rules import open_try
 from airflow_managed_agents.script.source import Script
+from airflow_managed_agents.text import composed
 from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 from airflow_managed_agents.toolsets.sessions import SessionStopper
 
 _LAST_WRITE_WHEN_STOPPED, _LAST_STOPS_WHEN_STOPPED = 0.5, 1.5
 _PROGRESS_SECONDS = 5
+_WHICH_AGENT = ("agent", "mode", "cache", "ledger")
+_DETACHING_SECONDS = 1.0
 _MUCH_FOR_A_DATABASE = 50 * 10**6
 
 
@@ -55,6 +63,9 @@ class Host:
     :param check_catalog: Raises if the host cannot run these tools, and returns any warnings to log.
     :param private: The log and the run's error quote no data. Events, and so the journal, still do.
     :param logs_prints: Whether what a script prints is logged.
+    :param defer_after: If it is set, a durable run may end as ``Deferring``.
+    :param woken: Set for each segment but a try's first. The journal must have been told so too.
+    :param deadline: When the try's ``execution_timeout`` is up, in seconds since the epoch. The run is stopped then.
     :param shows_secrets: Whether scripts are given answers whole. If not, the journal does not say which are masked.
     """
 
@@ -73,6 +84,9 @@ class Host:
     private: bool = field(default_factory=settings.encrypts)
     logs_prints: bool = True
     shows_secrets: bool = True
+    defer_after: float | None = None
+    woken: News | None = None
+    deadline: float = math.inf
 
 
 class Run:
@@ -86,7 +100,7 @@ class Run:
         self._journal_failed = self._is_large = self._ended = False
 
     async def script(self, script: Script, inputs: Mapping[str, Any]) -> Any:
-        """Check a hand-written script, run it and return its value."""
+        """Check a hand-written script, run it and return its value, or ``Deferring``."""
         records = self.scope.bus.history.drop_arguments(but=self.scope.catalog.at_most_once)
         for record, start in zip(records, await self.scope.bus.whole([r.start for r in records]), strict=True):
             record.start = start
@@ -97,6 +111,8 @@ class Run:
                 )
                 self.scope.bus.tell(text, warning=True)
             return outcome.value
+        if isinstance(outcome, Deferring):
+            return outcome
         raise explain.error_of(outcome, script, self.scope.bus)
 
     async def begin(self, catalog: Catalog, options: Options, resources: AsyncExitStack) -> None:
@@ -105,33 +121,83 @@ class Run:
         warnings = list(host.check_catalog(catalog)) if host.check_catalog else []
         if options.give_up_after and not any(tool.mode == "replayable" for tool in catalog.tools.values()):
             warnings += ["give_up_after has no effect, since no agent is marked replayable=True."]
+        observers: list[ev.Observer] = [RunLog(host.logger, private=host.private, prints=host.logs_prints)]
+        observers += host.observers
         if host.journal:
             self._recorder = Recorder(host.journal, machine.thread(), self, durable=host.durable)
             resources.callback(self._recorder.close)
             if host.durable:
-                await self._recorder.load(history, host.max_tries + 1 if catalog.at_most_once else 0, self._keeping)
-        log = RunLog(host.logger, private=host.private, prints=host.logs_prints)
-        observers: list[ev.Observer] = [log, gauge, *host.observers]
+                recalls = ev.recalls_of(observers) if host.woken else []
+                look_up_to = host.max_tries + 1 if catalog.at_most_once else 0
+                await self._recorder.load(history, look_up_to, self._keeping, recalls)
         if on_event := options.on_event:
             observers.append(partial(self._pass_on, on_event))
-        bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now), Budget(options)
+        bus, budget = Bus(history, self._recorder, observers, host.logger, machine.now, gauge), Budget(options)
         self._stopper = SessionStopper(partial(bus.tell, warning=True))
         payer = host.journal.task.as_payer() if host.journal else None
         self.lookups = Lookups(bus, machine, payer, host.cipher, shows_secrets=host.shows_secrets)
         resources.callback(self.lookups.close)
-        sender = Sender(bus, budget, machine, self._stopper, self.lookups, durable=host.durable, private=host.private)
+        modes = {"durable": host.durable, "deferrable": host.defer_after is not None, "private": host.private}
+        sender = Sender(bus, budget, machine, self._stopper, self.lookups, **modes)
         dispatcher = Dispatcher(bus, budget, sender, machine.chance.random)
-        policy = Policy(durable=host.durable)
+        news = host.woken and self._checked(host.woken, history)
         self.scope = Scope(
-            catalog=catalog, budget=budget, policy=policy, bus=bus, dispatcher=dispatcher, machine=machine
+            catalog=catalog,
+            budget=budget,
+            policy=Policy(durable=host.durable),
+            recap=Recap(bus),
+            bus=bus,
+            dispatcher=dispatcher,
+            machine=machine,
+            lull=Lull(bus, budget, dispatcher, sender, host.defer_after, host.deadline),
+            waking=Waking(bus, news, max(host.defer_after or 0, LEAST_ABSENCE)),
         )
-        self._open_try()
-        for warning in warnings:
-            bus.tell(warning, warning=True)
+        if news:
+            self._wake(news, gauge)
+        else:
+            self._open_try()
+            for warning in warnings:
+                bus.tell(warning, warning=True)
         # Airflow answers a superseded try's reads with "no such key", which looks like a first try. It does refuse
         # that try's writes, so one write comes before any call.
         await bus.commit()
-        resources.callback(asyncio.create_task(self._report_progress(gauge)).cancel)
+        for chore in self._report_progress(gauge), self.scope.lull.watch():
+            resources.callback(asyncio.create_task(chore).cancel)
+        if host.deadline < math.inf and (main := asyncio.current_task()):
+            resources.callback(asyncio.get_running_loop().call_later(host.deadline - bus.now(), main.cancel).cancel)
+
+    def _checked(self, news: News, history: History) -> News | None:
+        """Return nothing if the journal is lost, which is then dealt with as at the start of a try."""
+        if history.last_try is None and not history.damage:
+            history.apply(ev.Damaged(problem="it was deleted or has expired while the task was deferred"))
+        if history.damage:
+            return None
+        if not (
+            history.segments.deferred and history.last_try and history.last_try.try_number == self._host.try_number
+        ):
+            # Airflow lets every worker of a try write. It refuses them all once this one has failed.
+            raise JournalUnavailable("Another worker has taken up this try since it deferred.")
+        return news
+
+    def _wake(self, news: News, gauge: Gauge) -> None:
+        scope, history, deferred = self.scope, self.scope.bus.history, self.scope.waking.deferred
+        scope.bus.next_number = itertools.count(history.segments.last_call + 1).__next__
+        scope.budget.tokens = deferred.tokens
+        scope.bus.emit(ev.Woke(why=news.why))
+        for call in deferred.runs:
+            gauge(history.records[call].start)
+        scope.dispatcher.take_over(deferred, scope.catalog.tools.values())
+
+    def check_agents(self) -> None:
+        """What is rendered is as the try began, but the Dag file may have been edited since."""
+        assert self.scope.bus.history.last_try
+        began_with, now = self.scope.bus.history.last_try.tools, self.scope.catalog.describe()
+        for name in sorted(began_with.keys() | now.keys()):
+            before, after = began_with.get(name), now.get(name)
+            if not (before and after) or any(before.get(fact) != after.get(fact) for fact in _WHICH_AGENT):
+                raise TransientAgentError(
+                    composed(f"The tool {name} was changed while the task was deferred. The next try uses it as it is.")
+                )
 
     def _pass_on(self, on_event: ev.Observer, event: ev.Event) -> None:
         with withholding(self._host.private):
@@ -203,6 +269,8 @@ class Run:
             await self._end_conversations(ending)
             await self._stopper.finish(_LAST_STOPS_WHEN_STOPPED if ending.outcome == "stopped" else None)
         finally:
+            if going := self._host.durable and self.scope.bus.history.runs.going():
+                self.scope.bus.tell(explain.runs_going(going, self.scope.bus), warning=True)
             self.scope.bus.emit(ending)
         if ending.outcome == "succeeded" and self._host.durable:
             await self.scope.bus.commit()
@@ -210,6 +278,15 @@ class Run:
             patience = _LAST_WRITE_WHEN_STOPPED if ending.outcome == "stopped" else None
             with suppress(JournalUnavailable, TimeoutError):
                 await asyncio.wait_for(self._recorder.commit(), patience)
+
+    async def defer(self, deferring: Deferring) -> None:
+        """Store all that the next segment needs."""
+        bus, dispatcher = self.scope.bus, self.scope.dispatcher
+        await dispatcher.wait(list(dispatcher.flights), _DETACHING_SECONDS)
+        await self._stopper.finish(None)
+        bus.emit(deferring.event)
+        self._ended = bus.is_closed = True
+        await bus.commit()
 
     async def _end_conversations(self, ending: ev.RunEnded) -> None:
         """Stop their sessions, unless a later try may need them. Any failed task can be cleared."""
@@ -246,6 +323,8 @@ async def open_run(
         run = Run(host, keeping)
         await run.begin(catalog, options, resources)
         try:
+            if host.woken:
+                run.check_agents()
             await run.lookups.open(list(catalog.tools.values()))
             yield run
             await run.lookups.finish()
@@ -260,7 +339,8 @@ async def open_run(
         except BaseException:
             await run.end(ev.RunEnded(outcome="stopped", retryable=True))
             raise
-        await run.end(ev.RunEnded(outcome="succeeded"))
+        deferring = run.scope.lull.outcome
+        await (run.defer(deferring) if deferring else run.end(ev.RunEnded(outcome="succeeded")))
 
 
 async def run_script(

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from airflow_managed_agents.engine.budgets import Budget
 from airflow_managed_agents.engine.bus import Bus
+from airflow_managed_agents.engine.deferral.lull import Lull
+from airflow_managed_agents.engine.deferral.recap import Recap
+from airflow_managed_agents.engine.deferral.waking import Waking
 from airflow_managed_agents.engine.dispatch import Dispatcher
 from airflow_managed_agents.engine.machine import Machine
 from airflow_managed_agents.replay.holds import Unmatched
@@ -43,7 +46,7 @@ class InTable:
 
 @dataclass(frozen=True, kw_only=True)
 class Scope:
-    """Calls are matched with the journal within ``name``. All scopes of a run share the last three fields."""
+    """Calls are matched with the journal within ``name``. All scopes of a run share the last five fields."""
 
     name: str = ""
     catalog: Catalog
@@ -51,6 +54,9 @@ class Scope:
     policy: Policy
     on_print: Callable[[str], object] | None = None
     row: InTable | None = None
+    recap: Recap
     bus: Bus
     dispatcher: Dispatcher
     machine: Machine
+    lull: Lull
+    waking: Waking

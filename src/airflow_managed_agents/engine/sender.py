@@ -57,8 +57,12 @@ class Sender:
         lookups: Lookups,
         *,
         durable: bool,
+        deferrable: bool = False,
         private: bool = False,
     ) -> None:
+        self._deferrable = deferrable
+        #: A script has an answer that the journal has only masked, and that a waking would have to ask for again.
+        self.holds_unstored_answer = False
         self._stopper, self.lookups, self._private = stopper, lookups, private
         self._bus, self._budget, self._machine, self.durable = bus, budget, machine, durable
         self.resending = Resending(budget.options, machine.chance.random)
@@ -71,12 +75,16 @@ class Sender:
             call_id=call_id(self._bus.first_try.journal_id, call.identity),
             key=call.key,
             durable=self.durable and call.tool.mode != "default" and not call.probe,
+            deferrable=self._deferrable and not call.probe,
+            waited=call.waited,
             in_conversation=call.conversation is not None,
             at_most_once=call.at_most_once,
             handle=call.handle,
         )
         if call.remote:
             agent_call.run_id, agent_call.served_by = call.remote.run_id, call.remote.served_by
+            record = self._bus.history.records.get(call.identity)
+            agent_call.may_be_cancelled = record is not None and record.may_be_cancelled
         return agent_call
 
     async def send(self, call: Call, agent_call: AgentCall, lane: Lane) -> None:
@@ -84,11 +92,12 @@ class Sender:
         if call.is_remembered and not await self.lookups.claim(call):
             return
         clock, now = asyncio.get_running_loop().time, self._machine.now()
-        call.starts += 1
-        earlier = self._bus.history.records.get(call.identity) if call.remote else None
-        self._bus.emit(_start_of(call, now, claim=earlier.start.claim if earlier else call.claim))
+        if call.look is None:  # Otherwise it is the send that was in flight when the try deferred.
+            call.starts += 1
+            earlier = self._bus.history.records.get(call.identity) if call.remote else None
+            self._bus.emit(_start_of(call, now, claim=earlier.start.claim if earlier else call.claim))
         call.backoff = None
-        began = clock()
+        began = clock() - call.waited
         try:
             if self.durable and self._needs_a_write(call, now):
                 await self._bus.commit()
@@ -102,18 +111,23 @@ class Sender:
                     self._end(call, agent_call, ev.CallFailed, 0.0, **_UNSENT)
                     return
                 call.move(State.SENT)
-            began = clock()
+            began = clock() - call.waited
             answer = await call.tool.send(call.arguments, agent_call)
         except asyncio.CancelledError:
-            self._end(call, agent_call, ev.CallFailed, clock() - began, **(_ABANDONED if _left(call) else _UNSENT))
+            if call.state is not State.DETACHED:
+                self._end(call, agent_call, ev.CallFailed, clock() - began, **(_ABANDONED if _left(call) else _UNSENT))
             raise
         except Exception as error:
+            if call.state is State.DETACHED:
+                return
             call.error = error
             if isinstance(error, JournalUnavailable) and not _left(call):
                 self._end(call, agent_call, ev.CallFailed, 0.0, **_UNSENT)
             else:
                 self._fail(call, agent_call, lane, error, clock() - began)
         else:
+            if call.state is State.DETACHED:
+                return
             self._responded(call, lane)
             self._answered(call, agent_call, {"answer": answer, "parts": agent_call.parts.stored()}, clock() - began)
 
@@ -148,6 +162,13 @@ class Sender:
         call.said = Said.of(ending, **said) if call.is_remembered else None
         if shown:
             self._bus.emit(ev.Unmasked(call=call.identity, **said))
+        if secret and not self._bus.encrypts and self._deferrable and not self.holds_unstored_answer:
+            self.holds_unstored_answer = True
+            self._bus.tell(
+                f"This try will not defer: the answer to call {call.number} holds a secret, and is stored only masked. "
+                "With [managed_agents] encryption_keys it would be stored whole.",
+                warning=True,
+            )
         if secret and agent_call.durable and not self._bus.encrypts and tool.name not in self._warned_of_secrets:
             self._warned_of_secrets.add(tool.name)
             fate = "need settling" if call.at_most_once else "be sent again"
@@ -248,6 +269,7 @@ class Sender:
             self._bus.tell(composed(f"Call {call.number} ({call.tool.name}): ", Quoting(warning)), warning=True)
         self._budget.tokens += agent_call.input_tokens + agent_call.output_tokens
         turn = agent_call.in_conversation
+        rest |= {"run_cancelled": True} if agent_call.cancelled and kind is ev.CallFailed else {}
         for session in () if turn else agent_call.used:
             self._stopper.release(session)
         call.ending = kind(

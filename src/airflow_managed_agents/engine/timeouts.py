@@ -9,6 +9,7 @@ of them.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -42,7 +43,7 @@ class _Watch:
         self.keep(call, now, call.state is not State.SENT and not gone)
         self.in_flight.pop(call, None)
         if call.state is State.SENT and not gone:
-            self.in_flight[call] = now
+            self.in_flight[call] = now - call.waited
 
 
 @dataclass(slots=True, eq=False)
@@ -158,6 +159,22 @@ class Timeouts:
         used = max(now - timeout.began - watch.stood_still(now) - timeout.offset, now - oldest)
         left = timeout.seconds - used
         return 0.0 if left < _NOTHING else max(left, _LOOK_AGAIN) if watch.kept and not watch.in_flight else left
+
+    def spent(self, name: str) -> tuple[list[float], float] | None:
+        """For a timeout: what ``Deferred`` keeps of it, and the seconds until it is up if nothing moves."""
+        if (timeout := self._timeouts.get(name)) is None:
+            return None
+        now, watch = self._now(), timeout.watch
+        used = now - timeout.began - watch.stood_still(now) - timeout.offset
+        in_flight = now - max(min(watch.in_flight.values()), timeout.began) if watch.in_flight else -math.inf
+        left = timeout.seconds - max(in_flight, -math.inf if watch.kept else used)
+        return [now - timeout.began, used, not watch.kept], left
+
+    def take_over(self, name: str, spent: list[float], away: float) -> None:
+        """Go on with a timeout that was ``spent`` so far when the try deferred, so many seconds ago."""
+        timeout, now, (age, used, runs) = self._timeouts[name], self._now(), spent
+        timeout.began = now - age - away
+        timeout.offset = age + away - (used + away * runs) - timeout.watch.stood_still(now)
 
     def _update(self, call: Call, *, gone: bool = False) -> None:
         now = self._now()

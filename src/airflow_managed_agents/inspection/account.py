@@ -199,6 +199,8 @@ class Usage:
         self._whole = True
 
     def __call__(self, event: ev.Event) -> None:
+        if isinstance(event, ev.RunStarted):
+            self._account.in_flight.clear()
         self._account.apply(event)
         if isinstance(event, ev.ModelTurn) and not (event.replayed and self._model):
             self._model = event.model
@@ -213,9 +215,8 @@ class Usage:
             for event in events:
                 self(event)
                 self._whole &= not isinstance(event, ev.Damaged)
-                last = event if isinstance(event, ev.RunStarted | ev.RunEnded) else last
-            self._whole &= not isinstance(last, ev.RunStarted)
-            self._account.in_flight.clear()
+                last = event if isinstance(event, ev.RunStarted | ev.RunEnded | ev.Deferred | ev.Woke) else last
+            self._whole &= not isinstance(last, ev.RunStarted | ev.Woke)
 
     def as_data(self) -> dict[str, Any]:
         rows = {tool: counts.as_data() for tool, counts in self._account.by_tool.items()}

@@ -15,6 +15,9 @@ class Echoes:
     def take(self, event: ev.Event, *, repeats: bool) -> Sequence[ev.Event]:
         """Return what is to be stored now. ``repeats`` says that the journal has all that the event tells."""
         scope = getattr(event, "scope", "")
+        if isinstance(event, ev.Deferred):  # A waking takes each row that is not stored as open to have ended.
+            open_rows, self._held = self._held, {}
+            return [*self.counts(), *(each for held in open_rows.values() for each in held), event]
         if repeats and (scope in self._held or isinstance(event, ev.RowStarted)):
             self._held.setdefault(scope, []).append(event)
             return ()

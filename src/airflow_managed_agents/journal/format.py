@@ -73,7 +73,7 @@ def pack(rows: list[dict[str, Any]], sizes: Sizes, shelf: Shelf, keep: bool) -> 
     # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
     text = json.dumps(rows, separators=(",", ":")).encode()
     parts = shelf.put(zlib.compress(text, 1), keep=keep, part_size=sizes.part, object_size=sizes.object)
-    is_plain = parts[0].keys() == {"index", "count", "data"}
+    is_plain = parts[0].keys() == {"index", "count", "data"} and rows[0]["kind"] in EVENTS
     version = max(EVENTS[row["kind"]].format_of(row) for row in rows) if is_plain else 2
     return [seal(part, version) for part in parts], len(text)
 

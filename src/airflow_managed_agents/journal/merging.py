@@ -29,7 +29,10 @@ Put = Callable[[list[dict[str, Any]], bool], tuple[Write, int]]
 
 
 class Merger:
-    def __init__(self, name: str, first: int, put: Put, size: int) -> None:
+    """:param refills: It takes in the stream's last copy too, if that is small, and so replaces it."""
+
+    def __init__(self, name: str, first: int, put: Put, size: int, refills: bool = False) -> None:
+        self.refills = refills
         self._copy, self._put, self._size = Copy(name, first, first, 0), put, size
         self._rows: list[dict[str, Any]] = []
         self._places: list[tuple[ev.Stashed, int]] = []

@@ -38,8 +38,17 @@ class Recorder:
         self._write: asyncio.Task[JournalUnavailable | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
-    async def load(self, history: History, look_up_to: int, keeping: Keeping) -> None:
-        await self._read(lambda: history.apply_all(self.journal.load(look_up_to, keeping).for_replay()))
+    async def load(self, history: History, look_up_to: int, keeping: Keeping, recalls: Sequence[ev.Observer]) -> None:
+        """:param recalls: Each is given what this try has stored so far."""
+
+        def read() -> None:
+            stored = self.journal.load(look_up_to, keeping)
+            history.apply_all(stored.for_replay())
+            for event in stored.tries[max(stored.tries)] if recalls else ():
+                for recall in recalls:
+                    recall(event)
+
+        await self._read(read)
 
     async def whole(self, events: Sequence[E]) -> list[E]:
         """The events with their stashed prompts and answers."""

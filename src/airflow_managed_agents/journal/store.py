@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 
 from airflow_managed_agents.journal import format, streams
 from airflow_managed_agents.journal.bodies import Bodies, Get, Write
-from airflow_managed_agents.journal.merging import Merger
+from airflow_managed_agents.journal.merging import Copy, Merger
 from airflow_managed_agents.journal.repeats import Repeats
 from airflow_managed_agents.journal.shelf import PLAIN, Shelf
 from airflow_managed_agents.replay import events as ev
@@ -61,6 +61,7 @@ class Journal:
     Reads every try's keys, and writes only this try's own. Its methods block, and are called from one thread.
 
     :param confirms: The try has succeeded only once :meth:`confirm` has been called.
+    :param woken: The try goes on after a deferral, in the stream that it began.
     """
 
     def __init__(
@@ -71,12 +72,13 @@ class Journal:
         *,
         durable: bool,
         confirms: bool = False,
+        woken: bool = False,
         sizes: format.Sizes = format.SIZES,
         shelf: Shelf = PLAIN,
     ) -> None:
         self._store, self._try_number, self._durable, self._limits = store, try_number, durable, sizes
         self._confirms, self.task, self.command, self.shelf = confirms, task, task.command, shelf
-        self.bodies = Bodies(store.get, shelf)
+        self.bodies, self._woken = Bodies(store.get, shelf), woken
         self._repeats = Repeats()
         #: What this try's head says of the earlier streams.
         self._earlier: dict[str, Any] = {"sizes": {}}
@@ -93,7 +95,7 @@ class Journal:
     def load(self, look_up_to: int = 0, keeping: Keeping = "all") -> streams.Stored:
         """Read what is stored, and merge its small writes."""
         self.bodies = Bodies(self._get_once(), self.shelf, self._limits.resident if keeping == "events" else math.inf)
-        number = streams.stream_for(self.bodies, self._try_number, look_up_to)
+        number = streams.stream_for(self.bodies, self._try_number, look_up_to, woken=self._woken)
         if number > 1 or streams.is_used(self.bodies.get, streams.try_stream(number)):
             # A settlement takes effect after the stream that it names, so it must not name this try's own.
             settlements = streams.read_stream(self.bodies.get, streams.SETTLEMENTS, self.shelf)
@@ -109,6 +111,7 @@ class Journal:
             stored.repeats,
         )
         self._open(number, stored.tries[number].parts)
+        self._keep = stored.tries[number].keep
         self.bodies.get = self._store.get
         return stored
 
@@ -129,7 +132,7 @@ class Journal:
             if isinstance(event, ev.RunStarted):
                 self._keep = event.keep
             # A head is what reveals a lost part, so one follows every event whose loss could repeat a side effect.
-            if isinstance(event, ev.RunStarted | ev.RunEnded) or (
+            if isinstance(event, ev.RunStarted | ev.RunEnded | ev.Deferred | ev.Woke) or (
                 isinstance(event, ev.CallStarted) and event.at_most_once
             ):
                 self._writes_to_head = 0
@@ -199,16 +202,21 @@ class Journal:
         self._store.set(key, part, keep=keep)
         self.bytes_in_store += len(key) + len(part.get("data", "")) + _ENVELOPE
 
-    def _merger_for(self, head: dict[str, Any], parts: int) -> Merger | None:
+    def _merger_for(self, stream: str, head: dict[str, Any], parts: int) -> Merger | None:
+        # Each waking merges what the last one wrote, or its reads would grow with their number.
+        goes_on = self._woken and stream == self._stream
+        fewest = 1 if goes_on else self._limits.parts_to_merge
         # In the state store a copy takes as many bytes again, so there it must save most of the reads.
         full = self._limits.merged if self.shelf.objects else self._limits.part
-        if parts < self._limits.parts_to_merge or not head.get("durable") or head.get("bytes", 0) > parts * full / 2:
+        if parts < fewest or not head.get("durable") or head.get("bytes", 0) > parts * full / 2:
             return None
         # A try that goes on after a pause may have made copies before, which its head still names.
         name = f"{self._stream}/copy"
+        made = (Copy(*copy) for listed in head.get("copies", {}).values() for copy in listed)
+        self._next_copied_part = max([self._next_copied_part, *(copy.end for copy in made if copy.name == name)])
         while self._store.get(streams.part_key(name, self._next_copied_part)) is not None:
             self._next_copied_part += 1
-        return Merger(name, self._next_copied_part, partial(self._put_copy, name), self._limits.merged)
+        return Merger(name, self._next_copied_part, partial(self._put_copy, name), self._limits.merged, goes_on)
 
     def _put_copy(self, name: str, rows: list[dict[str, Any]], keep: bool) -> tuple[Write, int]:
         parts, _ = format.pack(rows, self._limits, self.shelf, keep)

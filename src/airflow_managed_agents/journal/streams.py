@@ -149,14 +149,14 @@ class Reader:
     """
     Reads each part once. What cannot be read becomes a ``Damaged`` event in its place.
 
-    :param merger_for: Given a stream's head and how many of its parts no copy holds, returns what is to copy them.
+    :param merger_for: Given a stream's name, its head and how many parts no copy holds, returns what is to copy them.
     :param on_disk: The streams' events are kept on disk.
     """
 
     def __init__(
         self,
         bodies: Bodies,
-        merger_for: Callable[[dict[str, Any], int], Merger | None] | None = None,
+        merger_for: Callable[[str, dict[str, Any], int], Merger | None] | None = None,
         *,
         on_disk: bool = False,
     ) -> None:
@@ -191,16 +191,18 @@ class Reader:
         self, name: str, expected: int = 0, copies: Sequence[Copy] = (), head: dict[str, Any] | None = None
     ) -> Stream:
         stream = Stream(Spool() if self._on_disk else [])
+        uncopied = expected - (copies[-1].upto if copies else 0)
+        merger = self._merger_for(name, head, uncopied) if self._merger_for and head else None
         for number, copy in enumerate(copies):
+            is_replaced = bool(merger and merger.refills) and copy is copies[-1] and copy.end - copy.first == 1
             stream.parts = copy.first
-            self._read_on(stream, copy.name, copy.end, None, look_further=False)
+            self._read_on(stream, copy.name, copy.end, merger if is_replaced else None, look_further=False)
             if stream.is_damaged:
                 return self.stream(name, expected, copies[:number], head)
             stream.parts = copy.upto
-            stream.copies.append(copy)
-        merger = self._merger_for(head, expected - stream.parts) if self._merger_for and head else None
-        if merger:
-            merger.keep = stream.keep
+            stream.copies += [] if is_replaced else [copy]
+            if merger:
+                merger.keep = stream.keep
         self._read_on(stream, name, expected, merger, look_further=True)
         if merger and not stream.is_damaged:
             stream.copies.append(merger.flush())
@@ -247,9 +249,9 @@ class Reader:
         return events
 
 
-def stream_for(bodies: Bodies, try_number: int, look_up_to: int = 0) -> int:
+def stream_for(bodies: Bodies, try_number: int, look_up_to: int = 0, *, woken: bool = False) -> int:
     """
-    The number of the stream that a try writes. It is past all that are used, unless the try goes on after a pause.
+    The number of the stream that a try writes. It is past all that are used, unless the try is ``woken`` or was paused.
 
     :param look_up_to: How far to look for streams if there is no ``latest``, which 0.1.0 did not write.
     """
@@ -258,7 +260,7 @@ def stream_for(bodies: Bodies, try_number: int, look_up_to: int = 0) -> int:
     own = try_number + latest.ahead
     heads = () if latest.stream else range(own + 1, look_up_to + 1)
     number = max(own, latest.stream, *(n for n in heads if get(head_key(try_stream(n))) is not None))
-    while is_used(get, name := try_stream(number)) and not (number == own and _is_paused(bodies, name)):
+    while is_used(get, name := try_stream(number)) and not (number == own and (woken or _is_paused(bodies, name))):
         number += 1
     return number
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, row_name, run_in_words, total
@@ -34,7 +35,8 @@ class RunLog:
 
     def __init__(self, logger: Logger, *, private: bool = False, prints: bool = True) -> None:
         self._log, self._private, self._prints = logger, private, prints
-        self._began = 0.0
+        self._began = self._deferred_at = 0.0
+        self._absences: list[float] = []
         self._agents: dict[str, str] = {}
         self._account = Account()
         self._in_flight = self._account.in_flight
@@ -99,7 +101,33 @@ class RunLog:
                 self._run_started(event)
             case ev.RunEnded():
                 self._run_ended(event)
+            case ev.Deferred():
+                self._deferred(event)
+            case ev.Woke():
+                self._woke(event)
         self._account.apply(event)
+
+    def recall(self, event: ev.Event) -> None:
+        logger, self._log = self._log, _SILENT
+        try:
+            self(event)
+        finally:
+            self._log = logger
+
+    def _deferred(self, event: ev.Deferred) -> None:
+        self._deferred_at = event.at
+        tools = Counter(start.tool for call in event.runs if (start := self._in_flight.get(call)))
+        waits = [f"{counted(count, 'run')} of {tool}" for tool, count in tools.items()]
+        if event.until is not None and event.due:
+            moment = f"{_DUE[event.due]} at {datetime.fromtimestamp(event.until, UTC):%Y-%m-%d %H:%M:%S} UTC"
+            waits = [f"for {', '.join(waits)}, at most until {moment}" if waits else f"until {moment}"]
+        else:
+            waits = [f"for {', '.join(waits)}"]
+        self._say(f"The task defers after {event.at - self._began:,.1f} s, and waits {waits[0]}.")
+
+    def _woke(self, event: ev.Woke) -> None:
+        self._absences.append(seconds := max(event.at - self._deferred_at, 0.0))
+        self._say(f"The task wakes after {seconds:,.0f} s, {_WHY_WOKEN[event.why]}.", warning=event.why == "unwatched")
 
     def _shown(self, text: str) -> str:
         return outline(text) if self._private else text
@@ -184,6 +212,10 @@ class RunLog:
         advice = "" if event.outcome != "failed" else f" A retry {'can' if event.retryable else 'cannot'} help."
         advice += f" An agent asks to wait {event.retry_after:,.0f} s first." if event.retry_after else ""
         self._say(f"Workflow {verdict} after {event.at - self._began:.1f} s.{advice}")
+        if self._absences:
+            self._say(
+                f"It held no worker for {sum(self._absences):,.0f} s, in {counted(len(self._absences), 'deferral')}."
+            )
         if self._account.rows and event.outcome == "failed" and not self._private:
             for line in (event.error or "").split("\n")[:_MOST_ERROR_LINES]:  # Its notes name the row and the way out.
                 self._say(f"  {one_line(line)}", warning=True)
@@ -236,6 +268,14 @@ class RunLog:
         (self._log.warning if warning else self._log.info)("%s", line)
 
 
+_SILENT = logging.Logger("silent", logging.CRITICAL)
+_DUE = {"sleep": "a sleep ends", "quota": "a quota allows the next call", "timeout": "a timeout is up"}
+_WHY_WOKEN = {
+    "ended": "since a run has ended",
+    "deadline": "since its time has come",
+    "timer": "to look at runs that the trigger cannot see",
+    "unwatched": "since no trigger has fired. Check that a triggerer runs, with this provider installed",
+}
 _VERBS = {
     "answered": "answered in",
     "rejected": "rejected after",

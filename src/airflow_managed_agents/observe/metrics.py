@@ -16,8 +16,8 @@ class Metrics:
         self._tags = {MODEL: {"tool": "model", "platform": "model"}}
 
     def __call__(self, event: ev.Event) -> None:
-        if isinstance(event, ev.RunStarted):
-            self._tags |= {name: {"tool": name, "platform": info["platform"]} for name, info in event.tools.items()}
+        if isinstance(event, ev.Deferred):
+            stats.incr("managed_agents.deferrals")
         elif isinstance(event, ev.CallReplayed):
             stats.incr("managed_agents.calls", tags=self._tags_of(event.tool, outcome="replayed"))
         elif isinstance(event, ev.CallEnded) and event.source:
@@ -28,13 +28,21 @@ class Metrics:
             stats.timing("managed_agents.call_duration", timedelta(seconds=event.seconds), tags=tags)
         elif isinstance(event, ev.RunEnded):
             stats.incr("managed_agents.runs", tags={"outcome": event.outcome})
-        if entry := self._account.apply(event):
+        if entry := self._count(event):
             tool, added = entry
             if "sent" in added:
                 stats.incr("managed_agents.sent", tags=self._tags_of(tool))
             for kind in ("input", "output"):
                 if count := added.get(f"{kind}_tokens"):
                     stats.incr("managed_agents.tokens", int(count), tags=self._tags_of(tool, type=kind))
+
+    def recall(self, event: ev.Event) -> None:
+        self._count(event)
+
+    def _count(self, event: ev.Event) -> tuple[str, dict[str, float]] | None:
+        if isinstance(event, ev.RunStarted):
+            self._tags |= {name: {"tool": name, "platform": info["platform"]} for name, info in event.tools.items()}
+        return self._account.apply(event)
 
     def _tags_of(self, tool: str, **more: str) -> dict[str, str]:
         # A tool that joined mid-run has a name that a model chose, which would make the tags unbounded.

@@ -1,5 +1,7 @@
 """Spans, read from a run's events. None holds a prompt, an answer or an agent's words."""
 
+from dataclasses import replace
+
 from opentelemetry import trace
 
 from airflow_managed_agents.replay import events as ev
@@ -14,10 +16,17 @@ class Spans:
         self._run: trace.Span = trace.INVALID_SPAN
         self._tools: dict[str, ev.ToolInfo] = {}
         self._calls: dict[str, trace.Span] = {}
+        #: From before a waking. A span cannot outlive its process, so each segment has its own.
+        self._try: ev.RunStarted | None = None
+        self._in_flight: dict[str, ev.CallStarted] = {}
 
     def __call__(self, event: ev.Event) -> None:
         if isinstance(event, ev.RunStarted):
-            self._begin(event)
+            self._begin(event, event)
+        elif isinstance(event, ev.Woke) and self._try:
+            self._begin(self._try, event)
+            for call, start in self._in_flight.items():
+                self._calls[call] = self._call_span(replace(start, at=event.at), replayed=False)
         elif not self._run.is_recording():
             return
         elif isinstance(event, ev.CallStarted):
@@ -38,8 +47,19 @@ class Spans:
             for unfinished in self._calls.values():
                 _end(unfinished, event, "abandoned", failed=True)
             _end(self._run, event, event.outcome, failed=event.outcome in ("failed", "stopped"))
+        elif isinstance(event, ev.Deferred):
+            for span in (*self._calls.values(), self._run):
+                _end(span, event, "deferred", failed=False)
 
-    def _begin(self, event: ev.RunStarted) -> None:
+    def recall(self, event: ev.Event) -> None:
+        if isinstance(event, ev.RunStarted):
+            self._try = event
+        elif isinstance(event, ev.CallStarted):
+            self._in_flight[event.call] = event
+        elif isinstance(event, ev.CallEnded):
+            self._in_flight.pop(event.call, None)
+
+    def _begin(self, event: ev.RunStarted, segment: ev.Event) -> None:
         self._tools = event.tools
         attributes: dict[str, str | bool] = {
             "gen_ai.operation.name": "invoke_workflow",
@@ -48,7 +68,7 @@ class Spans:
             "managed_agents.resumed": event.resumed,
         }
         self._run = self._tracer.start_span(
-            f"invoke_workflow {self._name}", attributes=attributes, start_time=_nanoseconds(event)
+            f"invoke_workflow {self._name}", attributes=attributes, start_time=_nanoseconds(segment)
         )
 
     def _call_span(self, event: ev.CallEvent, *, replayed: bool) -> trace.Span:

@@ -14,6 +14,7 @@ from airflow_managed_agents.operators.base import BaseWorkflowOperator, unwrappe
 from airflow_managed_agents.operators.lineage import lineage_of
 from airflow_managed_agents.operators.shared_files import shared_files
 from airflow_managed_agents.operators.table_arguments import (
+    OUTPUTS,
     PLACES,
     check_complete,
     check_given,
@@ -23,7 +24,7 @@ from airflow_managed_agents.operators.table_arguments import (
 from airflow_managed_agents.operators.xcom_row import plain_texts
 from airflow_managed_agents.options import Options, picked
 from airflow_managed_agents.script.source import Script
-from airflow_managed_agents.tables.place import PathLike
+from airflow_managed_agents.tables.place import PathLike, is_path, text_of
 from airflow_managed_agents.tables.row_type import RowType
 
 if TYPE_CHECKING:
@@ -83,10 +84,27 @@ class BaseTableOperator(BaseWorkflowOperator):
         from airflow_managed_agents.engine.table.job import TableJob
         from airflow_managed_agents.engine.table.run import TableRun
 
-        if self.result_path is None:
+        if self.result_path is None and not self._is_woken:
             raise WorkflowError("result_path is None. If it is an XCom, check that its task returns the path.")
         row_type = self.row_type and RowType(self.row_type)
-        return await TableRun(picked(TableJob, vars(self) | {"row_type": row_type})).run(run, script, inputs)
+        job = picked(TableJob, vars(self) | {"row_type": row_type} | self._places_at_outset())
+        return await TableRun(job).run(run, script, inputs)
+
+    def _places_at_outset(self) -> dict[str, Any]:
+        """Those that a waking finds otherwise. A path that is still the same is used as it is, with its options."""
+        from airflow_managed_agents.tables.source import Source
+
+        if self._segment is None:
+            return {}
+        outset, places = self._segment.outset, dict[str, Any]()
+        for name in OUTPUTS:
+            now = getattr(self, name) and text_of(getattr(self, name))
+            places |= {} if (then := outset.keep(name, lambda now=now: now)) == now else {name: then}  # type: ignore[misc]
+        if outset.is_stored:
+            rows = outset.recall("rows", lambda: Source(self.rows).as_data())
+            places |= {} if is_path(self.rows) and rows == [text_of(self.rows)] else {"rows": rows}
+            places["listed"] = outset.recall("files", lambda: Source(self.rows).listing())
+        return places
 
 
 class AgentForEachOperator(BaseTableOperator, AgentWorkflowOperator):

@@ -28,6 +28,10 @@ class AgentWorkflowOperator(BaseWorkflowOperator):
         ``replayable`` or ``at_most_once`` tool.
     :param on_clear: What clearing a durable task does. ``"auto"`` resumes a failed task and restarts one that
         succeeded; ``"resume"`` and ``"restart"`` always do that. A journal with at-most-once calls always resumes.
+    :param deferrable: Give up the worker while the script only waits for remote runs, a sleep or a quota. It needs
+        ``durable=True``. ``None`` follows ``[operators] default_deferrable`` for a durable task.
+    :param defer_after: The seconds that a run must have been waited for, or that a sleep or a quota must have left.
+    :param poll_interval: How often the trigger asks about each run, in seconds.
 
     ``max_calls``, ``max_concurrency``, ``max_tokens``, ``throttle_wait``, ``call_retries``, ``give_up_after``,
     ``max_failures``, ``on_event`` and ``resource_limits`` are those of :class:`~airflow_managed_agents.Workflow`.

@@ -2,32 +2,47 @@
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, get_args
 
 import jinja2
 from airflow.sdk import BaseOperator, Context
 from airflow.sdk.bases import operator
 from airflow.sdk.configuration import conf
 from airflow.sdk.definitions.mappedoperator import MappedOperator
-from airflow.sdk.exceptions import AirflowFailException, TaskAwaitingInput
+from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout, TaskAwaitingInput, TaskDeferred
 
 from airflow_managed_agents.exceptions import JournalUnavailable, WorkflowError
 from airflow_managed_agents.operators.retry_after import NoSoonerThan
 from airflow_managed_agents.operators.xcom_row import XComRow, has_jinja
-from airflow_managed_agents.options import Options, ResourceLimits, Toolsets, WorkflowTool, as_entries, picked
+from airflow_managed_agents.options import (
+    Options,
+    ResourceLimits,
+    Toolsets,
+    WorkflowTool,
+    as_entries,
+    check_deferral,
+    picked,
+)
 from airflow_managed_agents.replay.events import Event, Observer, OnClear, RunEnded
 from airflow_managed_agents.script.source import Script
-from airflow_managed_agents.threads import BlockingRunner
+from airflow_managed_agents.threads import BlockingRunner, Stopped
 from airflow_managed_agents.toolsets import leaves
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 if TYPE_CHECKING:
+    from airflow_managed_agents.engine.deferral.waking import News
     from airflow_managed_agents.engine.run import Host, Run
     from airflow_managed_agents.inspection.account import Usage
     from airflow_managed_agents.journal.store import Keeping
+    from airflow_managed_agents.operators.segment import Segment
     from airflow_managed_agents.operators.usage import CountingJournal
     from airflow_managed_agents.tools.catalog import Catalog
 
+T = TypeVar("T")
+
+#: The ``next_method`` of a deferred task, and what Airflow puts in its place when the trigger has not fired.
+_WOKEN, _TRIGGER_FAILED = "managed_agents_woken", "__fail__"
 #: The arguments that hold clients, locks, functions or classes. They can be neither deep-copied nor serialized.
 _LIVE_ARGUMENTS = ("toolsets", "on_event", "row_type")
 #: The template fields that are settings. Any other may hold a prompt or an input.
@@ -70,6 +85,7 @@ class BaseWorkflowOperator(BaseOperator):
     ui_color = "#dcebfa"
     _mapped_arguments: _Live | None = None
     _usage: "Usage | None" = None
+    _segment: "Segment | None" = None
     _journal_keeping: "Keeping" = "events"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -85,6 +101,9 @@ class BaseWorkflowOperator(BaseOperator):
         toolsets: Toolsets,
         durable: bool = False,
         on_clear: OnClear = "auto",
+        deferrable: bool | None = None,
+        defer_after: float = 60,
+        poll_interval: float = 30,
         max_calls: int = Options.max_calls,
         max_concurrency: int = Options.max_concurrency,
         max_tokens: int | None = None,
@@ -104,6 +123,12 @@ class BaseWorkflowOperator(BaseOperator):
         self.toolsets: Toolsets = unwrapped(toolsets)
         self.durable = durable
         self.on_clear = on_clear
+        check_deferral(deferrable, defer_after, poll_interval, durable=durable)
+        self._was_told_to_defer = deferrable
+        by_default = durable and conf.getboolean("operators", "default_deferrable", fallback=False)
+        self.deferrable = by_default if deferrable is None else deferrable
+        self.defer_after = defer_after
+        self.poll_interval = poll_interval
         self.max_calls = max_calls
         self.max_concurrency = max_concurrency
         self.max_tokens = max_tokens
@@ -129,8 +154,47 @@ class BaseWorkflowOperator(BaseOperator):
         if self._runner:
             self._runner.stop()
 
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        from airflow_managed_agents.engine.deferral.waking import News
+
+        if next_method == _WOKEN:
+            event = (next_kwargs or {}).get("event") or {}
+            news = News(event.get("why", "timer"), event.get("running", ()))
+            if not self._begin_segment(context, news):
+                raise WorkflowError(
+                    "This task's journal was deleted or has expired while it was deferred. Check what the agents have "
+                    "done, since nothing now keeps a call from being sent again. Then clear the task."
+                )
+        # A trigger that has failed or timed out would otherwise cost a retry.
+        elif not (next_method == _TRIGGER_FAILED and self._begin_segment(context, News("unwatched"))):
+            return super().resume_execution(next_method, next_kwargs, context)
+        self.durable = True
+        return self.execute(context)  # A subclass may have more to do in it.
+
+    def _begin_segment(self, context: Context, news: "News | None" = None) -> bool:
+        """Return false if there is no try to go on with."""
+        from airflow_managed_agents.operators.outset import Outset
+        from airflow_managed_agents.operators.place import place_of
+        from airflow_managed_agents.operators.segment import Segment
+
+        if (place := place_of(context)) is None:
+            return False
+        outset = Outset(place.store, place.shelf, place.try_number)
+        if news and not outset.load():
+            return False
+        self._segment = Segment(outset, news, self.execution_timeout)
+        return True
+
+    @property
+    def _is_woken(self) -> bool:
+        return bool(self._segment and self._segment.news)
+
+    def _at_outset(self, name: str, fresh: Callable[[], T]) -> T:
+        return self._segment.outset.keep(name, fresh) if self._segment else fresh()
+
     def _entries(self) -> list[WorkflowTool]:
-        return as_entries(self.toolsets, durable=self.durable)
+        entries = as_entries(self.toolsets, durable=self.durable)
+        return self._segment.entries(entries) if self._segment else entries
 
     def _options(self) -> Options:
         return picked(Options, vars(self)).check_for(durable=self.durable)
@@ -141,7 +205,8 @@ class BaseWorkflowOperator(BaseOperator):
 
         async def main(host: "Host") -> Any:
             async with open_run(self._entries(), self._options(), host, keeping=self._journal_keeping) as run:
-                return await self._play(run, *script_for(run.scope.catalog))
+                fresh, names = partial(script_for, run.scope.catalog), run.scope.catalog.names
+                return await self._play(run, *(self._segment.script(fresh, names) if self._segment else fresh()))
 
         return self._with_usage(context, lambda: self._run_blocking(main(self._host(context))))
 
@@ -152,10 +217,12 @@ class BaseWorkflowOperator(BaseOperator):
         """Do a try's work, and then publish what the task instance has used, however that ended."""
         from airflow_managed_agents.inspection.account import Usage
 
+        if self.deferrable and not self._is_woken:
+            self._begin_segment(context)
         self._usage, result, publishes = Usage(), None, True
         try:
             result = work()
-        except (TaskAwaitingInput, JournalUnavailable):
+        except (TaskAwaitingInput, TaskDeferred, JournalUnavailable):
             # Airflow takes each XCom once. It is left to the rest of this try, or to a worker that has replaced this.
             publishes = False
             raise
@@ -176,15 +243,21 @@ class BaseWorkflowOperator(BaseOperator):
             self.log.warning("The XCom %s could not be stored: %r", KEY, error)
 
     def _run_blocking(self, main: Coroutine[Any, Any, Any]) -> Any:
-        """Run a workflow to its end, and turn an error that no retry can mend into Airflow's own."""
+        """Run a workflow until it ends or defers, and turn an error that no retry can mend into Airflow's own."""
+        from airflow_managed_agents.engine.outcome import Deferring
+
         self._runner = runner = BlockingRunner[Any]()
         if self._killed:
             runner.stop()
         try:
-            return runner.run(main)
+            if isinstance(result := runner.run(main), Deferring) and self._segment:
+                self._segment.defer(self, result, self.poll_interval, _WOKEN)
+            return result
         except AirflowFailException:
             raise
         except Exception as error:
+            if isinstance(error, Stopped) and self._segment and self._segment.is_out_of_time:
+                raise AirflowTaskTimeout("The try has used up its execution_timeout, deferrals included.") from None
             if classify_by_type(error).bucket is Bucket.TRANSIENT:
                 raise
             raise AirflowFailException(f"{type(error).__name__}: {error}") from error
@@ -217,21 +290,21 @@ class BaseWorkflowOperator(BaseOperator):
             retries=self.retries,
             on_clear=self.on_clear,
             check_catalog=_check_deployment,
+            defer_after=self.defer_after if self.deferrable else None,
+            woken=self._segment.news if self._segment else None,
+            deadline=self._segment.deadline if self._segment else host.deadline,
         )
 
     def _journal(self, context: Context) -> "CountingJournal | None":
         from airflow_managed_agents.inspection.account import Usage
-        from airflow_managed_agents.journal.settings import shelf_for
-        from airflow_managed_agents.journal.store import TaskInstanceKey
-        from airflow_managed_agents.journal.task_state import TaskStateStore
+        from airflow_managed_agents.operators.place import place_of
         from airflow_managed_agents.operators.usage import CountingJournal
 
-        ti, accessor = context.get("ti"), context.get("task_state_store")
-        if ti is None or accessor is None:
+        if (place := place_of(context)) is None:
             return None
-        task = TaskInstanceKey(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
-        given = self._usage or Usage(), TaskStateStore(accessor), task, ti.try_number
-        return CountingJournal(*given, durable=self.durable, confirms=_confirms(ti), shelf=shelf_for(task))
+        given = self._usage or Usage(), place.store, place.task, place.try_number
+        confirms = _confirms(context["ti"])
+        return CountingJournal(*given, durable=self.durable, confirms=confirms, woken=self._is_woken, shelf=place.shelf)
 
     def _pass_on_retry_after(self, event: Event) -> None:
         # Airflow reads the policy from this very object, once the task has raised.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.providers.common.ai.hooks.pydantic_ai import PydanticAIHook
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from airflow_managed_agents.operators.approval import Approval
 
 __all__ = ["LLMWorkflowOperator"]
+
+_MODEL_FIELDS = ("llm_conn_id", "model_id", "system_prompt", "model_settings", "usage_limits")
 
 
 class LLMWorkflowOperator(BaseWorkflowOperator):
@@ -56,14 +59,7 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
     arguments are those of :class:`~airflow_managed_agents.AgentWorkflowOperator`.
     """
 
-    template_fields: Sequence[str] = (
-        "prompt",
-        "llm_conn_id",
-        "model_id",
-        "system_prompt",
-        "model_settings",
-        "usage_limits",
-    )
+    template_fields: Sequence[str] = ("prompt", *_MODEL_FIELDS)
     # Lets a downstream task read the output back from its XCom.
     deserialization_allowed_class_fields: ClassVar[tuple[str, ...]] = ("output_type",)
 
@@ -122,7 +118,7 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
         if approval and approval.granted:
             return self._run_approved(context, approval)
         with withholding(encrypts()):
-            prompt = self._prompt(context)
+            prompt = self._at_outset("prompt", partial(self._prompt, context))
         if approval is None:
             return self._converse(context, prompt, None)
         approval.refuse_another_prompt(masked(prompt))
@@ -171,6 +167,8 @@ class LLMWorkflowOperator(BaseWorkflowOperator):
     def _converse(self, context: Context, prompt: str, gate: "Gate | None") -> Any:
         from airflow_managed_agents.authoring.dialogue import Dialogue
 
+        for name in _MODEL_FIELDS:
+            setattr(self, name, self._at_outset(name, partial(getattr, self, name)))
         try:
             usage_limits = coerce_usage_limits(self.usage_limits)
         except (TypeError, ValueError) as error:

@@ -5,14 +5,17 @@ Text in an event has passed Airflow's secret masker. ``on_event`` shows users th
 them, but never rename or remove one. ``journal/codec.py`` says how each is stored.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, NotRequired, TypedDict, dataclass_transform
+from typing import Any, ClassVar, Literal, NotRequired, Protocol, TypedDict, dataclass_transform, runtime_checkable
 
 Mode = Literal["default", "replayable", "at_most_once"]
 OnClear = Literal["auto", "resume", "restart"]
 Source = Literal["cache", "ledger"]
 Settlement = Literal["answer", "resend", "release", "fail", "cancel"]
+Due = Literal["sleep", "quota", "timeout"]
+#: A task was ``unwatched`` if its trigger failed, or no triggerer ran it.
+WhyWoken = Literal["ended", "deadline", "timer", "unwatched"]
 #: A row that is ``waiting`` is left for a later round or try.
 RowOutcome = Literal["succeeded", "skipped", "failed", "waiting"]
 #: ``rejected`` and ``failed`` are what a script sees as AgentRejected and AgentFailed. A call is ``abandoned``
@@ -531,9 +534,9 @@ class Deferred(Event):
     runs: list[str]
     #: The first moment at which time alone gives it work, and what comes then.
     until: float | None = None
-    due: Literal["sleep", "quota", "timeout"] | None = None
+    due: Due | None = None
     tokens: int = 0
-    #: How many of a table's rows have been opened, counting those before them that do not fit.
+    #: The number of the last row that a table has opened.
     rows: int | None = None
     #: By name: when each sleep ends, and when at the latest if it waits for what an earlier try left.
     sleeps: dict[str, list[float]] | None = None
@@ -549,7 +552,7 @@ class QuotaState(TypedDict):
     #: When the requests left that ``rate_limit`` still counts.
     left: list[float]
     #: The end of the agent's Retry-After or of the pace's pause, and of ``throttle_wait``.
-    not_before: float | None
+    not_before: float
     patient_until: float | None
 
 
@@ -558,8 +561,7 @@ class Woke(Event):
     """The try goes on in another worker. Of what it had done by then, nothing is emitted again."""
 
     kind = "woke"
-    #: ``unwatched``: the trigger failed, or no triggerer ran it.
-    why: Literal["ended", "deadline", "timer", "unwatched"]
+    why: WhyWoken
 
 
 @_event
@@ -573,3 +575,15 @@ class Damaged(Event):
 
 
 Observer = Callable[[Event], object]
+
+
+@runtime_checkable
+class Recalling(Protocol):
+    """An observer that needs to know what the try did before a waking."""
+
+    def recall(self, event: Event) -> None:
+        """Take note of a stored event, and report nothing."""
+
+
+def recalls_of(observers: Iterable[object]) -> list[Observer]:
+    return [each.recall for each in observers if isinstance(each, Recalling)]

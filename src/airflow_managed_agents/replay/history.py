@@ -243,9 +243,20 @@ class History:
     def order(self, scope: str) -> list[ev.Delivered]:
         return self._order_of(scope).to_repeat
 
+    def given(self, scope: str) -> list[ev.Delivered]:
+        """What its latest pass has been given."""
+        return self._order_of(scope).given
+
+    def is_carried(self, record: CallRecord) -> bool:
+        """Whether all that is known of it comes from an earlier segment of this try."""
+        return record.this_try and record.segment < self.segments.number
+
     def began(self, scope: str) -> float | None:
         """When a row first started, if it has."""
         return self._order_of(scope).began
+
+    def edition(self, scope: str) -> str | None:
+        return self._order_of(scope).edition
 
     def edited(self, scope: str) -> bool:
         """Whether the script, its inputs or its agents are other than when it first ran."""

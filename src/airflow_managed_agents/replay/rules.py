@@ -28,6 +28,8 @@ Side effects
     or a person allowed that, and no new one is sent while a recorded one that could be the same is unmatched.
 Conversations
     A turn is sent only into a conversation whose history at the vendor is exactly the turns before it.
+Segments
+    A waking goes on with the same try. It repeats none of that try's sends, and adds none that it would not have made.
 Damage
     A journal that cannot be read whole is never taken for an empty one.
 """
@@ -86,6 +88,10 @@ class Action(Enum):
     REPLAY = auto()
     SEND = auto()
     REATTACH = auto()
+    #: It was in flight when its try deferred.
+    RESUME = auto()
+    #: It met an outage before its try deferred, and is left for the next try as it was then.
+    PARK = auto()
     #: It may have acted, and needs settling.
     SETTLE = auto()
     #: It could be a recorded at-most-once call in other words.
@@ -100,6 +106,7 @@ def decide(
     *,
     misfit: bool = False,
     paid_for: bool = False,
+    carried: bool = False,
     could_repeat: bool = False,
     cannot_continue: str | None = None,
 ) -> tuple[Action, str | None]:
@@ -108,10 +115,15 @@ def decide(
 
     :param misfit: The recorded answer does not fit today's ``output_type``.
     :param paid_for: This very try got the ending, and may reuse it whatever the mode.
+    :param carried: An earlier segment of this try left the record so, and was not about to send the call again.
     :param could_repeat: The script has yet to ask for a recorded at-most-once call that this one could be.
     :param cannot_continue: For a turn, why its conversation cannot take another.
     """
-    action, why = _by_its_record(record, mode, misfit, paid_for) if record else (Action.SEND, None)
+    if record and carried and record.ending is None and record.remote:
+        return Action.RESUME, None
+    if record and carried and getattr(record.ending, "outcome", None) == "transient":
+        return (Action.SETTLE, why_unknown(record)) if needs_settling(record, mode) else (Action.PARK, None)
+    action, why = _by_its_record(record, mode, misfit, paid_for or carried) if record else (Action.SEND, None)
     if action is Action.SEND and could_repeat and mode == "at_most_once":
         return Action.HOLD, why
     if action is Action.SEND and cannot_continue:

@@ -2,7 +2,7 @@
 
 import io
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from airflow.sdk import ObjectStoragePath
@@ -31,9 +31,12 @@ class Source:
     Lists the files once. Raises ``WorkflowError`` for bad input, and ``TableUnavailable`` where a retry can help.
 
     :param rows: Dicts or records in a sequence, a DataFrame, a path or a glob, or a sequence of paths and globs.
+    :param listed: What :meth:`listing` returned earlier in this try. Only those files are read.
     """
 
-    def __init__(self, rows: Any, *, row_type: Any = None, encoding: str = "utf-8") -> None:
+    def __init__(
+        self, rows: Any, *, row_type: Any = None, encoding: str = "utf-8", listed: Mapping[str, str] | None = None
+    ) -> None:
         try:
             io.TextIOWrapper(io.BytesIO(), encoding or "")
         except (LookupError, TypeError):
@@ -49,6 +52,10 @@ class Source:
             for file, version in _matches(pattern):
                 found.setdefault(file.identity, (file, version))
         self._files = sorted(found.values(), key=lambda one: (one[0].path.protocol, one[0].key))
+        if listed is not None:
+            self._files = [one for one in self._files if one[0].uri in listed]
+            if changed := sorted(listed.items() - self.listing().items()):
+                raise Place(changed[0][0], "rows").changed()
         self.files: list[ObjectStoragePath] = [file.path for file, _ in self._files]
 
     def __iter__(self) -> Iterator[Row]:
@@ -61,6 +68,14 @@ class Source:
             except WorkflowError:
                 self.check_unchanged()  # A file that is still being written is not a bad one.
                 raise
+
+    def listing(self) -> dict[str, str]:
+        """Each file's URI and version."""
+        return {file.uri: repr(version) for file, version in self._files}
+
+    def as_data(self) -> list[Any]:
+        """The paths as text, or the rows as JSON data."""
+        return [pattern.uri for pattern in self._patterns] or [row for row, _ in read_list(self._rows)]
 
     def check_unchanged(self) -> None:
         """Raise ``TableUnavailable`` if a file has changed or gone since it was listed."""

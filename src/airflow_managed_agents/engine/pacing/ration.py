@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 # Requests take unequal times to reach a vendor, so two that leave a whole period apart could arrive within one.
 _MARGIN_SHARE, _MARGIN_SECONDS = 0.005, 0.01
@@ -19,6 +20,12 @@ class _Window:
     def take(self, now: float) -> None:
         self._taken_at.append(now)
 
+    def counted(self, now: float) -> list[float]:
+        return [at for at in self._taken_at if at + self._period > now]
+
+    def refill(self, taken_at: Sequence[float]) -> None:
+        self._taken_at = deque(taken_at, self._taken_at.maxlen)
+
 
 class Ration:
     """
@@ -29,3 +36,8 @@ class Ration:
 
     def __init__(self, calls: int, seconds: float) -> None:
         self.starts, self.departures = _Window(calls, seconds), _Window(calls, seconds)
+
+    def take_over(self, departures: Sequence[float]) -> None:
+        """Count the calls of an earlier worker. Doing so twice changes nothing."""
+        for window in self.starts, self.departures:
+            window.refill(departures)

@@ -26,6 +26,8 @@ class TableJob:
     failure_path: Any = None
     max_calls: int | Literal["auto"] = "auto"
     max_failures: float | Literal["auto"] | None = "auto"
+    #: After a waking, the files as the try first listed them.
+    listed: dict[str, str] | None = None
 
 
 class Item(NamedTuple):
@@ -34,6 +36,8 @@ class Item(NamedTuple):
     number: int
     scope: str
     row: Row
+    #: An earlier segment of this try has recorded its end.
+    is_told: bool = False
 
     @property
     def where(self) -> str | None:
@@ -45,7 +49,7 @@ class Table:
     """Reads a table whole, to the worker's disk. Its methods block."""
 
     def __init__(self, job: TableJob, occurrences: Map[str, int]) -> None:
-        self.source = Source(job.rows, row_type=job.row_type, encoding=job.encoding)
+        self.source = Source(job.rows, row_type=job.row_type, encoding=job.encoding, listed=job.listed)
         self.outputs = Outputs(job.result_path, job.failure_path)
         self.outputs.prepare(self.source)
         #: Those that fit ``row_type``, and those that do not.

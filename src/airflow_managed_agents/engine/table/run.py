@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from airflow_managed_agents.engine import explain
-from airflow_managed_agents.engine.outcome import Failed, Waiting, ending_of, record_holds
+from airflow_managed_agents.engine.outcome import Deferring, Failed, Waiting, ending_of, record_holds
 from airflow_managed_agents.engine.passes import Prepared, prepare
 from airflow_managed_agents.engine.run import Run
 from airflow_managed_agents.engine.table.job import Table, TableJob
@@ -32,7 +33,7 @@ class TableRun:
     def __init__(self, job: TableJob) -> None:
         self._job = job
 
-    async def run(self, run: Run, script: Script, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    async def run(self, run: Run, script: Script, inputs: Mapping[str, Any]) -> dict[str, Any] | Deferring:
         """Return the task's XCom."""
         job, scope, bus, machine = self._job, run.scope, run.scope.bus, run.scope.machine
         if ROW in (*inputs, *scope.catalog.names):
@@ -40,15 +41,20 @@ class TableRun:
         prepared = await prepare(scope, script, inputs, row=job.row_type.stub if job.row_type else ANY_ROW)
         if (size := size_of(prepared.inputs)) > _LARGE_INPUTS:
             advice = "Join what a row needs into the table instead."
-            bus.tell(
+            prepared.scope.recap.tell(
                 f"Each row gets its own copy of {size / 1e6:,.0f} MB of inputs, which is slow. {advice}", warning=True
             )
         with closing(machine.thread()) as thread:
             table = await thread.run(Table, job, machine.disk_map())
-            bus.emit(ev.TableRead(rows=len(table), files=len(table.source.files)))
+            prepared.scope.recap.emit(ev.TableRead(rows=len(table), files=len(table.source.files)))
             scope.budget.max_calls = _CALLS_A_ROW * len(table) if job.max_calls == "auto" else job.max_calls
             tally = Tally(job, table, bus, machine.disk_map)
             outcome = await self._each_row(run, prepared, table, tally)
+            if isinstance(outcome, Deferring):
+                if prepared.scope.recap.is_on:
+                    return outcome
+                source = {"rows": await thread.run(table.source.as_data), "files": table.source.listing()}
+                return replace(outcome, began_with={"inputs": prepared.inputs, **source})
             bus.emit(ending_of(outcome, scope.name, script))
             if isinstance(outcome, Waiting) and outcome.unmatched:
                 record_holds(bus, scope.name, outcome)
@@ -62,7 +68,9 @@ class TableRun:
         return summary
 
     @staticmethod
-    async def _each_row(run: Run, prepared: Prepared, table: Table, tally: Tally) -> Failed | Waiting | None:
+    async def _each_row(
+        run: Run, prepared: Prepared, table: Table, tally: Tally
+    ) -> Failed | Waiting | Deferring | None:
         machine, limits = run.scope.machine, run.scope.budget.options.limits
         async with AsyncExitStack() as stack:
             sandboxes = [await stack.enter_async_context(machine.sandbox(limits)) for _ in range(_WORKERS)]

@@ -83,7 +83,7 @@ class Tally:
 
     def _record(self, item: Item, outcome: ev.RowOutcome, **details: Any) -> None:
         self.counts[outcome] += 1
-        self._bus.emit(ev.RowEnded(scope=item.scope, row=item.number, outcome=outcome, **details))
+        self._bus.emit(ev.RowEnded(scope=item.scope, row=item.number, outcome=outcome, **details), again=item.is_told)
 
     def _count(self, item: Item, failed: Failed) -> Failed | None:
         self._troubled += 1

@@ -9,7 +9,8 @@ from functools import partial
 from airflow_managed_agents.engine import explain
 from airflow_managed_agents.engine.broker import holders_of
 from airflow_managed_agents.engine.call import Call, State
-from airflow_managed_agents.engine.outcome import Done, Failed, Waiting
+from airflow_managed_agents.engine.deferral.lull import Rest
+from airflow_managed_agents.engine.outcome import Deferring, Done, Failed, Waiting
 from airflow_managed_agents.engine.passes import Passes, Prepared
 from airflow_managed_agents.engine.scope import InTable
 from airflow_managed_agents.engine.table.job import Item
@@ -59,16 +60,22 @@ class Window:
         #: By identity: the first parked call, and every unknown one.
         self._stuck: dict[str, Call] = {}
         self._held_rows, self._held_calls = Spool[Item](), list[Call]()
+        #: The number of the last row that was opened, until any is held.
+        self._opened: int | None = scope.waking.deferred.rows or 0
+        self._deferring: Deferring | None = None
 
-    async def run(self, items: Iterable[Item], misfits: Iterable[Item]) -> Failed | Waiting | None:
+    async def run(self, items: Iterable[Item], misfits: Iterable[Item]) -> Failed | Waiting | Deferring | None:
         """Return nothing if every row has come to an end."""
         for item in misfits:
             error = WorkflowError(composed("The row does not fit row_type: ", item.row.misfit or ""))
-            if failed := self._tally.failed(item, Failed(error), acted=item.scope in self._acted):
+            told = item._replace(is_told=self._scope.recap.is_on)
+            if failed := self._tally.failed(told, Failed(error), acted=item.scope in self._acted):
                 return failed
         while True:
             unasked = self._unmatched.unasked
             await self._round(items)
+            if self._deferring:
+                return self._deferring
             # A row is held until others have asked for their recorded calls, whichever of them comes first.
             if self._fatal or self._refusal or not self._held_rows or self._unmatched.unasked == unasked:
                 break
@@ -86,11 +93,19 @@ class Window:
             self._bus.tell(explain.no_longer_made(self._unmatched.unasked), warning=True)
         return self._tally.verdict()
 
+    def rest(self) -> Rest | None:
+        return None if self._opened is None or self._fatal else Rest(rows=self._opened)
+
+    def leave(self, outcome: Deferring) -> None:
+        self._deferring = outcome
+        self._dispatcher.moved.set()
+
     async def _round(self, items: Iterable[Item]) -> None:
         try:
             await self._open_each(items)
             while self._open:
-                await asyncio.wait(list(self._open))
+                with self._scope.lull.waiting(self):
+                    await asyncio.wait(list(self._open))
         except BaseException:
             for task in self._open:
                 task.cancel()
@@ -103,27 +118,35 @@ class Window:
         for item in items:
             while True:
                 self._refusal = dispatcher.refusal
-                if self._fatal or self._refusal:
+                if self._fatal or self._refusal or self._deferring:
                     return
                 has_room = len(self._open) < self._most_open and not self._workers.are_behind
-                if has_room and self._workers.starting < dispatcher.branches_wanted:
+                was_open = self._scope.waking.had_opened(item.number)
+                if has_room and (was_open or self._workers.starting < dispatcher.branches_wanted):
                     break
                 dispatcher.moved.clear()
-                await dispatcher.moved.wait()
+                with self._scope.lull.waiting(self):
+                    await dispatcher.moved.wait()
             self._open_row(item)
             await asyncio.sleep(0)  # It queues for a worker.
 
     def _open_row(self, item: Item) -> None:
         row = InTable(item.number, self._unmatched, partial(self._warn, item), not self._history.began(item.scope))
-        self._bus.emit(ev.RowStarted(scope=item.scope, row=item.number), repeats=not row.is_new)
-        scope, sandbox = replace(self._scope, name=item.scope, row=row), ParkedScript(self._workers)
+        recap = self._scope.waking.recap(item.scope, None if self._opened is None else item.number)
+        self._opened = None if self._opened is None else max(self._opened, item.number)
+        recap.emit(ev.RowStarted(scope=item.scope, row=item.number), repeats=not row.is_new)
+        scope, sandbox = replace(self._scope, name=item.scope, row=row, recap=recap), ParkedScript(self._workers)
         passes = Passes(scope, self._program, {**self._inputs, ROW: item.row.value}, sandbox)
         self._open[task := asyncio.create_task(self._run_row(item, passes, sandbox))] = passes
         task.add_done_callback(self._close_row)
+        self._scope.lull.count_in(task)
 
     async def _run_row(self, item: Item, passes: Passes, sandbox: ParkedScript) -> None:
         with closing(sandbox):
             outcome = await passes.run()
+        if isinstance(outcome, Deferring):
+            return
+        item = item._replace(is_told=passes.is_recap)
         if isinstance(outcome, Failed) and sandbox.was_killed:
             outcome = Failed(TransientAgentError(_KILLED), calls=outcome.calls)
         if isinstance(outcome, Done) and not isinstance(outcome.value, dict | None):
@@ -161,6 +184,7 @@ class Window:
                 self._end(in_row(outcome, item))
         elif outcome.calls and all(call.state is State.HELD for call in outcome.calls):
             self._held_rows.extend([item])
+            self._opened = None  # A waking could not tell which round a row is in.
             self._held_calls += outcome.calls[: _MOST_HELD_SHOWN - len(self._held_calls)]
             self._scope.budget.calls -= passes.driver.spent
 
