@@ -73,6 +73,7 @@ class LocalAirflow:
     :param connections: The fields of each connection, by its id.
     :param users: The simple auth manager's role for each user. Their :attr:`passwords` are random.
     :param preload: Modules to import once, before tasks and Dag parses are forked, instead of in each.
+    :param triggerer: Whether to start one too. :meth:`start_triggerer` can do that later.
     """
 
     #: Airflow's home. What each process prints is in ``<command>.out``.
@@ -91,12 +92,14 @@ class LocalAirflow:
         connections: Mapping[str, Mapping[str, Any]] | None = None,
         users: Mapping[str, str] | None = None,
         preload: Sequence[str] = (),
+        triggerer: bool = False,
     ) -> None:
         self._dag_folders = dag_folders
         self._overrides = dict(env or {})
         self._connections = connections or {}
         self._users = users or {"admin": "admin"}
         self._preload = preload
+        self._with_triggerer = triggerer
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._cleanup = ExitStack()
         self.passwords = {user: secrets.token_hex(8) for user in self._users}
@@ -126,13 +129,24 @@ class LocalAirflow:
                 return
         raise LocalAirflowError(f"Process {pid} has ended, or is not one of this Airflow's.")
 
+    def start_triggerer(self) -> None:
+        self._spawn(["triggerer", "--skip-serve-logs"])
+
+    def stop_triggerer(self, *, gracefully: bool = False) -> None:
+        """SIGKILL it, as when its machine is lost, or first let it shut down, as in a deployment."""
+        process = self._processes.pop("triggerer")
+        try:
+            if gracefully:
+                os.kill(process.pid, signal.SIGTERM)
+                wait_until(lambda: _has_ended(process), "the triggerer to shut down")
+        finally:
+            _kill_all([process])
+
     def check(self) -> None:
         """Raise if a process that should be running has ended."""
         for command, process in list(self._processes.items()):
-            # process.poll() would reap it and free its id, by which _stop could then kill a stranger's processes.
-            with suppress(psutil.NoSuchProcess):
-                if psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE:
-                    raise self._ended(command)
+            if _has_ended(process):
+                raise self._ended(command)
 
     def _boot(self) -> None:
         self._cleanup.enter_context(_interrupt_on_signals())
@@ -154,6 +168,8 @@ class LocalAirflow:
         probes = self._start_api_servers()
         self._spawn(["dag-processor"], self._preload)
         self._spawn(["scheduler", "--skip-serve-logs"], self._preload)
+        if self._with_triggerer:
+            self.start_triggerer()
         wait_until(lambda: all(map(_answers, probes)), "Airflow's API server to start", check=self.check)
         self.api = self.client(next(iter(self._users)))
 
@@ -178,6 +194,7 @@ class LocalAirflow:
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self.home / "passwords.json"),
             "AIRFLOW__API_AUTH__JWT_SECRET": secrets.token_hex(32),
             "AIRFLOW__LOGGING__WORKER_LOG_SERVER_PORT": str(log_port),
+            "AIRFLOW__LOGGING__TRIGGER_LOG_SERVER_PORT": str(log_port),
             **{f"AIRFLOW_CONN_{name.upper()}": json.dumps(fields) for name, fields in self._connections.items()},
             **self._overrides,
             "AIRFLOW_HOME": str(self.home),
@@ -210,15 +227,26 @@ class LocalAirflow:
         return LocalAirflowError(f"`airflow {command}` ended unexpectedly. Its last lines:\n{tail}")
 
     def _stop(self) -> None:
-        # Tasks leave their parent's process group, and orphans its tree, but both stay in its session.
         # Nothing is asked to shut down in good order, since the folder goes too.
-        sessions = {process.pid for process in self._processes.values()}
-        while members := _members(sessions):
-            for member in members:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-        while self._processes:
-            self._processes.popitem()[1].wait()
+        _kill_all(list(self._processes.values()))
+        self._processes.clear()
+
+
+def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+    # process.poll() would reap it and free its id, by which _kill_all could then kill a stranger's processes.
+    with suppress(psutil.NoSuchProcess):
+        return bool(psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _kill_all(processes: Sequence[subprocess.Popen[bytes]]) -> None:
+    # Tasks leave their parent's process group, and orphans its tree, but both stay in its session.
+    while members := _members({process.pid for process in processes}):
+        for member in members:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    for process in processes:
+        process.wait()
 
 
 def _answers(url: str) -> bool:

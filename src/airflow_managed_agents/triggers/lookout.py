@@ -37,7 +37,7 @@ class Lookout:
             toolset = await self._toolset()
         except Exception as error:
             log.warning(
-                "The triggerer cannot build %s (%s), so a timer wakes the task for its %s. To have them polled, "
+                "The triggerer cannot build %s (%s), so a timer wakes the task for %s. To have them polled, "
                 "install its module where the triggerer runs.",
                 self._name,
                 one_line(f"{type(error).__name__}: {error}"),

@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_managed_agents.text import counted, one_line
+from airflow_managed_agents.text import counted, moment, one_line
 from airflow_managed_agents.triggers.alarm import Alarm, Why
 from airflow_managed_agents.triggers.lookout import Lookout, log
 from airflow_managed_agents.triggers.outside import Outside
@@ -162,7 +161,7 @@ class AgentRunsTrigger(BaseTrigger):
         if unpolled:
             sentences.append(f"A timer stands in for {counted(unpolled, 'run')} that cannot be polled.")
         if self.until is not None:
-            sentences.append(f"The deadline is {datetime.fromtimestamp(self.until, UTC):%Y-%m-%d %H:%M:%S} UTC.")
+            sentences.append(f"The deadline is {moment(self.until)}.")
         return " ".join(sentences) or "Waiting for a timer."
 
     async def _task_goes_on(self) -> bool:
