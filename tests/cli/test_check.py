@@ -43,6 +43,7 @@ def run(tmp_path, monkeypatch):
         "@task\ndef up(): ...\nOp.partial(task_id='t', toolsets=[ask], script='await ask(c)').expand(inputs=up())",
         "@task.agent_workflow(toolsets=[ask])\nasync def t(c, *, ask): return await ask(c)\nt.expand(c=['a'])",
         "Op(task_id='t', toolsets=[ask, ticket], durable=True, script='await ticket(await ask(\"a\"), key=1)')",
+        "Op(task_id='t', toolsets=[ask, FakeAgent('r', remote=True)], durable=True, deferrable=True, script='1')",
     ],
 )
 def test_a_good_dag_passes(run, task):
@@ -64,6 +65,7 @@ def test_a_good_dag_passes(run, task):
         ("Op(task_id='t', toolsets=[aws(aws_conn_id='gone')], script='1')", "10: Task t: ask (agent arn"),
         ("Op(task_id='t', toolsets=[aws(aws_conn_id='gone', qualifier='{{ ds }}')], script='1')", "10: Task t: ask"),
         ("Op.partial(task_id='t', toolsets=[ask], give_up_after=2, script='1').expand(inputs=[{}])", "10: ValueError"),
+        ("Op.partial(task_id='t', toolsets=[], deferrable=True).expand(script=['1'])", "10: ValueError: deferrable"),
         ("Op(task_id='t'", "10: SyntaxError"),
         (
             "from airflow.providers.common.ai.operators.agent import AgentOperator\n"
@@ -84,6 +86,8 @@ def test_each_fault_is_found_at_its_line(run, task, finding):
         ("Op(task_id='t', toolsets=[ticket], durable=True, script='await ticket(\"a\")')", "has no key="),
         ("Op(task_id='t', toolsets=[FakeAgent('x')], durable=True, script='1')", "pays for every call again"),
         ("Op(task_id='t', toolsets=[ticket], durable=True, give_up_after=2, script='1')", "give_up_after has no eff"),
+        ("Op(task_id='t', toolsets=[ask], durable=True, deferrable=True, script='1')", "only for a sleep or a quota"),
+        ("Op.partial(task_id='t', toolsets=[ask], durable=True, deferrable=True).expand(script=['1'])", "for a sleep"),
         ("Op(task_id='t', toolsets=[], on_clear='resume', script='1')", "on_clear does nothing"),
         ("Op(task_id='t', toolsets=[ask], script='(await ask(\"a\")).uper()')", "no attribute `uper`"),
     ],
@@ -93,6 +97,11 @@ def test_warnings_fail_only_a_strict_check(run, task, warning):
     assert (status, run(task, "--strict")[0]) == (0, 1)
     assert line.startswith("f.py:10: warning: ")
     assert warning in line
+
+
+def test_default_deferrable_brings_no_warning(run, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE", "True")
+    assert run("assert Op(task_id='t', toolsets=[ask], durable=True, script='1').deferrable", "--strict") == (0, [])
 
 
 def test_a_finding_in_a_script_file_names_that_file(run, tmp_path):

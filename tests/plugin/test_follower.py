@@ -11,6 +11,7 @@ from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.inspection import settle, view
 from airflow_managed_agents.inspection.export import export
 from airflow_managed_agents.inspection.report import report
+from airflow_managed_agents.journal import format
 from airflow_managed_agents.journal.bodies import Bodies
 from airflow_managed_agents.journal.format import SIZES
 from airflow_managed_agents.journal.memory import MemoryObjects, MemoryStore
@@ -20,7 +21,8 @@ from airflow_managed_agents.plugin.search import search
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.testing.fake_agent import Fail, FakeAgent
 from airflow_managed_agents.workflow.errors import UnknownOutcome
-from tests.support.recorded import outage
+from tests.replay.story import answered, began, started
+from tests.support.recorded import BATCH, SlowAgent, outage
 from tests.support.tries import KEY, VirtualTask
 
 SCRIPT = """\
@@ -180,3 +182,44 @@ def test_the_views_that_were_used_longest_ago_make_room(monkeypatch):
     for name in "bacab":
         look_at(name)
     assert "".join(read) == "abcb"
+
+
+@pytest.mark.parametrize("missed", [False, True], ids=["seen deferred", "seen only running"])
+def test_a_try_is_followed_through_its_deferrals(missed):
+    ask = SlowAgent("ask", replayable=True)
+    task = VirtualTask(BATCH, [ask], Filmed(), deferrable=True)
+    reader, shelf, statuses = follower.Follower(), Shelf(), set()
+
+    def look(state):
+        for values in task.store.frames:
+            found = follow(reader, values, shelf, at := view.TaskState(state, 1, 9))
+            assert told(found, values, shelf) == told(view.read(values, at, shelf), values, shelf)
+            statuses.update(row.status for one in found.tries for row in one.calls)
+        del task.store.frames[:-1]
+        return found
+
+    task.run({"prompts": ["a", "b"]})
+    task.store.set("managed-agents/try-1/outset/0", format.seal({"index": 0, "count": 1, "data": "x"}), keep=False)
+    for prompt in "ab":
+        look("running")
+        assert look("running" if missed else "deferred").tries[0].outcome == "deferred"
+        ask.complete(prompt)
+        task.wake()
+    (one,) = look("running").tries
+    assert (one.outcome, one.deferrals.count, one.account.by_tool["ask"].sent) == ("succeeded", 2, 2)
+    assert ([row.status for row in one.calls], statuses) == (["sent"] * 2, {"in_flight", "waiting", "sent"})
+
+    asked = set()
+    follower.walk(lambda key: asked.add(key) or task.store.get(key), 1)
+    assert asked >= set(task.store.values) > {"managed-agents/try-1/copy/0"}
+
+
+def test_a_repeat_of_the_running_trys_own_events_is_followed():
+    repeat = ev.Repeated(at=3, calls=[[1, 1, 0, 1]], deliveries=[])
+    writes = [began(), started(), answered(), ev.Deferred(runs=[])], [ev.Woke(why="timer")], [repeat]
+    reader, values, state = follower.Follower(), {}, view.TaskState("running", 1, 9)
+    for index, events in enumerate(writes):
+        (values[f"managed-agents/try-1/{index}"],) = format.encode(events, durable=True)
+        found = follow(reader, values, Shelf(), state)
+    assert [row.status for row in found.tries[0].calls] == ["sent", "replayed"]
+    assert told(found, values, Shelf()) == told(view.read(values, state), values, Shelf())

@@ -16,7 +16,7 @@ from tests.replay.story import began
 from tests.support.recorded import copy_to_airflow, stopped_on_a_ticket, stored_in
 
 FROM_THE_PAGE = {"X-Requested-With": "managed-agents"}
-FOR_COMMANDS = ("/version", "/report", "/waiting", "/export", "/reset")
+FOR_COMMANDS = ("/version", "/report", "/waiting", "/export", "/reset", "/cancel")
 
 
 def route(task):

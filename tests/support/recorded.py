@@ -34,6 +34,21 @@ class ThreadedTask(VirtualTask):
             return pool.submit(super()._complete, main).result()
 
 
+class SlowAgent(FakeAgent):
+    """Its runs take an hour, unless a test ends them."""
+
+    def __init__(self, tool_name, **options):
+        super().__init__(tool_name, **{"delay": 3600, "remote": True, **options})
+
+    def complete(self, prompt):
+        for run in self._runs:
+            run._seconds *= run.record.prompt != prompt
+
+    @property
+    def cancelled(self):
+        return [call.prompt for call in self.calls if call.cancelled]
+
+
 def outage(reached=Reached.MAYBE):
     return TransientAgentError("503 from the gateway", reached=reached)
 

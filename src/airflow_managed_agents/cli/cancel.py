@@ -17,6 +17,7 @@ from airflow_managed_agents.threads import BlockingRunner, in_thread
 
 _FATES = {
     "cancelled": "cancelled.",
+    "too late": "it ended just before it could be cancelled, and may have completed.",
     "completed": "left alone, since it has completed.",
     "ended": "left alone, since it has ended with no answer.",
 }
@@ -57,8 +58,8 @@ async def _cancelled(runs: Sequence[OpenRun], record: Callable[[list[str]], None
     fates: dict[str, str] = {run.call: found for run, found in zip(runs, await vendors.poll(runs), strict=True)}
     if running := [run for run in runs if fates[run.call] == "running"]:
         await in_thread(record, [run.call for run in running])
-        for run, failure in zip(running, await vendors.cancel(running), strict=True):
-            fates[run.call] = failure or "cancelled"
+        for run, said in zip(running, await vendors.cancel(running), strict=True):
+            fates[run.call] = said if isinstance(said, Failed) else "too late" if said is False else "cancelled"
     return fates
 
 

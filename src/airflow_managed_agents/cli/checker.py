@@ -17,7 +17,7 @@ from airflow_managed_agents.cli.dag_file import DagFile
 from airflow_managed_agents.cli.dag_tasks import Task, tasks_of
 from airflow_managed_agents.exceptions import ScriptError, WorkflowError
 from airflow_managed_agents.operators.table_arguments import options_of
-from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries, picked
+from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries, check_deferral, picked
 from airflow_managed_agents.script.analysis import MODULES, analyse
 from airflow_managed_agents.script.inputs import check_inputs
 from airflow_managed_agents.script.mistakes import may_have_key
@@ -33,6 +33,7 @@ from airflow_managed_agents.threads import BlockingRunner, SerialThread, in_thre
 from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.leaves import leaves
+from airflow_managed_agents.toolsets.remote import can_reattach
 from airflow_managed_agents.toolsets.vendor import VendorToolset
 
 _DISTRIBUTION = "airflow-provider-managed-agents"
@@ -167,6 +168,11 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         yield about_task(problem)
     options = options_of(task.options) if task.is_table else picked(Options, task.options)
     options.check_for(durable=durable)
+    # An operator's `deferrable` may come from Airflow's configuration, which is no choice about this task.
+    told_to_defer = task.options.get("_was_told_to_defer", task.options.get("deferrable"))
+    check_deferral(
+        told_to_defer, task.options.get("defer_after", 1), task.options.get("poll_interval", 1), durable=durable
+    )
     if options.give_up_after and not any(entry.mode == "replayable" for entry in entries):
         yield about_task("give_up_after has no effect, since no agent is marked replayable=True.", is_error=False)
     if durable and entries and all(entry.mode == "default" for entry in entries):
@@ -176,6 +182,9 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         yield about_task("on_clear does nothing without durable=True.", is_error=False)
     if "toolsets" not in task.options and (task.expanded is None or "toolsets" in task.expanded):
         return  # They are known only when the task runs.
+    if told_to_defer and not any(map(can_reattach, _managed_agents(toolsets))):
+        message = "it is deferrable, but can defer only for a sleep or a quota: none of its agents can be re-attached."
+        yield about_task(message, is_error=False)
     async with AsyncExitStack() as resources:
         catalog = await _catalog_of(entries, resources, durable)
         for problem in shared_ledgers(entries, catalog):

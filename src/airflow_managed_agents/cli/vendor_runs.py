@@ -27,14 +27,17 @@ class VendorRuns:
         self._toolsets: dict[str, BaseManagedAgentToolset | Failed] = {}
 
     async def poll(self, runs: Sequence[OpenRun]) -> list[RunStatus | Failed]:
-        async def status(toolset: BaseManagedAgentToolset, run_id: str) -> RunStatus:
+        async def status(toolset: BaseManagedAgentToolset, run_id: str) -> RunStatus | Failed:
             if (found := await toolset.poll(run_id)) not in get_args(RunStatus):
                 raise ValueError(f"poll returned {found!r}, and must return running, completed or ended.")
+            if found == "running" and not toolset._offers("cancel"):
+                return Failed(f"{type(toolset).__name__} has no cancel(). Use the vendor's own tools.")
             return found
 
         return await self._each(runs, status, "Asking how it stands failed")
 
-    async def cancel(self, runs: Sequence[OpenRun]) -> list[Failed | None]:
+    async def cancel(self, runs: Sequence[OpenRun]) -> list[Failed | bool | None]:
+        """``False`` is a run that had ended."""
         return await self._each(runs, lambda toolset, run_id: toolset.cancel(run_id), "The request failed")
 
     async def _each(
