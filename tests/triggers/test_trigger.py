@@ -239,10 +239,10 @@ def test_cancelling_is_done_all_at_once_and_within_airflow_s_time(said):
     assert "The task was marked or cleared: cancelled 50 of its 52 runs." in said()
 
 
-@pytest.mark.parametrize("state", ["deferred", "running"])
-def test_a_triggerer_that_has_lost_the_task_to_another_cancels_nothing(state):
+@pytest.mark.parametrize(("state", "cancelled"), [("deferred", []), (None, ["0"]), ("running", ["0"])])
+def test_a_clear_cancels_and_losing_the_task_to_another_triggerer_does_not(state, cancelled):
     World(vendor := Vendor(NEVER), state=state).kill(45)
-    assert vendor.cancelled == []
+    assert vendor.cancelled == cancelled
 
 
 def test_a_restart_of_the_triggerer_cancels_nothing():
