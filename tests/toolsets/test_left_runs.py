@@ -165,7 +165,6 @@ def test_an_outage_is_raised_by_a_poll_and_is_no_timeout_at_a_late_waking(vendor
 
 @three
 def test_a_poll_looks_up_its_connection_off_the_loop(vendor, monkeypatch):
-    vendor.toolset()
     watcher, threads, get = vendor.toolset(), set(), vendor_module.Connection.get
     monkeypatch.setattr(vendor_module.Connection, "get", lambda name: threads.add(threading.get_ident()) or get(name))
     asyncio.run(watcher.poll(vendor.gone))
@@ -183,6 +182,23 @@ def test_a_threads_answer_with_no_status_may_be_what_a_cancel_left(vendor):
     assert vendor.collect("1-2", waited=5) == "The total is"
     with pytest.raises(RunLost, match="does not say that it completed"):
         vendor.collect("1-2", may_be_cancelled=True)
+
+
+@only("cortex")
+def test_a_silent_stream_that_is_left_holds_no_thread(vendor):
+    async def main():
+        sending = asyncio.create_task(Caller(vendor.toolset()).send("hi", call := AgentCall(durable=True)))
+        await foundry_fixtures.until(lambda: call.run_id)
+        await asyncio.sleep(0.1)  # For the thread to get back to its read.
+        sending.cancel()
+        await asyncio.wait([sending])
+
+    before = set(threading.enumerate())
+    asyncio.run(main())
+    for thread in (threads := {t for t in threading.enumerate() if t.name == "managed-agents"} - before):
+        thread.join(30)
+    assert not any(thread.is_alive() for thread in threads)
+    assert (vendor.count("run"), vendor.count("cancel")) == (1, 0)
 
 
 @only("foundry")

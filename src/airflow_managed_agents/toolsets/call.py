@@ -11,7 +11,7 @@ from airflow_managed_agents.toolsets.failures import Failure
 from airflow_managed_agents.toolsets.parts import Parts
 from airflow_managed_agents.toolsets.sessions import Session
 
-__all__ = ["AgentCall"]
+__all__ = ["AgentCall", "RunStatus"]
 
 #: A run has ``ended`` if it failed, was cancelled, waits for input or is gone.
 RunStatus = Literal["running", "completed", "ended"]

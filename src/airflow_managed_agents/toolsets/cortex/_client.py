@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,6 +62,8 @@ class CortexClient:
         for warning in target.unused(account.sql_context):
             log.warning("Connection %r: %s", conn_id, warning)
         self._session = pooled_session()
+        #: The streams that are being read, by the ``id`` of their call.
+        self._streams: dict[int, requests.Response] = {}
         # Read once: requests would search the whole environment for proxies on every call.
         self._options: dict[str, Any] = {
             **self._session.merge_environment_settings(account.url, {}, True, None, None),
@@ -94,6 +96,12 @@ class CortexClient:
                 raise
             return False
         return True
+
+    def hang_up(self, call: AgentCall) -> None:
+        """End the read of a call's stream, which may be silent for minutes. It does not block, and stops no run."""
+        if (response := self._streams.get(id(call))) is not None:
+            with suppress(Exception):  # It has just ended, or urllib3 is before 2.3. The next event then ends it.
+                response.raw.shutdown()
 
     def _listen(self, call: AgentCall, request: _Request, reply: Reply, on_news: Callable[[], None]) -> None:
         read_stream = partial(_read_stream, call=call, reply=reply, on_news=on_news)
@@ -135,7 +143,11 @@ class CortexClient:
             if request.path == self._run_path:
                 call.request_id = request_id
             if status < 300 and request.read_stream and _is_stream(response):
-                request.read_stream(response)
+                self._streams[id(call)] = response
+                try:
+                    request.read_stream(response)
+                finally:
+                    self._streams.pop(id(call), None)
                 return b""
             body = b"".join(_chunks(response, call)) if status < 300 else _error_body(response)
         token_refused = status in (200, 401, 403) and refuses_token(body)

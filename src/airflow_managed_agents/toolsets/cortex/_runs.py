@@ -68,7 +68,7 @@ class Run:
                 await self._follow_own(self._run_id)
             return self._answer()
         finally:
-            self._report()
+            self._finish()
 
     async def collect(self, run_id: str) -> str:
         """Return the answer of a run that another worker started, or raise ``RunLost``."""
@@ -87,7 +87,7 @@ class Run:
                     raise
                 raise RunLost(f"Run {run_id} has no answer: {failure}") from failure
         finally:
-            self._report()
+            self._finish()
 
     def _send(self) -> None:
         call = self._call
@@ -184,8 +184,10 @@ class Run:
         except Exception as error:
             log.warning("Could not cancel Cortex run %s: %r", run_id, error)
 
-    def _report(self) -> None:
+    def _finish(self) -> None:
         call, reply = self._call, self._reply
+        if self._run_id:  # Until then the stream is needed, to learn which run to cancel.
+            self._client.hang_up(call)
         call.request_id = reply.request_id or call.request_id
         call.input_tokens += reply.input_tokens
         call.output_tokens += reply.output_tokens
