@@ -8,6 +8,7 @@ The invariants, judged from the agents' books and the script's own log.
 5. The account of a try is the agents' own count.
 6. No secret is stored.
 7. No call is given up for an outage or a throttle. ``scenario`` checks this one too.
+8. A waking is the same try. ``deferral`` checks this one.
 """
 
 import operator
@@ -21,6 +22,7 @@ WRONG_RESULT = "no unbroken run gives this result"
 UNFINISHED = "a healthy retry did not finish"
 MISCOUNTED = "the account is not the agents' count"
 TOO_SOON = "a call was given up too soon"
+ASTRAY = "a waking was not the same try"
 LEAKED = "a secret was stored"
 #: A sleep that an earlier try began counts in full, though a part of it passed between tries.
 _SLEPT_IN_GAPS = 200

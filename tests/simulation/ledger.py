@@ -6,11 +6,13 @@ import random
 import tempfile
 from collections import Counter
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from cryptography.fernet import Fernet, MultiFernet
 
 from airflow_managed_agents import Cache, Ledger, WorkflowTool
+from airflow_managed_agents.engine.outcome import Deferring
 from airflow_managed_agents.engine.run import Host, open_run, run_script
 from airflow_managed_agents.engine.table.job import TableJob
 from airflow_managed_agents.engine.table.run import TableRun
@@ -29,6 +31,7 @@ from airflow_managed_agents.sharing.folders import MemoryFolder
 from airflow_managed_agents.sharing.ledger import LedgerStore, key_name
 from tests.simulation import audit
 from tests.simulation.audit import Violation
+from tests.simulation.deferral import Deferrals
 from tests.simulation.machine import SimulatedMachine, current_try
 from tests.simulation.table import lines
 from tests.simulation.troubles import Troubles
@@ -115,7 +118,9 @@ class LedgerScenario:
         self.vendor = Vendor(rng, self.machine.now, self._on_job, troubles)
         self._options = Options(max_concurrency=rng.choice([1, 16]), max_failures=None, **troubles.options)
         self._ask = Agent("ask", self.vendor, reattaches=False, replayable=True)
-        self._ticket = Agent("ticket", self.vendor, reattaches=rng.random() < 0.4, at_most_once=True, timeout=20)
+        self._deferrals = deferrals = Deferrals(seed, self.vendor, self.tally, self.machine.now)
+        limits = {"at_most_once": True, "timeout": 20 if deferrals.after is None else 200}
+        self._ticket = deferrals.agent("ticket", self.vendor, reattaches=rng.random() < 0.4, **limits)
         self._ledger, self._cache, self._cipher = (
             MemoryFolder("ledger"),
             MemoryFolder("cache"),
@@ -168,7 +173,7 @@ class LedgerScenario:
     async def _try(self, instance, *plan, ledger=True):
         instance.workers.append(worker := Worker(len(instance.workers) + 1, instance.store, self._rng, *plan))
         worker.start(self._run(instance, worker, ledger))
-        await asyncio.wait([worker.over], timeout=600)
+        await asyncio.wait([worker.over], timeout=3000)
         if not worker.over.done():
             raise Violation(audit.UNFINISHED, "a try hangs")
         gone = worker.dead or worker.superseded or worker.stopped
@@ -183,17 +188,24 @@ class LedgerScenario:
 
     async def _run(self, instance, worker, ledger):
         current_try.set(worker)
+        return await self._deferrals.segments(worker, partial(self._segment, instance, worker, ledger))
+
+    async def _segment(self, instance, worker, ledger, news):
         cache = Cache(WorkersFolder(worker, self._cache, self._rng), ttl=timedelta(seconds=40))
         ledger = Ledger(WorkersFolder(worker, self._ledger, self._rng)) if ledger else None
         entries = [WorkflowTool(self._ask, cache=cache), WorkflowTool(self._ticket, name=instance.tool, ledger=ledger)]
         host = Host(
-            journal=Journal(worker, instance.key, worker.number, durable=True, shelf=Shelf(None, self._cipher)),
+            journal=Journal(
+                worker, instance.key, worker.number, durable=True, shelf=Shelf(None, self._cipher), woken=bool(news)
+            ),
             durable=True,
             try_number=worker.number,
             max_tries=instance.max_tries,
             cipher=lambda: self._cipher,
             logger=_SILENT,
             machine=self.machine,
+            defer_after=self._deferrals.after,
+            woken=news,
             observers=[
                 lambda event: self.tally.update(
                     [getattr(event, "source", None) in ("cache", "ledger") and event.source]
@@ -206,7 +218,8 @@ class LedgerScenario:
         with tempfile.TemporaryDirectory() as folder:
             job = TableJob(rows=[{"key": key} for key in instance.keys], result_path=Path(folder, "results.jsonl"))
             async with open_run(entries, self._options, host, keeping="none") as run:
-                await TableRun(job).run(run, instance.script, {})
+                if isinstance(outcome := await TableRun(job).run(run, instance.script, {}), Deferring):
+                    return outcome
             return lines(job.result_path)
 
     def _sent(self, key):

@@ -37,7 +37,7 @@ class Model:
             options=options,
             settings=Settings(max_retries=12, background=True),
         )
-        return json.loads(await dialogue.run(host))
+        return json.loads(output) if isinstance(output := await dialogue.run(host), str) else output
 
     async def _respond(self, messages, info):
         worker, self._turns = current_try.get(), self._turns + 1

@@ -30,18 +30,19 @@ from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 from airflow_managed_agents.workflow.errors import JournalUnavailable, ReplayError, UnknownOutcome
 from tests.simulation import audit
 from tests.simulation.audit import UNFINISHED, Violation
+from tests.simulation.deferral import Deferrals, check_one_try
 from tests.simulation.machine import SimulatedMachine, current_try
 from tests.simulation.model import Model
 from tests.simulation.scripts import Program
 from tests.simulation.troubles import Troubles
-from tests.simulation.vendor import SECRET, SESSION_LIFETIME, Agent, Throttled, Vendor
+from tests.simulation.vendor import SECRET, SESSION_LIFETIME, Throttled, Vendor
 from tests.simulation.worker import FAULTS, Worker, WorkersObjects
 from tests.support.quotas import Quota
 
 KEY = TaskInstanceKey("dag", "run", "task")
 _CIPHER = MultiFernet([Fernet(Fernet.generate_key())])
 _RETRIES = 20
-_LONGEST_TRY = 600
+_LONGEST_TRY = 3000
 _INJECTED = (JournalUnavailable, TransientAgentError, TerminalAgentError, ConnectionError, Throttled, ModelHTTPError)
 _SILENT = logging.Logger("simulation", logging.CRITICAL)
 
@@ -75,7 +76,8 @@ class Scenario:
         self._unmarked = not acts and rng.random() < 0.25
         modes = {name: {"replayable": True} for name in ("ask", "search", "chat")}
         modes |= {rng.choice(list(modes)): {}} if self._unmarked else {"ticket": {"at_most_once": True}} if acts else {}
-        paced = partial(Agent, rate_limit=troubles.rate_limit)
+        self._deferrals = Deferrals(seed, self.vendor, self.tally, self.machine.now)
+        paced = partial(self._deferrals.agent, rate_limit=troubles.rate_limit)
         self._agents = [
             paced(name, self.vendor, reattaches=rng.random() < 0.4, max_concurrency=rng.choice([None, 2]), **mode)
             for name, mode in modes.items()
@@ -182,15 +184,22 @@ class Scenario:
 
     async def _run(self, worker, program):
         current_try.set(worker)
+        return await self._deferrals.segments(worker, partial(self._segment, worker, program))
+
+    async def _segment(self, worker, program, news):
         shelf = self._shelf(worker.number, WorkersObjects(worker, self._objects))
         host = Host(
-            journal=Journal(worker, KEY, worker.number, durable=True, sizes=self.machine.sizes, shelf=shelf),
+            journal=Journal(
+                worker, KEY, worker.number, durable=True, sizes=self.machine.sizes, shelf=shelf, woken=bool(news)
+            ),
             durable=True,
             try_number=worker.number,
             max_tries=self._max_tries,
             on_clear=self._on_clear,
             logger=_SILENT,
             machine=self.machine,
+            defer_after=self._deferrals.after,
+            woken=news,
             observers=[lambda event: self._on_event(worker, event)],
         )
         named = [WorkflowTool(a, name=program.tool) if a.at_most_once else a for a in self._agents]
@@ -221,6 +230,7 @@ class Scenario:
             requests = sum(job.try_number == worker.number for job in self.vendor.jobs.values())
             stored = accounts[worker.number].account if worker.number in accounts else Account()
             ended = any(isinstance(event, ev.RunEnded) for event in events)
+            check_one_try(worker.events, events, corrects=bool(self._model))
             audit.check_account(requests, worker.account, stored, ended=ended)
 
     @staticmethod
@@ -246,6 +256,7 @@ class Scenario:
         """The rules let a conversation start over, at the price of its turns and all that was made of them."""
         if not worker.dead:
             worker.account.apply(event)
+            worker.events.append(event)
         if not (worker.dead or worker.superseded) and isinstance(event, ev.ConversationRestarted):
             self._forget_turns()
         if isinstance(event, ev.SessionsEnded):

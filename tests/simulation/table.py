@@ -5,6 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from airflow_managed_agents.engine.outcome import Deferring
 from airflow_managed_agents.engine.run import open_run
 from airflow_managed_agents.engine.table.job import TableJob
 from airflow_managed_agents.engine.table.run import TableRun
@@ -45,7 +46,8 @@ class TableScenario(Scenario):
             job = TableJob(rows=rows, result_path=results, max_calls=1000, max_failures=self._options.max_failures)
             job = job if self._acts else replace(job, failure_path=failures)
             async with open_run(entries, self._options, host, keeping="none") as run:
-                await TableRun(job).run(run, Script.from_text(source), {})
+                if isinstance(outcome := await TableRun(job).run(run, Script.from_text(source), {}), Deferring):
+                    return outcome
             return self._as_one_log(rows, lines(results), lines(failures))
 
     def _as_one_log(self, rows, results, failures):

@@ -21,6 +21,7 @@ def test_the_invariants_hold():
     ]
     others = ["clear", "edit", "undo", "answer", "resend", "release", "replayed", "reattached", "started over"]
     others += ["model", "turns", "rename", "respell", "secrets", "resent", "probes", "gave up", "fail"]
+    others += ["deferred for runs", "deferred for sleep", "cancelled runs"]
     assert [what for what in faults + others if not tally[what]] == []
     assert tally["finished"] + tally["bad row"] >= 0.98 * len(SEEDS)
 

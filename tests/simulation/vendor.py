@@ -35,6 +35,7 @@ class Job:
     #: Whether the agent did, or will do, what it was asked.
     acts: bool = False
     task: asyncio.Task | None = None
+    cancelled: bool = False
 
 
 class Vendor:
@@ -42,7 +43,7 @@ class Vendor:
         self.lifetime = rng.choice([SESSION_LIFETIME] * 5 + [4])
         self.leak_rate = rng.choice([0] * 5 + [0.2])
         self._rng, self._now, self._on_job, self.troubles = rng, now, on_job, troubles
-        self.jobs = {}
+        self.jobs, self.stretch = {}, lambda: 1
         self._sessions = {}
 
     async def request(self, agent, prompt, call, worker):
@@ -69,6 +70,7 @@ class Vendor:
         job = Job(agent.tool_name, prompt, call.key, call.call_id, worker.number, text, mishap)
         job.acts = mishap in (None, "unreadable") or (self._rng.random() < 0.5 and not bad)
         seconds = self._rng.choice([0, 0.01, 0.2, 0.2, 1, 3]) * self._rng.choice([1, self._rng.random()])
+        seconds *= self.stretch() if agent.reattaches else 1
         if call.in_conversation:
             job.session = call.session = call.handle = call.handle or run_id
             self._take_turn(job, seconds)
@@ -77,15 +79,24 @@ class Vendor:
         job.task = asyncio.create_task(asyncio.sleep(seconds))
         worker.step("after a send")
         if agent.reattaches:
-            await asyncio.sleep(seconds * self._rng.random())
+            await asyncio.sleep(min(seconds, 3) * self._rng.random())
             call.started(run_id)
         if mishap == "cut off":
             await asyncio.sleep(seconds / 2)
             raise TransientAgentError("the stream broke", throttled=not bad and self.troubles.chance(0.4))
         return await self._outcome(job)
 
+    def job_of(self, run_id):
+        return self.jobs.get(run_id) or self.jobs[run_id + SECRET]
+
+    def cancel(self, run_id):
+        """An action goes on all the same."""
+        job = self.job_of(run_id)
+        job.cancelled |= not job.task.done() and job.tool != "ticket"
+        return job.cancelled
+
     async def collect(self, run_id, call, worker):
-        job = self.jobs.get(run_id) or self.jobs[run_id + SECRET]
+        job = self.job_of(run_id)
         if self._rng.random() < worker.mishap_rate:
             raise ConnectionError("503")
         if not job.acts or self._rng.random() < 0.15:
@@ -108,6 +119,8 @@ class Vendor:
     @staticmethod
     async def _outcome(job):
         await asyncio.shield(job.task)
+        if job.cancelled:
+            return "half an answer"
         if job.mishap == "unreadable":
             raise TerminalAgentError("the reply cannot be read", reached=Reached.YES)
         if job.mishap in ("rejected", "crashed"):

@@ -40,7 +40,7 @@ class Worker:
         #: Done once Airflow takes the try to be over.
         self.over = asyncio.get_running_loop().create_future()
         self.task = None
-        self.account = Account()
+        self.account, self.events = Account(), []
         #: Its journal's id, and the latest start of each of its calls.
         self.journal_id, self.starts = None, {}
 
