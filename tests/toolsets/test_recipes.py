@@ -34,8 +34,10 @@ class OwnPoll(A2AAgentToolset):
         return "running"
 
 
-class PresetWithOwnPoll(Preset, OwnPoll):
-    pass
+class Regional(OwnPoll):
+    def __init__(self, region="us", **options):
+        super().__init__(**options)
+        self.region = region
 
 
 class Prefixing(A2AAgentToolset):
@@ -82,7 +84,7 @@ def test_a_recipe_names_the_public_class_and_the_same_agent(toolset, package, ke
         a2a(endpoint="a?qualifier=prod&k=1"),
         a2a(card_path="card?sig=k"),
         *map(Given, [{1: "a"}, ("a",), float("nan"), {"a"}, lambda: 1 / 0]),
-        PresetWithOwnPoll("claims"),
+        a2a(Regional, region="eu"),
         a2a(Prefixing),
         a2a(type("Local", (OwnPoll,), {})),
         FakeAgent("ask"),
