@@ -31,7 +31,7 @@ def deferred(airflow, script, *agents):
     """A task that was deferred and is now at rest, here and in Airflow."""
     local = Task(script, agents, deferrable=True, defer_after=0)
     assert isinstance(local.run(), ev.Deferred)
-    return local, copy_to_airflow(airflow, local.store.values)
+    return local, copy_to_airflow(airflow, {**local.store.values, "managed-agents/try-1/outset/0": {}})
 
 
 def take_back(local, task):

@@ -19,7 +19,7 @@ from airflow_managed_agents.testing import Fail, FakeAgent
 from tests.engine.cast import fails
 from tests.engine.table_cast import LABEL, ask, tickets
 from tests.plugin.test_follower import Filmed, follow
-from tests.support.recorded import seen
+from tests.support.recorded import SlowAgent, seen
 from tests.support.tries import KEY, Killed, TableTask
 
 PAY = "{'paid': await pay(row['text'], key=row['id'])}"
@@ -213,3 +213,20 @@ def test_following_a_table_through_a_merge_counts_each_row_once(table, sifted):
         task.store.frames.clear()
     assert "managed-agents/try-2/copy/0" in values
     assert (found.totals, found.lacks_calls) == (whole.totals, True)
+
+
+def test_a_deferred_tables_runs_are_all_listed_and_its_counts_stay_exact(look, tmp_path):
+    ask, keys = SlowAgent("ask", replayable=True), "abcdef"
+    rows = [{"id": key} for key in keys]
+    task = TableTask("{'a': await ask(row['id'])}", [ask], tmp_path, rows=rows, deferrable=True)
+    task.run()
+    for left, ending in (6, keys[:4]), (2, keys[4:]):
+        found = look(task, "deferred")
+        waiting = [row.row for row in found.tries[0].calls if row.status == "waiting"]
+        assert (found.tries[0].outcome, len(found.runs), sorted(waiting)) == ("deferred", left, [*range(7 - left, 7)])
+        assert len(look(task, "failed").runs) == left
+        for key in ending:
+            ask.complete(key)
+        task.wake()
+    (one,) = (found := look(task, "success")).tries
+    assert (one.deferrals.count, one.table.counts.succeeded, found.totals.sent, found.runs) == (2, 6, 6, [])

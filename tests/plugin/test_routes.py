@@ -27,7 +27,12 @@ def changes(task):
     """A valid body for each route that changes the journal."""
     data = task.run.api.send("GET", route(task)).json()
     version = {"version": data["version"]}
-    return {"settle": {**version, "call": data["unknown"][0]["call"], "action": "resend"}, "reset": version}
+    call = data["unknown"][0]["call"]
+    return {
+        "settle": {**version, "call": call, "action": "resend"},
+        "cancel": {**version, "calls": [call]},
+        "reset": version,
+    }
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +97,11 @@ def test_a_change_is_refused_if_the_page_is_out_of_date(airflow, untouched):
         stale = {**body, "version": "older"}
         reply = airflow.api.send("POST", f"{route(untouched)}/{verb}", json=stale, headers=FROM_THE_PAGE)
         assert (reply.status_code, "has changed since" in reply.text) == (409, True)
+
+
+def test_cancel_is_no_way_to_settle(airflow, untouched):
+    body = changes(untouched)["settle"] | {"action": "cancel"}
+    assert airflow.api.send("POST", f"{route(untouched)}/settle", json=body, headers=FROM_THE_PAGE).status_code == 422
 
 
 def test_what_does_not_exist_is_404(airflow, untouched):
