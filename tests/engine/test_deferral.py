@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 from airflow.sdk._shared.secrets_masker import _secrets_masker
@@ -14,7 +15,7 @@ from airflow_managed_agents.journal.memory import MemoryStore
 from airflow_managed_agents.journal.shelf import Shelf
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.testing import FakeAgent
-from airflow_managed_agents.workflow.errors import BudgetExceeded, ReplayError
+from airflow_managed_agents.workflow.errors import BudgetExceeded, ReplayError, UnknownOutcome
 from tests.support.long_runs import HOUR, Researcher, deferring, finish, seconds_on_a_worker, wake
 from tests.support.tries import TableTask
 
@@ -278,6 +279,19 @@ def test_after_a_clear_a_run_is_collected_only_if_it_completed():
     research.runs[1].cancelled = True
     task.clear()
     assert finish(task) == ["a:600#0", "b:900#2"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "ending"),
+    [({}, TransientAgentError), ({"at_most_once": True}, UnknownOutcome), ({"replayable": True}, None)],
+)
+def test_a_run_that_is_lost_meanwhile_is_sent_again_only_if_it_is_replayable(mode, ending):
+    task = deferring("await research('a:600')", research := Researcher(**mode))
+    deferred = task.run()
+    research.runs[0].cancelled = True
+    with pytest.raises(ending) if ending else nullcontext():
+        assert wake(task, wake(task, deferred)) == "a:600#1"
+    assert len(research.runs) == (1 if ending else 2)
 
 
 def test_a_second_worker_for_one_waking_sends_nothing():

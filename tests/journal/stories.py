@@ -10,8 +10,10 @@ import json
 import tempfile
 import time
 from dataclasses import replace
-from datetime import timedelta
+from datetime import date, timedelta
+from decimal import Decimal
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 
@@ -28,7 +30,9 @@ from airflow_managed_agents.workflow.errors import UnknownOutcome
 from tests.engine.cast import NEVER, Chat, agent, desk, fails, settle
 from tests.engine.test_sessions import Billed
 from tests.journal.test_shelf import text_for
+from tests.support.deferring import DeferringInstance
 from tests.support.instance import Instance
+from tests.support.long_runs import Researcher, deferring, finish, wake
 from tests.support.tries import KEY, TableTask, VirtualTask
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -275,7 +279,62 @@ class Shared(Story):
         return self.resume()
 
 
-STORIES = [Merged, Encrypted, Settled, Troubled, Dialogue, Table, Shared]
+class Woken(Story):
+    """A table that deferred for runs, a sleep, a timeout and a quota. A person cancelled one of its runs."""
+
+    script = """
+if row["text"] == "late":
+    try:
+        await asyncio.wait_for(research("late:9000"), 700)
+    except TimeoutError:
+        await asyncio.sleep(300)
+{"found": await research(row["text"])}
+"""
+
+    def define(self):
+        rows, research = (
+            [{"text": text} for text in ("a", "b:5000", "late")],
+            Researcher(replayable=True, rate_limit="9/h"),
+        )
+        task = deferring(self.script, research, kind=TableTask, folder=self.folder, rows=rows)
+        self.store, self.counts, research.calls = task.store.values, task, research.runs
+        return task, [research]
+
+    def happen(self):
+        deferred = wake(self.task, wake(self.task, self.task.run()))
+        settle(self.task, deferred.runs[0], "cancel")
+        self.task.clear()
+        finish(self.task)
+        return self.resume()
+
+    resume = Table.resume
+
+
+class Asleep(Story):
+    """A task that is still deferred, with what its try began with."""
+
+    inputs = MappingProxyType({"day": date(2030, 3, 4), "prices": {7: Decimal("1.50")}, "token": f"Bearer {SECRET}"})
+
+    def define(self):
+        task = DeferringInstance(self.monkeypatch)
+        script = "import asyncio\nawait ask('a')\nawait asyncio.sleep(1)\nrepr([day, prices, len(token)])"
+        task.define_script(script, toolsets=(tools := [FakeAgent("ask")]), inputs=dict(self.inputs))
+        self.store, self.counts = task.values, task.ti
+        return task, tools
+
+    def happen(self):
+        self.task.defer()
+        deferred = dict(self.store)
+        result = self.resume()
+        self.store.clear()
+        self.store.update(deferred)
+        return result
+
+    def resume(self):
+        return self.task.wake("managed_agents_woken", inputs={"token": self.inputs["token"]}, deferrable=False)
+
+
+STORIES = [Merged, Encrypted, Settled, Troubled, Dialogue, Table, Shared, Woken, Asleep]
 
 if __name__ == "__main__":
     from airflow.sdk._shared.secrets_masker import _secrets_masker

@@ -14,7 +14,7 @@ from tests.simulation.vendor import Agent
 
 
 class WatchedAgent(Agent):
-    """Its runs can be polled and cancelled. Its sessions last, or no turn of it would be left."""
+    """Its runs can be polled and cancelled."""
 
     def __init__(self, name, vendor, *, reattaches, **options):
         super().__init__(name, vendor, reattaches=reattaches or name != "search", **options)
@@ -33,7 +33,7 @@ class Deferrals:
     def __init__(self, seed, vendor, tally, now):
         self._rng = rng = random.Random(f"deferrals {seed}")
         self._vendor, self._tally, self._now = vendor, tally, now
-        self.after = rng.choice([0, 0.7, 2]) if rng.random() < 1 / 3 else None
+        self.after = rng.choice([0.3, 0.7, 2]) if rng.random() < 1 / 3 else None
         self.agent = Agent if self.after is None else WatchedAgent
         if self.after is not None:
             vendor.stretch = lambda: rng.choice([1, 5, 12])

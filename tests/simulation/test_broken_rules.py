@@ -1,5 +1,7 @@
 """The simulation fails when the engine is broken on purpose, one rule at a time."""
 
+from dataclasses import replace
+
 import pytest
 
 from airflow_managed_agents.engine.inbox import Inbox
@@ -52,6 +54,15 @@ def count_every_failure(patch):
     patch(Strikes, "in_doubt", lambda *args: False)
 
 
+def collect_any_run_after_a_clear(patch):
+    send = Sender.agent_call
+    patch(Sender, "agent_call", lambda *args: replace(send(*args), may_be_cancelled=False))
+
+
+def forget_earlier_segments(patch):
+    patch(History, "is_carried", lambda *args: False)
+
+
 def broken(seed):
     try:
         simulate(seed)
@@ -73,6 +84,8 @@ def broken(seed):
         (carry_on_any_conversation, audit.WRONG_RESULT, 39),
         (forget_cancellations, audit.UNFINISHED, 42),
         (count_every_failure, audit.TOO_SOON, 83),
+        (collect_any_run_after_a_clear, audit.WRONG_RESULT, 0),
+        (forget_earlier_segments, audit.ASTRAY, 0),
     ],
 )
 def test_it_fails_without_a_rule(monkeypatch, switch_off, invariant, first):

@@ -315,7 +315,10 @@ class Broker:
             if call.met_outage:
                 self.delayed(call)
         if record and action is Action.RESUME:
-            call.waited, call.look = self._bus.now() - record.start.at, self._scope.waking.look_at(call.identity)
+            call.waited, call.look = (
+                max(self._bus.now() - record.start.at, 0.0),
+                self._scope.waking.look_at(call.identity),
+            )
             self._inbox.look_first_at(call.name, call.look)
             self._move(call, State.QUEUED)
             self._dispatcher.resume(call)

@@ -57,7 +57,7 @@ MOVES: dict[State, set[State]] = {
         _S.DROPPED,
     },
     _S.WITHHELD: {_S.ASKED, _S.DROPPED},
-    _S.POSTPONED: {_S.ASKED, _S.DROPPED},
+    _S.POSTPONED: {_S.ASKED},
     _S.BEHIND: {_S.ASKED, _S.PARKED},
     _S.FOLLOWING: {_S.ASKED, _S.PARKED},
     _S.HELD: {_S.ASKED},

@@ -161,7 +161,8 @@ class Inbox:
 
     def take_over(self, deferred: ev.Deferred) -> None:
         """A woken script is where it was. Its sleeps go on, and those that are past their end keep their order."""
-        unstarted, self._unstarted, now = self._unstarted or {}, None, self._bus.now()
+        unstarted, self._unstarted = self._unstarted or {}, None
+        now = max(self._bus.now(), deferred.at)  # This worker's clock may be behind.
         for name, (which, sleep) in unstarted.items():
             if self._time_stands_still or name in self._results or name not in self._slots:
                 continue

@@ -189,6 +189,8 @@ class Sender:
         lane.responded(call)
 
     def _fail(self, call: Call, agent_call: AgentCall, lane: Lane, error: Exception, seconds: float) -> None:
+        if isinstance(error, RunLost) and call.remote and call.tool.mode == "default":  # Only a retry may repeat it.
+            call.error = error = TransientAgentError(f"Its run was lost while the task was deferred: {error}")
         failure, name = _classify(call.tool, error, agent_call), call.tool.name
         if failure.malformed and self.resending.may_give_up(call):
             call.error = TransientAgentError(masked(failure.message or str(error)), reached=failure.reached)

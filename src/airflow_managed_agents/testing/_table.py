@@ -16,6 +16,7 @@ from airflow_managed_agents.operators.instances import arguments_of_each, comes_
 from airflow_managed_agents.operators.table_arguments import OUTPUTS, PLACES
 from airflow_managed_agents.tables.formats import format_of, is_zipped
 from airflow_managed_agents.tables.place import is_path, text_of
+from airflow_managed_agents.testing._triggerer import over_all_segments
 from airflow_managed_agents.text import one_line
 
 
@@ -61,7 +62,7 @@ class TableStandIn:
             task.result_path, task.failure_path = paths = [Path(folder, name) if name else None for name in self._names]
             if self._rows is not None:
                 task.rows = self._rows
-            xcom = TableXCom(task.execute(context))
+            xcom = TableXCom(over_all_segments(task, context))
             xcom.results, xcom.failures = map(_read, paths)
         return xcom
 

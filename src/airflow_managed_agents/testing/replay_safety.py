@@ -31,6 +31,8 @@ _MARK = (
     "Mark it replayable=True if it only reads, or at_most_once=True if it changes things. A tool that is not a "
     "managed agent is marked with WorkflowTool(tool, ...)."
 )
+#: In seconds. With ``defer_after=0`` a task defers within a tenth of that.
+_LONG_RUN = 0.5
 _STEADY = "Keep what differs between tries, such as the try number or the host's time, out of inputs and prompts"
 
 
@@ -51,7 +53,8 @@ def assert_replay_safe(
     its calls. Then a retry starts from the journal as it was after each write. An at-most-once call that was in
     flight is settled with its answer. Tools that are not agents run for real, in every retry that needs them.
     A table's retry from the whole journal must also write the files of the unbroken run. Caches and ledgers are
-    in memory: in a retry a cache is empty, and a ledger has what the journal does.
+    in memory: in a retry a cache is empty, and a ledger has what the journal does. A deferrable task also runs once
+    more, deferring wherever it can.
 
     :param workflow: A task, as for :func:`run_task`, which also describes the other arguments. Or a ``Workflow``,
         or a script's text whose tools are ``fakes``. These two run as if durable, and ``fakes`` may be
@@ -76,6 +79,8 @@ def assert_replay_safe(
         expected = result if values is store.snapshots[-1] and isinstance(result, TableXCom) else None
         for problem, example in _retry(tries, MemoryStore(values), unbroken, expected):
             findings.setdefault(problem, example)
+    if isinstance(tries, TaskTries) and tries.defer_after is not None:
+        findings |= _deferring(tries)
     if findings:
         lines = (f"- {problem}\n  {example}" for problem, example in findings.items())
         raise AssertionError("\n".join(["The workflow is not safe to replay.", *lines]))
@@ -169,6 +174,33 @@ def _retry(
         elif not (unmarked or started_over):  # Fresh answers explain any prompt that changed.
             problem = f"{start.tool} is paid again, because its prompt changes. {_STEADY}, or give the call a key=."
             yield problem, example
+
+
+def _deferring(tries: TaskTries) -> Iterator[tuple[str, str]]:
+    """Run one try in which every remote run is long enough to defer for."""
+    store, tries.defer_after, error = MemoryStore(), 0, None
+    try:
+        tries.run(in_memory(with_each_fake(tries.entries, _with_long_runs)), store, 1, 1)
+    except Exception as failure:
+        error = failure
+    wakings, started_over = 0, None
+    for event in streams.read(store.get, 1).tries[1]:
+        wakings += isinstance(event, ev.Woke)
+        started_over = event if wakings and isinstance(event, ev.ConversationRestarted) else started_over
+    after = f"After {counted(wakings, 'waking')}"
+    if error:
+        yield f"The task fails with {type(error).__name__} when it defers.", f"{after}: {one_line(str(error))}"
+    if started_over:
+        problem = f"{started_over.tool} is paid again when the task defers, since a conversation starts over."
+        yield problem, f"{after}: {started_over.why}"
+
+
+def _with_long_runs(fake: FakeAgent) -> FakeAgent:
+    fake = fake._rewound(())
+    if fake._has_runs:
+        own = fake._delay
+        fake._delay = lambda prompt: max(own(prompt) if callable(own) else own, _LONG_RUN)
+    return fake
 
 
 def _settle(store: MemoryStore, unbroken: History) -> None:

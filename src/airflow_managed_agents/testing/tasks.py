@@ -24,6 +24,7 @@ from airflow_managed_agents.replay.events import CallReplayed, Event
 from airflow_managed_agents.testing._memories import in_memory
 from airflow_managed_agents.testing._swap import swapped
 from airflow_managed_agents.testing._table import TableStandIn
+from airflow_managed_agents.testing._triggerer import over_all_segments
 from airflow_managed_agents.testing.fake_agent import FakeAgent
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
@@ -43,7 +44,8 @@ def run_task(
     """
     Run a workflow task, and return its XCom or raise its error. The Dag is left as it was.
 
-    Each cache and ledger is replaced by an empty one in memory, which the tries share.
+    Each cache and ledger is replaced by an empty one in memory, which the tries share. A task that defers is woken as
+    soon as a fake's run has ended or a deadline has come.
 
     A table's XCom also has the attributes ``results`` and ``failures``, which are the rows of its two files.
 
@@ -97,10 +99,13 @@ class TaskTries:
         #: The calls that the latest try replayed. A table's journal has only their number.
         self.replayed: set[str] = set()
         self.durable: bool = task.durable
+        #: ``None`` if the task cannot defer.
+        self.defer_after: float | None = task.defer_after if task.deferrable else None
         self.entries = in_memory(swapped(task._entries(), fakes))
 
     def run(self, entries: Sequence[WorkflowTool], store: Store, try_number: int, max_tries: int) -> Any:
         task = self._task.prepare_for_execution()
+        task.defer_after = self.defer_after or 0
         task.retries = max_tries  # More tries than the task allows would be read as a clear.
         ti = SimpleNamespace(
             dag_id=task.dag_id,
@@ -121,7 +126,7 @@ class TaskTries:
         if self._table:
             self._table.clear_paths(task)
         self._render(task, context)
-        return self._table.execute(task, context) if self._table else task.execute(context)
+        return self._table.execute(task, context) if self._table else over_all_segments(task, context)
 
     def _observe(self, event: Event) -> None:
         if isinstance(event, CallReplayed):

@@ -16,7 +16,8 @@ from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.options import LEAST_ABSENCE
 from airflow_managed_agents.replay import events as ev
 
-_LOOK_EVERY = 0.5
+#: In seconds. It follows ``defer_after`` within these bounds.
+_LOOK_AT_LEAST_EVERY, _LOOK_AT_MOST_EVERY = 0.5, 0.02
 #: Nobody can tell when a collected turn ended, so a session that expires sooner than this might seem to have.
 _LASTING_SESSION = 86_400
 
@@ -80,9 +81,10 @@ class Lull:
 
     async def watch(self) -> None:
         """Return once it has had the run defer."""
+        pause = min(max(math.inf if self.after is None else self.after, _LOOK_AT_MOST_EVERY), _LOOK_AT_LEAST_EVERY)
         while self.outcome is None and (self.after is not None or self._dispatcher.awaits_runs):
             moves = self._moves
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(pause)
             if self._at_work:
                 continue
             if self._dispatcher.awaits_runs:
