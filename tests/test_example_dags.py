@@ -156,6 +156,17 @@ def test_nightly_refunds_pays_for_new_tickets_and_refunds_each_order_once(airflo
     assert servers["refund_agent"].prompts == ["Refund order 1.", "Refund order 3."]
 
 
+def test_deep_research_keeps_its_worker_when_the_answers_are_quick(airflow, connect):
+    connect("snowflake_default", cortex := CortexServer(brackets))
+
+    task = airflow.api.trigger("deep_research").task("compare")
+
+    assert task.wait("success")["try_number"] == 1
+    reports = [f"<How is the market in {market} changing?>" for market in ("Brazil", "Japan", "Poland")]
+    assert task.xcom() == "<Which market should we enter first?\n" + "\n".join(reports) + ">"
+    assert cortex.run_requests == 4
+
+
 class Vetting:
     """
     The agents of ``supplier_vetting``. Until ``holding`` is cleared they bring the run to this point: Acme is
