@@ -185,6 +185,22 @@ def test_throttle_wait_counts_over_the_whole_try():
     assert len(research.errors["a"]) >= 95
 
 
+def test_calls_that_a_vendors_limit_on_runs_refuses_wait_without_a_worker():
+    class ThreeAtOnce(Researcher):
+        async def invoke(self, prompt):
+            if sum(run.ends > self.now() for run in self.runs) >= 3:
+                raise TransientAgentError("429", reached=Reached.NO, throttled=True)
+            return await super().invoke(prompt)
+
+    script = "len(await asyncio.gather(*[research(f'{n}:{3600 + 100 * n}') for n in range(9)]))"
+    assert finish(task := deferring(script, research := ThreeAtOnce())) == 9
+    assert (len(research.runs), max(run.ends for run in research.runs) - research.runs[0].began < 3.5 * HOUR) == (
+        9,
+        True,
+    )
+    assert seconds_on_a_worker(task) < 600
+
+
 def test_max_concurrency_counts_the_runs_that_a_waking_has_yet_to_come_to():
     script = """async def chain(n):
     return await research(await research(f'{n}:{100 + 37 * n}') and f'again {n}:{500 + 11 * n}')

@@ -208,7 +208,7 @@ class Dispatcher:
 
     # Across a deferral.
 
-    def next_send(self, now: float) -> float:
+    def next_send(self, now: float, patience: float) -> float:
         """When time alone lets the next call leave. That is ``now`` if any waits for more than room or a quota."""
         lanes = self._lanes.values()
         if self._closed or self._lookups.calls or any(lane.troubled and lane.has_calls_to_send for lane in lanes):
@@ -216,7 +216,7 @@ class Dispatcher:
         if any(lane.doubts.calls for lane in lanes):
             return now
         has_room = len(self.flights) < self._options.max_concurrency
-        return min((lane.ready_at(now) for lane in lanes if lane.queue and has_room), default=math.inf)
+        return min((lane.next_send(now, patience) for lane in lanes if lane.queue and has_room), default=math.inf)
 
     def quotas(self, now: float, to_wall: float) -> dict[str, ev.QuotaState]:
         return {tool.name: quota for tool, lane in self._lanes.items() if (quota := lane.quota(now, to_wall))}

@@ -128,6 +128,11 @@ class Lane:
 
     # Across a deferral. ``to_wall`` is how far the wall clock is ahead of the loop's.
 
+    def next_send(self, now: float, patience: float) -> float:
+        """An agent that has refused all requests for ``patience`` seconds is taken to be full until a run ends."""
+        ready_at = self.ready_at(now)
+        return math.inf if self.in_flight and self.pace.stalled_for(now) > patience > ready_at - now else ready_at
+
     def quota(self, now: float, to_wall: float) -> ev.QuotaState | None:
         """What the next worker must know of the agent's quota, if anything. It finds the pace anew."""
         paced = self.pace.ready_at(now)

@@ -2,14 +2,13 @@
 
 import logging
 from collections import Counter
-from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, row_name, run_in_words, total
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.observe.privacy import outline
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.text import WITHHELD, Quoting, counted, one_line
+from airflow_managed_agents.text import WITHHELD, Quoting, counted, moment, one_line
 
 _UNFOLDED_CALLS = 20
 _MOST_ERROR_LINES = 8
@@ -35,7 +34,8 @@ class RunLog:
 
     def __init__(self, logger: Logger, *, private: bool = False, prints: bool = True) -> None:
         self._log, self._private, self._prints = logger, private, prints
-        self._began = self._deferred_at = 0.0
+        self._began = 0.0
+        self._deferral: ev.Deferred | None = None
         self._absences: list[float] = []
         self._agents: dict[str, str] = {}
         self._account = Account()
@@ -115,19 +115,21 @@ class RunLog:
             self._log = logger
 
     def _deferred(self, event: ev.Deferred) -> None:
-        self._deferred_at = event.at
+        self._deferral = event
         tools = Counter(start.tool for call in event.runs if (start := self._in_flight.get(call)))
-        waits = [f"{counted(count, 'run')} of {tool}" for tool, count in tools.items()]
+        runs = ", ".join(f"{counted(count, 'run')} of {tool}" for tool, count in tools.items())
+        waits = [f"for {runs}"] if runs else []
         if event.until is not None and event.due:
-            moment = f"{_DUE[event.due]} at {datetime.fromtimestamp(event.until, UTC):%Y-%m-%d %H:%M:%S} UTC"
-            waits = [f"for {', '.join(waits)}, at most until {moment}" if waits else f"until {moment}"]
-        else:
-            waits = [f"for {', '.join(waits)}"]
-        self._say(f"The task defers after {event.at - self._began:,.1f} s, and waits {waits[0]}.")
+            waits += [f"until {moment(event.until)}, when {_DUE[event.due]}"]
+        self._say(f"The task defers after {event.at - self._began:,.1f} s, and waits {', at most '.join(waits)}.")
 
     def _woke(self, event: ev.Woke) -> None:
-        self._absences.append(seconds := max(event.at - self._deferred_at, 0.0))
-        self._say(f"The task wakes after {seconds:,.0f} s, {_WHY_WOKEN[event.why]}.", warning=event.why == "unwatched")
+        deferral = self._deferral or ev.Deferred(at=event.at, runs=[])
+        self._absences.append(seconds := max(event.at - deferral.at, 0.0))
+        why = _WHY_WOKEN[event.why]
+        if event.why == "deadline" and deferral.due and event.at >= (deferral.until or 0):
+            why = f"as {_DUE[deferral.due]}"
+        self._say(f"The task wakes after {seconds:,.0f} s, {why}.", warning=event.why == "unwatched")
 
     def _shown(self, text: str) -> str:
         return outline(text) if self._private else text
@@ -272,7 +274,7 @@ _SILENT = logging.Logger("silent", logging.CRITICAL)
 _DUE = {"sleep": "a sleep ends", "quota": "a quota allows the next call", "timeout": "a timeout is up"}
 _WHY_WOKEN = {
     "ended": "since a run has ended",
-    "deadline": "since its time has come",
+    "deadline": "for a routine look",
     "timer": "to look at runs that the trigger cannot see",
     "unwatched": "since no trigger has fired. Check that a triggerer runs, with this provider installed",
 }

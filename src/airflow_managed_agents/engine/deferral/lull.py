@@ -98,7 +98,7 @@ class Lull:
         flights, to_wall = dispatcher.flights, now - loop_now
         if not all(self._can_leave(call, flight, loop_now, after) for call, flight in flights.items()):
             return None
-        if (next_send := dispatcher.next_send(loop_now) + to_wall) < now + after:
+        if (next_send := dispatcher.next_send(loop_now, after) + to_wall) < now + after:
             return None
         rests = [rest for waiter in self._waiters if (rest := waiter.rest())]
         if len(rests) < len(self._waiters) or self._sender.holds_unstored_answer:

@@ -80,6 +80,9 @@ class Pace:
     def stalled(self) -> bool:
         return self._stall is not None
 
+    def stalled_for(self, now: float) -> float:
+        return now - self._stall.began if self._stall else 0.0
+
     def ready_at(self, now: float) -> float:
         """When the next call may leave. Infinite if one must end first."""
         if not self._refusals:
