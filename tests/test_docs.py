@@ -10,7 +10,7 @@ import pytest
 from airflow_managed_agents import Workflow
 from airflow_managed_agents.cli.checker import check_file
 from airflow_managed_agents.script.analysis import MODULES
-from airflow_managed_agents.testing import FakeAgent
+from airflow_managed_agents.testing import FakeAgent, run_task
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -48,6 +48,18 @@ def test_sample(code, tmp_path, monkeypatch):
     if re.search(r"with DAG\(|@dag", code):
         problems = check_file(path, tools=(), inputs=(), connections=False)
         assert [str(problem) for problem in problems if problem.is_error] == []
+
+
+def test_the_first_result_is_what_its_page_shows(tmp_path):
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs" / "getting-started.md").read_text(), re.S | re.M)
+    (tmp_path / "tickets.csv").write_text(dict(blocks)["csv"])
+    (path := tmp_path / "label_tickets.py").write_text(SAMPLES["docs/getting-started.md:1"] + "    task = label()\n")
+    names = runpy.run_path(str(path))
+
+    run_task(names["task"].operator, [names["classifier"]], rows=tmp_path / "tickets.csv", folder=tmp_path)
+
+    written = [(tmp_path / name).read_text() for name in ("results.jsonl", "failures.jsonl")]
+    assert written == [text for language, text in blocks if language == "json"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
