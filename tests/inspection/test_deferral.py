@@ -44,6 +44,11 @@ def shown(found):
     return "\n".join(report(found, KEY, bodies, every=False)), json.loads("".join(export(found, KEY, bodies)))
 
 
+def test_no_recipe_is_shown():
+    found = looked_at(stored(DEFERRED), "deferred")
+    assert "conn_id" not in repr([shown(found), found.tries[0].tools])
+
+
 def test_a_deferred_try_says_what_it_waits_for_and_until_when():
     text, data = shown(looked_at(stored(DEFERRED), "deferred"))
     assert "no worker since 1970-01-02 00:01:00 UTC. It waits for 2 remote runs" in text

@@ -1,5 +1,6 @@
 """One try's events, folded into a row for each call. Nothing here does I/O."""
 
+import copy
 import math
 import re
 from collections.abc import Iterable
@@ -375,7 +376,9 @@ class Fold:
                 rows.clear()
                 failures.clear()
                 found.progress = None
-                found.resumed, found.tools = event.resumed, event.tools
+                found.resumed, found.tools = event.resumed, copy.deepcopy(event.tools)
+                for info in found.tools.values():
+                    info.pop("recipes", None)  # They can name the end user for whom calls are made.
                 found.outcome, found.error = "running" if running else "interrupted", None
             case ev.ScriptStarted():
                 if (script := scripts.get(event.scope)) is None or script.filename != event.filename:
