@@ -52,6 +52,10 @@ class NotInstalled(Vendor):
     pass
 
 
+class SlowToLoad(Vendor):
+    pass
+
+
 class World:
     """What is outside a trigger. The calls of the first vendor are a0, a1 and so on, and those of the second b0."""
 
@@ -87,6 +91,7 @@ class World:
     async def toolset(self, recipe):
         if isinstance(vendor := self.vendors[recipe["arguments"]], NotInstalled):
             raise ModuleNotFoundError("No module named 'a'")
+        await asyncio.sleep(200 if isinstance(vendor, SlowToLoad) else 0)
         return vendor
 
     async def described(self, error):
@@ -200,6 +205,12 @@ def test_the_timer_backs_off_and_a_restart_does_not_move_it(kind, age, at, start
 @pytest.mark.parametrize("vendor", [NotInstalled(0, kept_for=300), Vendor(0, kept_for=300, fault=down())])
 def test_the_timer_is_within_kept_for(vendor):
     assert World(vendor, age=90_000).fires() == (150, "timer", [])
+
+
+@pytest.mark.parametrize(("age", "news"), [(60, (183, "timer", [])), (1000, (620, "ended", []))])
+def test_a_toolset_that_is_slow_to_load_has_a_timer_until_it_has_loaded(said, age, news):
+    assert World(SlowToLoad(600), age=age).fires() == news
+    assert "has not loaded" in said()[1]
 
 
 def test_two_failed_polls_wake_nothing(said):

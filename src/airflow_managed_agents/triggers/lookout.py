@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow_managed_agents.text import counted, one_line
@@ -28,13 +29,19 @@ class Lookout:
     def __init__(self, recipe: "Recipe", runs: dict[str, str], outside: Outside) -> None:
         self._recipe, self._runs, self._outside = recipe, runs, outside
         self._name = one_line(str(recipe.get("class")).rpartition(".")[2])
-        self._building: asyncio.Future[BaseManagedAgentToolset] | None = None
         self._warned: set[str] = set()
 
     async def watch(self, alarm: Alarm, told: Callable[[], object]) -> None:
         """Poll until every run has ended. ``told`` is called whenever the alarm has learnt something."""
+        if not (await asyncio.wait([self._building], timeout=_BUILD_SECONDS))[0]:
+            log.warning(
+                "%s has not loaded in %g s. If that goes on, a timer wakes the task.", self._name, _BUILD_SECONDS
+            )
+            for call in self._runs:
+                alarm.poll_failed(call, self._outside.now())
+            told()
         try:
-            toolset = await self._toolset()
+            toolset = await asyncio.shield(self._building)
         except Exception as error:
             log.warning(
                 "The triggerer cannot build %s (%s), so a timer wakes the task for %s. To have them polled, "
@@ -60,15 +67,16 @@ class Lookout:
     async def cancel(self, call: str) -> bool:
         """Return whether the vendor took the request."""
         try:
-            await _within(_REQUEST_SECONDS, (await self._toolset()).cancel, self._runs[call])
+            await _within(_REQUEST_SECONDS, (await asyncio.shield(self._building)).cancel, self._runs[call])
         except Exception as error:
             await self._warn_once("Could not cancel a run of %s (%s).", error)
             return False
         return True
 
-    async def _toolset(self) -> "BaseManagedAgentToolset":
-        self._building = self._building or asyncio.ensure_future(self._outside.toolset(self._recipe))
-        return await _within(_BUILD_SECONDS, asyncio.shield, self._building)
+    @cached_property
+    def _building(self) -> "asyncio.Future[BaseManagedAgentToolset]":
+        """It outlasts :meth:`watch`, since :meth:`cancel` follows that."""
+        return asyncio.ensure_future(self._outside.toolset(self._recipe))
 
     async def _poll(self, toolset: "BaseManagedAgentToolset", call: str, alarm: Alarm) -> None:
         asked = self._outside.now()

@@ -76,7 +76,7 @@ class AgentRunsTrigger(BaseTrigger):
             await asyncio.sleep(at - self._outside.now())
             news = News(why=why, running=[])
         # Nothing may follow: Airflow calls on_kill if the trigger is still there once its event has been stored.
-        yield TriggerEvent(news)
+        yield TriggerEvent(news)  # type: ignore[no-untyped-call]
 
     async def on_kill(self) -> None:
         """Cancel the runs that may be cancelled, since a person has marked or cleared the task."""
