@@ -163,6 +163,7 @@ class RunLog:
                 self._repaid.output_tokens += event.output_tokens
                 self._repaid.seconds += event.seconds
         parts = [f"{self._call_name(event, start.scope, event.agent)} {how}, {_VERBS[outcome]} {event.seconds:.2f} s"]
+        parts += ["to be sent again"] if outcome == "throttled" else []
         parts += [counted(tokens, "token")] if tokens else []
         parts += (
             [f"request {one_line(event.request_id, 100)}"] if event.request_id and event.request_id not in error else []
@@ -282,7 +283,7 @@ _VERBS = {
     "answered": "answered in",
     "rejected": "rejected after",
     "failed": "failed after",
-    "throttled": "to be sent again, as it was throttled after",
+    "throttled": "throttled after",
     "transient": "met a transient failure after",
     "terminal": "met a terminal failure after",
     "abandoned": "abandoned after",
