@@ -15,7 +15,8 @@ from click.testing import CliRunner
 
 from airflow_managed_agents._rig.airflow_client import AirflowClient, DagRun
 from airflow_managed_agents.cli.demo import demo
-from airflow_managed_agents.demo.claims import CLAIMS
+from airflow_managed_agents.demo.claims import CLAIMS, Analyst
+from airflow_managed_agents.demo.stage import SLOW_CLAIMS, Stage
 from airflow_managed_agents.demo.tally import Count, Tally
 from tests.support.airflow import survivors
 
@@ -57,29 +58,37 @@ def test_the_command_loses_a_worker_finishes_and_stays_until_ctrl_c(tmp_path):
 
     assert process.returncode == 0
     assert (task["state"], task["try_number"]) == ("success", 2)
-    assert (page["totals"]["sent"], page["totals"]["reattached"]) == (15, 4)
+    in_flight = int(re.search(r"with (\d) calls? in flight\.\nAirflow retries", output)[1])
+    assert (page["totals"]["sent"], page["totals"]["reattached"]) == (15, in_flight)
     assert survivors(started) == []
     assert list(tmp_path.iterdir()) == []
 
-    introduction, first, second, result, counts = re.split(r"\n(?:Try \d|The result|What the agents).*\n", output)
+    headings = r"\n(?:Try \d|The results|The failed rows|What the agents).*\n"
+    introduction, first, second, results, failures, counts = re.split(headings, output)
     assert "local stand-ins" in introduction
+    assert "ask_analyst was throttled, so its calls are paced" in first
     assert "sent, rejected" in first
-    assert "with 4 calls in flight" in first
-    assert "Replay saved 10 calls" in second
-    assert "Re-attached to 4 calls" in second
-    assert re.findall(r"(C-\d+) +FRAUD-\d", result) == ["C-103", "C-106", "C-111"]
-    assert "$2,950 is 6.7 times the median for windscreen" in result
-    assert re.search(r"\(Cortex\) +12 +8 +4 +0 +0\n.*\(AgentCore\) +2 +2 +0 +1 +0\n", counts)
+    assert "Failed row 5 (claims.csv, line 6)" in second
+    assert f"Re-attached to {in_flight} call" in second
+    assert "12 rows: 11 succeeded, 0 skipped, 1 failed." in second
+    assert re.findall(r"(C-\d+) +FRAUD-\d", results) == ["C-103", "C-106", "C-111"]
+    assert "$2,950 is 6.7 times the median for windscreen" in results
+    assert re.search(r"C-105 +water damage +AgentRejected: needs_input: C-105 has no amount", failures)
+    assert re.search(rf"\(Cortex\) +12 +{12 - in_flight} +{in_flight} +0 +0\n", counts)
+    assert re.search(r"\(AgentCore\) +([23]) +\1 +0 +[01] +0\n", counts)
+    assert re.search("Requests that the quota refused: [1-9]", counts)
     assert not re.search("DagBag|::group::|Warning|Traceback", output)
 
 
 GOOD = Tally(
     analyst=Count(before=list(CLAIMS), finished_before=["C-103"], after=[]),
     desk=Count(before=["C-103"], finished_before=["C-103"], after=[]),
+    refused=1,
     flagged=["C-103"],
     tickets={"T-1": "C-103"},
 )
-RESULT = [{"claim": claim, "ticket": "T-1" if claim == "C-103" else None, "note": ""} for claim in CLAIMS]
+RESULT = [{"claim": claim, "ticket": "T-1" if claim == "C-103" else None} for claim in CLAIMS if claim != "C-105"]
+FAILED = [{"claim": "C-105", "_error": "needs_input:"}]
 
 
 @pytest.mark.parametrize(
@@ -90,16 +99,33 @@ RESULT = [{"claim": claim, "ticket": "T-1" if claim == "C-103" else None, "note"
         (replace(GOOD, analyst=replace(GOOD.analyst, after=["C-112"])), RESULT, 1, "analyst was paid again for 1"),
         (replace(GOOD, tickets={"T-1": "C-103", "T-2": "C-103"}), RESULT, 1, "Tickets for C-103: 2, where 1 was due"),
         (replace(GOOD, flagged=["C-103", "C-106"]), RESULT, 1, "Tickets for C-106: 0, where 1 was due"),
-        (replace(GOOD, tickets={"T-9": "C-103"}), RESULT, 1, "does not name the tickets"),
+        (replace(GOOD, tickets={"T-9": "C-103"}), RESULT, 1, "do not name the tickets"),
         (GOOD, RESULT[:-1], 1, "one row for each claim"),
+        (GOOD, [*RESULT, {"claim": "C-105", "ticket": None}], 1, "one row for each claim"),
     ],
 )
 def test_the_exit_status_follows_the_counts(monkeypatch, tally, result, status, words):
-    stage = Mock(**{"report.return_value": [], "tally.return_value": tally, "task.xcom.return_value": result})
+    stage = Mock(**{"report.return_value": [], "tally.return_value": tally, "rows.side_effect": [result, FAILED]})
     monkeypatch.setattr("airflow_managed_agents.demo.stage.staged", lambda: nullcontext(stage))
     ran = CliRunner().invoke(demo)
     assert ran.exit_code == status
     assert words in ran.output
+
+
+def test_a_slow_claim_makes_way_if_it_keeps_the_rest_from_starting(monkeypatch):
+    monkeypatch.setattr("airflow_managed_agents.demo.stage._PATIENCE", -1)
+    analyst = Analyst(held=SLOW_CLAIMS)
+    *analyst.started, last = CLAIMS
+    analyst.finished = [claim for claim in CLAIMS if claim not in SLOW_CLAIMS]
+    stage = Stage(Mock(), Path(), Mock(), analyst, Mock())
+
+    def start_the_last_once_there_is_room():
+        if len(analyst.held) < len(SLOW_CLAIMS):
+            analyst.started.append(last)
+
+    stage._check_running = start_the_last_once_there_is_room
+    stage._let_every_claim_start()
+    assert analyst.held == set(SLOW_CLAIMS[1:])
 
 
 def test_a_missing_extra_gets_the_install_line(monkeypatch):

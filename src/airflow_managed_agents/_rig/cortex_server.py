@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import math
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -41,14 +42,24 @@ class CortexServer:
     :param respond: The agent's job. It returns the answer's text, or a list of content items. If it raises,
         the run fails inside its 200.
     :param token: The programmatic access token that :meth:`connection` holds.
+    :param run_quota: The most runs that may go on at once. A request for one more gets a 429.
     """
 
     #: How long a finished run's stream can still be attached to.
     stream_lifetime = 300.0
 
-    def __init__(self, respond: Callable[[str], Awaitable[str | list[Json]]], *, token: str = "stand-in-token") -> None:
+    def __init__(
+        self,
+        respond: Callable[[str], Awaitable[str | list[Json]]],
+        *,
+        token: str = "stand-in-token",
+        run_quota: float = math.inf,
+    ) -> None:
         self.respond = respond
         self.token = token
+        self.run_quota = run_quota
+        #: How many requests that quota has refused.
+        self.over_quota = 0
         #: Each thread's messages, oldest first.
         self.threads: dict[int, list[Json]] = {}
         self._runs: dict[str, _Run] = {}
@@ -97,6 +108,9 @@ class CortexServer:
         body = await request.json()
         if refusal := self._check(body):
             return refusal
+        if len(self._tasks) >= self.run_quota:
+            self.over_quota += 1
+            return _error(429, "Too many runs at once.")
         message = body["messages"][-1]
         run = _Run({})
         if thread_id := body.get("thread_id"):

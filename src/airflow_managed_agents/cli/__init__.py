@@ -8,7 +8,7 @@ __all__ = ["main"]
 
 # Each is the command of that name in the module of that name. Most import Airflow, which takes seconds.
 _COMMANDS = {
-    "demo": "Run a workflow that survives losing its worker, with no cloud account.",
+    "demo": "Run a table job that survives losing its worker, with no cloud account.",
     "check": "Find mistakes in scripts and Dags, with no agent call.",
     "show": "Show a task instance's calls, and what the next try will do.",
     "settle": "Say what became of an unknown outcome, or give up on a failed call.",

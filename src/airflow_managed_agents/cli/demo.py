@@ -3,10 +3,12 @@
 import textwrap
 import time
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 from tabulate import tabulate
+
+from airflow_managed_agents.text import counted
 
 if TYPE_CHECKING:
     from airflow_managed_agents.demo.stage import Stage
@@ -15,8 +17,12 @@ if TYPE_CHECKING:
 _EXTRA = ("apache-airflow-providers-amazon", "apache-airflow-providers-snowflake", "bedrock-agentcore", "trustme")
 
 _INTRODUCTION = """\
-One Airflow task reviews {claims} insurance claims at once. It asks a Snowflake Cortex agent about each,
-and has an Amazon Bedrock AgentCore agent open a ticket for each unusual one. Part-way, its worker is killed.
+One Airflow task reviews a CSV file of {claims} insurance claims. It asks a Snowflake Cortex agent about each,
+and has an Amazon Bedrock AgentCore agent open a ticket for each unusual one. Three things go wrong:
+
+  - The Cortex agent takes only {quota} claims at once and refuses the rest. The Dag is not told of that quota.
+  - One claim has no amount, so the agent cannot review it.
+  - Part-way, the task's worker is killed.
 
 Airflow, the sandbox and the vendors' hooks are real. The agents are local stand-ins: plain Python behind
 the vendors' APIs on 127.0.0.1, with no model and no cloud account.
@@ -29,17 +35,17 @@ The Dag: {dag_file}
 @click.option("--ui", is_flag=True, help="Leave Airflow running afterwards, to look at the run in a browser.")
 def demo(ui: bool) -> None:
     """
-    Run a workflow that survives losing its worker, with no cloud account.
+    Run a table job that survives losing its worker, with no cloud account.
 
     Airflow runs on 127.0.0.1, in a temporary folder, and your own Airflow is left alone. The exit status is 1 if
-    a call was paid for twice or a ticket was not opened exactly once.
+    a call was paid for twice, a ticket was not opened exactly once or a row was lost.
     """
     _require_extra()
     from airflow_managed_agents._rig.airflow_client import LocalAirflowError
     from airflow_managed_agents.demo.claims import CLAIMS
-    from airflow_managed_agents.demo.stage import DAG_FILE, staged
+    from airflow_managed_agents.demo.stage import DAG_FILE, QUOTA, staged
 
-    click.echo(_INTRODUCTION.format(claims=len(CLAIMS), dag_file=DAG_FILE))
+    click.echo(_INTRODUCTION.format(claims=len(CLAIMS), quota=QUOTA, dag_file=DAG_FILE))
     click.echo("Starting Airflow in a temporary folder. This takes about half a minute...")
     try:
         with staged() as stage:
@@ -67,21 +73,23 @@ def _tell(stage: "Stage") -> None:
     pid = stage.lose_worker()
     _section("Try 1, from the task's log", "\n".join(stage.report(1)))
     lost = stage.tally().analyst
-    in_flight = len(lost.before) - len(lost.finished_before)
-    click.secho(f"\nKilled the worker (SIGKILL, pid {pid}) with {in_flight} calls in flight.", fg="red", bold=True)
+    in_flight = counted(len(lost.before) - len(lost.finished_before), "call")
+    click.secho(f"\nKilled the worker (SIGKILL, pid {pid}) with {in_flight} in flight.", fg="red", bold=True)
     click.echo("Airflow retries the task...")
 
     stage.task.wait("success", try_number=2)
     _section("Try 2, from the task's log", "\n".join(stage.report(2)))
-    result: list[dict[str, Any]] = stage.task.xcom()
-    rows = [(row["claim"], row["ticket"], row["note"]) for row in result]
-    _section("The result, from the task's XCom", tabulate(rows, ("claim", "ticket", "note"), missingval="-"))
+    results, failures = stage.rows("reviewed.jsonl"), stage.rows("failed.jsonl")
+    _section("The results, from reviewed.jsonl", tabulate(results, "keys", missingval="-"))
+    briefly = [row | {"_error": row["_error"].partition("\n")[0]} for row in failures]
+    _section("The failed rows, from failed.jsonl", tabulate(briefly, "keys"))
 
     tally = stage.tally()
     _section("What the agents' servers counted", _counts(tally))
-    if faults := tally.faults(result):
+    if faults := tally.faults(results, failures):
         raise click.ClickException("\n".join(["The counts are wrong.", *faults]))
-    click.secho("\nThe retry paid for no call twice, and each ticket was opened once.", fg="green", bold=True)
+    verdict = "Each claim is in one of the two files, no call was paid for twice, and each ticket was opened once."
+    click.secho(f"\n{verdict}", fg="green", bold=True)
 
 
 def _counts(tally: "Tally") -> str:
@@ -94,6 +102,7 @@ def _counts(tally: "Tally") -> str:
     return (
         f"{tabulate(rows, headers)}\n\n"
         "Replayed: finished before the kill, and never asked again. Re-attached: in flight, and not started again.\n"
+        f"Requests that the quota refused: {tally.refused}. The task slowed down and sent them again within try 1.\n"
         f"Tickets at the desk: {tickets}."
     )
 

@@ -1,1 +1,1 @@
-"""The demo: two agents review claims, a worker is lost, and the retry pays for nothing twice."""
+"""The demo: two agents review a table of claims under a quota, a worker is lost, and nothing is paid twice."""

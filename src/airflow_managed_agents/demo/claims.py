@@ -1,10 +1,12 @@
-"""The demo's two agents. Plain Python stands in for a model, and each keeps its own count of what it was asked."""
+"""The demo's claims and its two agents. Plain Python stands in for a model, and each agent counts its calls."""
 
 import asyncio
+import csv
 import json
 import re
 import statistics
 from collections.abc import Collection
+from pathlib import Path
 
 from airflow_managed_agents._rig.cortex_server import NeedsInput
 
@@ -24,6 +26,14 @@ CLAIMS: dict[str, tuple[str, int | None]] = {
     "C-112": ("theft", 990),
 }
 _UNUSUAL_RATIO = 3
+
+
+def write_claims(path: Path) -> None:
+    """Write the demo's table, as CSV."""
+    with path.open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(("claim", "kind", "paid"))
+        table.writerows((claim, kind, paid) for claim, (kind, paid) in CLAIMS.items())
 
 
 class Analyst:

@@ -40,12 +40,14 @@ class Count:
 class Tally:
     analyst: Count
     desk: Count
+    #: How many requests the analyst's quota refused. They are not among its calls.
+    refused: int
     #: The claims that the analyst found unusual, and the claim of each ticket at the desk.
     flagged: Sequence[str]
     tickets: Mapping[str, str]
 
-    def faults(self, result: Sequence[Mapping[str, Any]]) -> list[str]:
-        """What is wrong with these counts, or with the task's ``result`` beside them."""
+    def faults(self, results: Sequence[Mapping[str, Any]], failures: Sequence[Mapping[str, Any]]) -> list[str]:
+        """What is wrong with these counts, or with the rows of the task's two files beside them."""
         faults = [
             f"The {name} was paid again for {count.paid_again} of its calls."
             for name, count in (("analyst", self.analyst), ("ticket desk", self.desk))
@@ -57,8 +59,8 @@ class Tally:
             for claim in CLAIMS
             if opened[claim] != (claim in self.flagged)
         ]
-        if [row["claim"] for row in result] != list(CLAIMS):
-            faults.append("The result does not have one row for each claim.")
-        if {row["ticket"]: row["claim"] for row in result if row["ticket"]} != self.tickets:
-            faults.append("The result does not name the tickets that the desk opened.")
+        if sorted(row["claim"] for row in (*results, *failures)) != sorted(CLAIMS):
+            faults.append("The two files do not have one row for each claim.")
+        if {row["ticket"]: row["claim"] for row in results if row["ticket"]} != self.tickets:
+            faults.append("The results do not name the tickets that the desk opened.")
         return faults

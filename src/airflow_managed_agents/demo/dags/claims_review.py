@@ -1,11 +1,12 @@
-"""The demo's Dag: a Cortex agent reviews each claim, and an AgentCore agent opens a ticket for an unusual one."""
+"""The demo's Dag: a Cortex agent reviews each claim in a file, and an AgentCore agent opens the fraud tickets."""
 
 from datetime import timedelta
+from typing import Any
 
 from airflow.sdk import DAG, task
 from pydantic import BaseModel
 
-from airflow_managed_agents import AgentWorkflowOperator
+from airflow_managed_agents import AgentFunction
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
 
@@ -31,32 +32,24 @@ ticket_desk = AgentCoreToolset(
     at_most_once=True,
 )
 
+
+@task.agent_for_each(
+    toolsets=[analyst, ticket_desk],
+    rows="{{ var.value.claims_folder }}/claims.csv",
+    result_path="{{ var.value.claims_folder }}/reviewed.jsonl",
+    failure_path="{{ var.value.claims_folder }}/failed.jsonl",
+    durable=True,
+    retries=1,
+    retry_delay=timedelta(seconds=1),
+)
+async def review(row: dict[str, str], *, ask_analyst: AgentFunction, open_ticket: AgentFunction) -> dict[str, Any]:
+    claim = row["claim"]
+    finding = await ask_analyst(f"Is claim {claim} unusual?")
+    ticket = None
+    if finding["unusual"]:
+        ticket = await open_ticket(f"Look into claim {claim}: {finding['reason']}", key=claim)
+    return {"claim": claim, "ticket": ticket, "finding": finding["reason"]}
+
+
 with DAG("claims_review", doc_md=__doc__):
-
-    @task
-    def fetch_claims() -> list[str]:
-        return [f"C-{number}" for number in range(101, 113)]
-
-    AgentWorkflowOperator(
-        task_id="review",
-        toolsets=[analyst, ticket_desk],
-        inputs={"claims": fetch_claims()},
-        durable=True,
-        retries=1,
-        retry_delay=timedelta(seconds=1),
-        script="""
-            import asyncio
-
-            async def review(claim):
-                try:
-                    finding = await ask_analyst(f"Is claim {claim} unusual?")
-                except AgentRejected as refusal:
-                    return {"claim": claim, "ticket": None, "note": f"skipped: {refusal}"}
-                ticket = None
-                if finding["unusual"]:
-                    ticket = await open_ticket(f"Look into claim {claim}: {finding['reason']}", key=claim)
-                return {"claim": claim, "ticket": ticket, "note": finding["reason"]}
-
-            await asyncio.gather(*[review(claim) for claim in claims])
-        """,
-    )
+    review()  # type: ignore[call-arg]  # The task supplies the row and the agents.
