@@ -306,7 +306,7 @@ def test_a_run_that_is_lost_meanwhile_is_sent_again_only_if_it_is_replayable(mod
     deferred = task.run()
     research.runs[0].cancelled = True
     with pytest.raises(ending) if ending else nullcontext():
-        assert wake(task, wake(task, deferred)) == "a:600#1"
+        assert wake(task, deferred) == "a:600#1"
     assert len(research.runs) == (1 if ending else 2)
 
 

@@ -280,13 +280,16 @@ class Shared(Story):
 
 
 class Woken(Story):
-    """A table that deferred for runs, a sleep, a timeout and a quota. A person cancelled one of its runs."""
+    """A table that deferred for runs, a sleep, a timeout and a quota, and started over. A person cancelled a run."""
 
     script = """
 if row["text"] == "late":
     try:
         await asyncio.wait_for(research("late:9000"), 700)
     except TimeoutError:
+        await research("first", conversation="c")
+        await asyncio.sleep(1000)
+        await research("second", conversation="c")
         await asyncio.sleep(300)
 {"found": await research(row["text"])}
 """
@@ -296,12 +299,13 @@ if row["text"] == "late":
             [{"text": text} for text in ("a", "b:5000", "late")],
             Researcher(replayable=True, rate_limit="9/h"),
         )
+        research.conversation_lifetime = 900
         task = deferring(self.script, research, kind=TableTask, folder=self.folder, rows=rows)
         self.store, self.counts, research.calls = task.store.values, task, research.runs
         return task, [research]
 
     def happen(self):
-        deferred = wake(self.task, wake(self.task, self.task.run()))
+        deferred = wake(self.task, wake(self.task, wake(self.task, self.task.run())))
         settle(self.task, deferred.runs[0], "cancel")
         self.task.clear()
         finish(self.task)

@@ -98,7 +98,7 @@ def test_an_input_with_a_secret_is_not_stored_and_must_not_change(instance, secr
     outset = format.unpack([format.unseal(instance.values["managed-agents/try-1/outset/0"])], PLAIN).rows
     assert "hush" not in repr(outset)
     stored = dict(instance.values)
-    with pytest.raises(TransientAgentError, match=r"A text in inputs holds a secret.*encryption_keys"):
+    with pytest.raises(TransientAgentError, match=r"the task's inputs may hold a secret.*encryption_keys"):
         instance.wake(inputs={"token": "Bearer hush-two", "day": 2})
     instance.values = stored
     assert instance.wake(inputs={"token": "Bearer hush-one", "day": 2}) == ["first on a", "Bearer hush-one", 1]

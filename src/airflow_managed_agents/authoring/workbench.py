@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 
 from pydantic_ai import ModelRetry, RunContext
 from pydantic_ai.models import Model
+from pydantic_ai.usage import RunUsage
 
 from airflow_managed_agents.authoring.corrections import Corrections
 from airflow_managed_agents.authoring.gate import NO_OTHER, Gate, hidden_character
@@ -32,6 +33,8 @@ from airflow_managed_agents.values import well_formed
 
 #: No model reads it: the dialogue ends before its next turn, and a waking comes to the same tool call.
 _DEFERRING = {"status": "deferred"}
+#: What local agents have used in this try, of all that ``usage_limits`` counts.
+_FORWARDED, _LIMITED = "forwarded", ("requests", "tool_calls", "input_tokens", "output_tokens")
 
 
 class Workbench:
@@ -260,20 +263,26 @@ async def open_workbench(
     :param ctx: The model's own run.
     :param task: Identifies what the model is asked to do.
     """
+    forwarded = RunUsage()
     helpers = AgentOptions(
         deps=ctx.deps,
         model=cast(Model, ctx.model),
         usage_limits=settings.sub_agent_usage_limits,
-        total_usage=ctx.usage if settings.forward_usage else None,
+        totals=[ctx.usage, forwarded] if settings.forward_usage else [],
     )
     agents = helpers if settings.inherit_model else replace(helpers, model=None)
     # No person has chosen what a model's script prints.
     host = replace(host, logs_prints=not host.private, shows_secrets=False)
     async with open_run(entries, options, host, partial(Catalog, ctx=ctx, agents=agents)) as run:
         workbench = Workbench(run, host, Memory(run.scope, task), gate, helpers)
+        if run.scope.waking.turns:  # Unlike the model's turns, a local agent's calls are not gone over again.
+            for total in helpers.totals:
+                total.incr(RunUsage(**workbench.memory.get(_FORWARDED)))
         try:
             yield workbench
             await workbench.finish()
+            if workbench.is_deferring:
+                await workbench.memory.keep(_FORWARDED, {name: getattr(forwarded, name) for name in _LIMITED})
         except BaseException as error:
             await workbench.abandon(error)
             raise

@@ -271,7 +271,7 @@ class Broker:
             tool.mode,
             misfit=answered and isinstance(result, Exception),
             paid_for=call.identity in self._paid or bool(answered and record and record.this_try and call.key),
-            carried=record is not None and self._history.is_carried(record) and not was_queued,
+            carried=record is not None and self._scope.carries(record) and not was_queued,
             could_repeat=bool(holding),
             cannot_continue=call.parent
             and turns.why_start_over(conversation, call.parent, tool.conversation_lifetime, self._bus.now()),
@@ -284,8 +284,8 @@ class Broker:
             self._move(call, State.HELD)
             self.held.setdefault(holding[0], []).append(call)
         elif action is Action.PARK and record and isinstance(ending := record.ending, ev.CallFailed):
-            call.ending = ending
-            self._fail(call, TransientAgentError(ending.error, reached=Reached(ending.reached)))
+            call.ending, text = ending, ending.error.removeprefix("TransientAgentError: ")
+            self._fail(call, TransientAgentError(text, reached=Reached(ending.reached)))
         elif self._scope.recap.is_on and action is not Action.SETTLE:
             self._move(call, State.POSTPONED)
             self._postponed.append(call)
@@ -353,6 +353,8 @@ class Broker:
             self._scope.budget.replayed(call, ending.input_tokens + ending.output_tokens)
         if call.key and call.at_most_once and is_reworded(record, call.arguments):
             self.reworded.append(call.key)
+        if call.tool.mode == "default" and self._history.is_carried(record) and not record.never_arrived:
+            self._unreplayable = call.tool.name
         event.scope = call.scope if self._scope.row else ""
         self._scope.recap.emit(event, repeats=True)
         self._resolve(call, State.REPLAYED, result, stored=not record.this_try or self._history.is_carried(record))

@@ -146,6 +146,8 @@ class Call:
     #: While a waking collects it: the seconds since it was sent, and for how long it is waited for at least.
     waited: float = 0.0
     look: float | None = None
+    #: Its run was gone at a waking. So might the next be, for ever, so the task does not defer while it is open.
+    lost_while_away: bool = False
     #: Above 0, it waits behind other calls: it met outages in earlier tries, or is throttled again and again.
     setbacks: int = 0
     #: For a turn, the last moment at which it may leave.

@@ -30,7 +30,7 @@ class Flight(NamedTuple):
 
     @property
     def deadline(self) -> float:
-        return self.began + (self.agent_call.seconds_left or math.inf)
+        return self.agent_call.times_out_at or math.inf
 
 
 class Dispatcher:
@@ -232,7 +232,7 @@ class Dispatcher:
     def take_over(self, deferred: ev.Deferred, tools: Iterable[Tool]) -> None:
         for tool in tools:
             if quota := (deferred.quotas or {}).get(tool.name):
-                self._lane(tool).take_over(quota, self._bus.now() - self._loop.time())
+                self._lane(tool).take_over(quota, now := self._loop.time(), self._bus.now() - now)
         for call, (_, resends, _) in (deferred.sends or {}).items():
             self._sender.resending.resends[call] = resends
         self.await_runs(deferred.runs)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -30,6 +31,7 @@ from airflow_managed_agents.engine.timeouts import Timeouts
 from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.conversations import Conversation
 from airflow_managed_agents.replay.identity import Identities, SleepId, digest, is_sleep
 from airflow_managed_agents.replay.order import DeliveryOrder
 from airflow_managed_agents.script.rewrite import Program
@@ -52,11 +54,19 @@ class Driver:
     Steps the sandbox. The script's calls go to a :class:`Broker`, and its results come from an :class:`Inbox`.
 
     :param paid: The identities that this script has had a result for in this try, over all its passes.
+    :param restarts: How often each of its conversations has started over in this try.
     """
 
     def __init__(
-        self, scope: Scope, program: Program, inputs: dict[str, Any], sandbox: Stepper, paid: set[str]
+        self,
+        scope: Scope,
+        program: Program,
+        inputs: dict[str, Any],
+        sandbox: Stepper,
+        paid: set[str],
+        restarts: Mapping[Conversation, int],
     ) -> None:
+        self._restarts = restarts
         self._scope, self._program, self._inputs, self._sandbox, self._paid = scope, program, inputs, sandbox, paid
         self._script = program.script
         self._bus, self._history, self._dispatcher = scope.bus, scope.bus.history, scope.dispatcher
@@ -95,6 +105,8 @@ class Driver:
         if not self.broker.can_defer:
             return None
         rest = self._inbox.rest()
+        if self._restarts:
+            rest.restarts[self._scope.name] = [(tool, name, count) for (_, tool, name), count in self._restarts.items()]
         if self._blocked_until is not None:  # It can be given nothing sooner.
             rest.sleep_ends, rest.timeout_ends = self._blocked_until, math.inf
         return rest
@@ -118,7 +130,7 @@ class Driver:
         if (record := self._history.record_behind(name)) is None:
             return is_sleep(name)
         tool = self._scope.catalog.tools.get(self._history.renames.current(record.start.tool))
-        is_paid = record.start.call in self._paid or self._history.is_carried(record)
+        is_paid = record.start.call in self._paid or self._scope.carries(record)
         return is_paid or (tool is not None and tool.mode != "default")
 
     async def _step_through(self) -> Outcome:
@@ -365,8 +377,10 @@ class Driver:
         for call in dropped:
             self._dispatcher.abandon(call, for_good=True)
         await self._dispatcher.wait(dropped, _CANCEL_GRACE)
-        if isinstance(outcome, Waiting) or (isinstance(outcome, Failed) and not (corrected or self._scope.row)):
-            await self._leave_long_runs(kept)
+        if isinstance(outcome, Waiting) or (isinstance(outcome, Failed) and not corrected):
+            # The table goes on without a row that has raised, so no retry may come for its runs.
+            has_ended = bool(self._scope.row) and isinstance(outcome, Failed) and outcome.raised
+            await self._leave_long_runs(kept, for_good=has_ended and not self.broker.waiting())
         await self._dispatcher.wait(kept)
         await self.broker.outwait_doubts()
         outcome = self.broker.verdict(outcome)
@@ -376,13 +390,13 @@ class Driver:
             record_holds(self._bus, self._scope.name, outcome)
         return outcome
 
-    async def _leave_long_runs(self, calls: set[Call]) -> None:
-        """The try has failed. One that can defer does not hold its worker for what the next can collect."""
+    async def _leave_long_runs(self, calls: set[Call], *, for_good: bool) -> None:
+        """The script has failed. A try that can defer does not hold its worker for what nothing waits for."""
         lull = self._scope.lull
         if lull.after is not None:
             await self._dispatcher.wait(calls, lull.after)
-            for call in [call for call in calls if lull.can_collect(call) and not call.at_most_once]:
-                self._dispatcher.abandon(call, for_good=False)
+            for call in [call for call in calls if lull.can_collect(call) and not (call.at_most_once or call.wanted)]:
+                self._dispatcher.abandon(call, for_good=for_good)
 
     def _record_end(self, outcome: Outcome) -> None:
         if not self._scope.row:  # Its table does that.

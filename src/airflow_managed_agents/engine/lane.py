@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from airflow_managed_agents.engine.call import Call
 from airflow_managed_agents.engine.doubts import Doubts
-from airflow_managed_agents.engine.health import OUTAGES_IN_A_ROW, Health
+from airflow_managed_agents.engine.health import LONGEST_BACKOFF, OUTAGES_IN_A_ROW, Health
 from airflow_managed_agents.engine.pacing import Pace, Ration
 from airflow_managed_agents.engine.queue import Queue
 from airflow_managed_agents.engine.resending import can_repeat, longest_wait
-from airflow_managed_agents.exceptions import Reached
+from airflow_managed_agents.exceptions import Reached, TransientAgentError
 from airflow_managed_agents.options import Options
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.text import composed
 from airflow_managed_agents.tools.base import Tool
 from airflow_managed_agents.toolsets.failures import Failure
 
@@ -134,24 +135,33 @@ class Lane:
         return math.inf if self.in_flight and self.pace.stalled_for(now) > patience > ready_at - now else ready_at
 
     def quota(self, now: float, to_wall: float) -> ev.QuotaState | None:
-        """What the next worker must know of the agent's quota, if anything. It finds the pace anew."""
+        """What the next worker must know of the agent, if anything. It finds the pace anew."""
         paced = self.pace.ready_at(now)
         not_before = max(paced if paced < math.inf else now, self.pace.asked_until, self._not_before)
         left = self.ration.departures.counted(now) if self.ration else []
-        if not (left or not_before > now or self._patient_until):
-            return None
-        patient_until = self._patient_until and self._patient_until + to_wall
-        return {
+        patient_until = None if self.in_flight else self._patient_until  # A run that can be left was accepted.
+        state: ev.QuotaState = {
             "left": [at + to_wall for at in left],
             "not_before": not_before + to_wall,
-            "patient_until": patient_until,
+            "patient_until": patient_until and patient_until + to_wall,
         }
+        if self.retry_at > now:
+            state["retry_at"] = self.retry_at + to_wall
+        if self.health.down:
+            state["probe_at"] = self.health.probe_at + to_wall
+        return state if left or patient_until or self.health.down or max(not_before, self.retry_at) > now else None
 
-    def take_over(self, quota: ev.QuotaState, to_wall: float) -> None:
+    def take_over(self, quota: ev.QuotaState, now: float, to_wall: float) -> None:
         if self.ration:
             self.ration.take_over([at - to_wall for at in quota["left"]])
         self._not_before = quota["not_before"] - to_wall
         self._patient_until = quota["patient_until"] and quota["patient_until"] - to_wall
+        self.retry_at = quota.get("retry_at", -math.inf) - to_wall
+        if "probe_at" in quota:
+            text = composed(f"{self.tool.name} was down when the task deferred.")
+            self.health.go_down(TransientAgentError(text, reached=Reached.NO), now, 1)
+            if (probe_at := quota["probe_at"] - to_wall) > now + LONGEST_BACKOFF:
+                self.health.put_off(probe_at)
 
     # What an ending shows of the agent.
 

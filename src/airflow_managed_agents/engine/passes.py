@@ -93,11 +93,13 @@ class Passes:
     def __init__(self, scope: Scope, program: Program, inputs: dict[str, Any], sandbox: Stepper) -> None:
         self._scope, self._program, self._inputs, self._sandbox = scope, program, inputs, sandbox
         self._paid: set[str] = set()
+        earlier = (scope.waking.deferred.restarts or {}).get(scope.name, ()) if scope.recap.is_on else ()
+        self._restarts = Counter[Conversation]({(scope.name, tool, name): count for tool, name, count in earlier})
         for _, tool, name in () if scope.recap.is_on else scope.bus.history.conversations.broken(scope.name):
             why = "a turn was in flight when the last try ended, and cannot be re-attached"
             scope.bus.emit(ev.ConversationRestarted(scope=scope.name, tool=tool, conversation=name, why=why))
         #: That of the latest pass.
-        self.driver = Driver(scope, program, inputs, sandbox, self._paid)
+        self.driver = Driver(scope, program, inputs, sandbox, self._paid, self._restarts)
         #: Whether any pass had a side effect.
         self.acted = self._halted = False
 
@@ -112,7 +114,7 @@ class Passes:
         self.driver.broker.halt(Waiting())
 
     async def run(self) -> Done | Failed | Waiting | Deferring:
-        scope, restarts = self._scope, Counter[Conversation]()
+        scope, restarts = self._scope, self._restarts
         while True:
             outcome = await self.driver.drive()
             self.acted |= self.driver.broker.acted
@@ -130,7 +132,7 @@ class Passes:
             else:
                 _announce(scope, self._program.script)
                 _name_edition(scope, self._program.script, self._inputs)
-            self.driver = Driver(scope, self._program, self._inputs, self._sandbox, self._paid)
+            self.driver = Driver(scope, self._program, self._inputs, self._sandbox, self._paid, self._restarts)
 
 
 def _announce(scope: Scope, script: Script) -> None:

@@ -11,6 +11,7 @@ from airflow_managed_agents.engine.deferral.waking import Waking
 from airflow_managed_agents.engine.dispatch import Dispatcher
 from airflow_managed_agents.engine.machine import Machine
 from airflow_managed_agents.replay.holds import Unmatched
+from airflow_managed_agents.replay.record import CallRecord
 from airflow_managed_agents.tools.catalog import Catalog
 
 
@@ -60,3 +61,8 @@ class Scope:
     machine: Machine
     lull: Lull
     waking: Waking
+
+    def carries(self, record: CallRecord) -> bool:
+        """Whether an earlier segment left the record for this script. A model's correction has no claim on it."""
+        is_own = self.recap.is_woken and not (self.policy.corrected and record.start.at < (self.recap.began or 0))
+        return (is_own or record.ending is None) and self.bus.history.is_carried(record)

@@ -85,6 +85,8 @@ class Sender:
             agent_call.run_id, agent_call.served_by = call.remote.run_id, call.remote.served_by
             record = self._bus.history.records.get(call.identity)
             agent_call.may_be_cancelled = record is not None and record.may_be_cancelled
+            if call.waited and call.remote.served_by:  # A fallback has a timeout of its own.
+                agent_call.waited = min(call.waited, self._machine.now() - call.remote.at)
         return agent_call
 
     async def send(self, call: Call, agent_call: AgentCall, lane: Lane) -> None:
@@ -200,6 +202,9 @@ class Sender:
         outcome: ev.FailedAs
         if isinstance(error, RunLost) and call.remote:
             outcome = "lost"
+            if call.look is not None and not call.at_most_once:
+                call.lost_while_away = True
+                self._bus.tell(f"The task keeps its worker until call {call.number} has an answer.", warning=True)
             if call.starts > 1:  # This pass has seen the run end, and has counted what it reported.
                 agent_call.input_tokens, agent_call.output_tokens, agent_call.warnings = 0, 0, []
         elif failure.bucket is Bucket.TERMINAL:

@@ -77,7 +77,7 @@ _FOUND: dict[str, Any] = {"source": None, "paid_by": None}
 _ANSWER: dict[str, Any] = {"masked": False, "masked_parts": False, "parts": None, "session": None, **_FOUND}
 _FATE: dict[str, Any] = {"run_kept": False, "throttle": False, "run_cancelled": False, "session": None, **_FOUND}
 _ROWS: dict[str, Any] = {"rows": 0, "rows_done": 0, "rows_failed": 0, "rows_per_second": 0.0}
-_CARRIED: dict[str, Any] = {"tokens": 0, **dict.fromkeys(("rows", "sleeps", "timeouts", "quotas", "sends"))}
+_CARRIED: dict[str, Any] = dict.fromkeys(("rows", "sleeps", "timeouts", "quotas", "sends", "restarts"))
 _NEW_ACTIONS = [("action", "fail"), ("action", "cancel")]
 _FAULT: dict[str, Any] = {"met_failure": False, "error": None, "where": None, "line": None}
 
@@ -119,6 +119,6 @@ EVENTS: dict[str, Codec[Any]] = {
     "row_ended": Codec(ev.RowEnded, "at", "scope", "row", "outcome", **_FAULT, since=2),
     "rows_replayed": Codec(ev.RowsReplayed, "at", succeeded=0, skipped=0, since=2),
     "calls_replayed": Codec(ev.CallsReplayed, "at", "tool", count=0, **_COST, since=2),
-    "deferred": Codec(ev.Deferred, "at", "runs", until=None, due=None, **_CARRIED, since=2),
+    "deferred": Codec(ev.Deferred, "at", "runs", until=None, due=None, tokens=0, **_CARRIED, since=2),
     "woke": Codec(ev.Woke, "at", "why", since=2),
 }

@@ -1,7 +1,7 @@
 """What a try began with. Airflow renders a task anew at each waking, and the script must not see that."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Container
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from airflow_managed_agents.exceptions import JournalUnavailable, TransientAgentError, WorkflowError
@@ -40,16 +40,13 @@ class Outset:
             if mark not in texts():
                 raise TransientAgentError(
                     composed(
-                        f"A text in {name} holds a secret, so it was not stored, and it has changed while the task was "
-                        "deferred. Set [managed_agents] encryption_keys, with which it is stored."
+                        f"A text in the task's {name} may hold a secret, so it was not stored, and it has changed "
+                        "while the task was deferred. Set [managed_agents] encryption_keys, with which it is stored."
                     )
                 )
             return texts()[mark]
 
         return tagged.decode(self._values[name], find)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._values
 
     def load(self) -> bool:
         """Return whether the try has stored any."""
@@ -67,13 +64,14 @@ class Outset:
         self.is_stored = True
         return True
 
-    def store(self, more: dict[str, Any]) -> None:
+    def store(self, more: dict[str, Any], *, private: Container[str] = ()) -> None:
+        """Any text in a value that is ``private`` is taken for a secret."""
         if self.is_stored:
             return
         row = {}
         for name, value in (self._values | more).items():
             try:
-                row[name] = tagged.encode(value, self._mark)
+                row[name] = tagged.encode(value, partial(self._mark, private=name in private))
             except TypeError:
                 continue
         try:
@@ -83,5 +81,5 @@ class Outset:
         except Exception as error:
             raise JournalUnavailable(f"The journal could not be written: {error!r}") from error
 
-    def _mark(self, text: str) -> str | None:
-        return None if self._shelf.encrypts or masked(text) is text else digest(text)
+    def _mark(self, text: str, *, private: bool) -> str | None:
+        return digest(text) if (private or masked(text) is not text) and not self._shelf.encrypts else None

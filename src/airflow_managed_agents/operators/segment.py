@@ -34,6 +34,7 @@ class Segment:
 
     def __init__(self, outset: Outset, news: News | None, execution_timeout: timedelta | None) -> None:
         self.outset, self.news = outset, news
+        self._constants: list[str] = []
         self._began = outset.keep("began", time.time)
         self.deadline = self._began + execution_timeout.total_seconds() if execution_timeout else math.inf
 
@@ -63,12 +64,17 @@ class Segment:
         fresh = cache(fresh)
         script = Script(**self.outset.keep("script", lambda: asdict(fresh()[0])))
         if not self.outset.is_stored:
+            self._constants = [name for name, value in fresh()[1].items() if isinstance(value, Exact)]
             return fresh()
-        inputs = self.outset.recall("inputs", lambda: check_inputs(fresh()[1], tools))
+        now = cache(lambda: check_inputs(fresh()[1], tools))
+        inputs = self.outset.recall("inputs", now) | self.outset.recall("constants", now)
         return script, {name: Exact(value) for name, value in inputs.items()}
 
     def defer(self, task: BaseOperator, deferring: Deferring, poll_interval: float, method: str) -> NoReturn:
-        self.outset.store(deferring.began_with)
+        inputs = dict(deferring.began_with.get("inputs", {}))
+        # A constant of a decorated function's module may be a secret that Airflow does not know of.
+        constants = {name: inputs.pop(name) for name in self._constants}
+        self.outset.store(deferring.began_with | {"inputs": inputs, "constants": constants}, private=["constants"])
         now, recipes, watched = time.time(), list[dict[str, Any]](), list[Watched]()
         for record, run_id, recipe in deferring.runs:
             if recipe and recipe not in recipes:

@@ -526,7 +526,7 @@ class Deferred(Event):
     """
     The try gives up its worker. Its calls in flight and its scripts have no ending, since they go on at the waking.
 
-    Times are seconds since the epoch. The last six fields are what the try knows that no other event holds.
+    Times are seconds since the epoch. The fields from ``tokens`` on are what the try knows that no other event holds.
     """
 
     kind = "deferred"
@@ -542,10 +542,12 @@ class Deferred(Event):
     sleeps: dict[str, list[float]] | None = None
     #: By name: each timeout's age, the seconds that it has used, and 1 if its clock runs.
     timeouts: dict[str, list[float]] | None = None
-    #: By tool.
+    #: By tool: what is known of its agent's quota and health.
     quotas: dict[str, "QuotaState"] | None = None
     #: For each open call that has been sent: how often, its resends, and 1 if it has met an outage.
     sends: dict[str, list[int]] | None = None
+    #: By scope: a tool, a conversation, and how often that has started over.
+    restarts: dict[str, list[tuple[str, str, int]]] | None = None
 
 
 class QuotaState(TypedDict):
@@ -554,6 +556,10 @@ class QuotaState(TypedDict):
     #: The end of the agent's Retry-After or of the pace's pause, and of ``throttle_wait``.
     not_before: float
     patient_until: float | None
+    #: The end of the longest Retry-After, if that is still to come.
+    retry_at: NotRequired[float]
+    #: For an agent that is down: when it may be probed.
+    probe_at: NotRequired[float]
 
 
 @_event

@@ -166,6 +166,8 @@ class History:
             if event.reattached:
                 record.remote, record.sent_at, record.runs_kept = before.remote, before.sent_at, before.runs_kept
                 record.may_be_cancelled = before.may_be_cancelled
+                if before.remote:
+                    self.runs.add(before.remote, self.last_try)
         if not is_row(event.scope):
             self._by_number[event.number] = event
         if event.at_most_once:

@@ -1,6 +1,7 @@
 """A pydantic-ai ``Agent`` as a tool."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,13 +29,13 @@ class AgentOptions:
 
     :param model: Replaces each agent's own.
     :param usage_limits: For each call by itself.
-    :param total_usage: What each call's usage is added to.
+    :param totals: What each call's usage is added to.
     """
 
     deps: Any = None
     model: Model | None = None
     usage_limits: UsageLimits | None = None
-    total_usage: RunUsage | None = None
+    totals: Sequence[RunUsage] = ()
 
 
 def classify_model_error(error: BaseException) -> Failure:
@@ -91,8 +92,8 @@ class AgentTool(PromptTool):
                     usage_limits=self._options.usage_limits,
                 )
         finally:
-            if self._options.total_usage is not None:
-                self._options.total_usage.incr(usage)
+            for total in self._options.totals:
+                total.incr(usage)
             call.input_tokens, call.output_tokens = usage.input_tokens, usage.output_tokens
         if call.in_conversation:
             call.handle = json.dumps(masked(json.loads(result.all_messages_json())))

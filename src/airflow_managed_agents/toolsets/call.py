@@ -75,6 +75,8 @@ class AgentCall:
 
     #: The seconds of ``timeout`` that the run to collect has used in this try.
     waited: float = 0.0
+    #: When the ``timeout`` of whoever has the call is up, by the event loop's clock.
+    times_out_at: float | None = None
     #: The run to collect may have been cancelled.
     may_be_cancelled: bool = False
     #: The run that was last announced has been asked to stop, and the vendor took the request.

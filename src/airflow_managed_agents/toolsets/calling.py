@@ -98,14 +98,18 @@ class Caller:
         if call.served_by >= len(self._members):
             call.served_by = 0
             raise RunLost("The fallback that had the call has been removed.")
-        if call.run_id is not None or call.in_conversation or len(self._members) == 1:
+        if (call.run_id is not None and not call._resumes) or call.in_conversation or len(self._members) == 1:
             return await attempt()
         failures: list[tuple[int, Exception, Failure, str | None]] = []
-        for call.served_by, member in enumerate(self._members):
-            call.run_id = call.request_id = None
+        for position, member in list(enumerate(self._members))[call.served_by :]:
+            call.served_by = position
+            if failures:
+                call.run_id, call.request_id, call.waited = None, None, 0.0
             try:
                 return await attempt()
             except Exception as error:
+                if isinstance(error, RunLost) and call._resumes:
+                    raise
                 failure = member.classify(error)
                 broken_standby = call.served_by > 0 and failure.bucket is Bucket.TERMINAL
                 may_have_acted = call.at_most_once and (call.run_id or failure.reached is not Reached.NO)
@@ -118,7 +122,7 @@ class Caller:
         # A throttle is waited out and sent again, so it must not stand for an agent that was reached.
         reached = (f for f in failures if f[2].is_outage and f[2].reached is not Reached.NO)
         call.served_by, first, _, call.request_id = next(reached, failures[0])
-        call.own_failure = failures[0][2]
+        call.own_failure = failures[0][2] if failures[0][0] == 0 else None
         raise first
 
     async def _attempt(self, call: AgentCall, prompt: str, data: dict[str, Any] | None) -> str:
@@ -151,6 +155,7 @@ async def _attempt(agent: Agent, call: AgentCall) -> str:
     in_doubt, handle = call.may_be_cancelled and call.run_id is not None and agent._offers("cancel"), call.handle
     try:
         async with asyncio.timeout(call.seconds_left) as deadline:
+            call.times_out_at = deadline.when()
             if not call.run_id:
                 answer = await agent.invoke(call.prompt)
             else:

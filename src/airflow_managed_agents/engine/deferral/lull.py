@@ -30,6 +30,7 @@ class Rest:
     timeout_ends: float = math.inf
     sleeps: dict[str, list[float]] = field(default_factory=dict)
     timeouts: dict[str, list[float]] = field(default_factory=dict)
+    restarts: dict[str, list[tuple[str, str, int]]] = field(default_factory=dict)
     rows: int | None = None
 
 
@@ -100,6 +101,8 @@ class Lull:
             return None
         if (next_send := dispatcher.next_send(loop_now, after) + to_wall) < now + after:
             return None
+        if any(call.lost_while_away for call in dispatcher.active.values()):
+            return None
         rests = [rest for waiter in self._waiters if (rest := waiter.rest())]
         if len(rests) < len(self._waiters) or self._sender.holds_unstored_answer:
             return None
@@ -122,6 +125,7 @@ class Lull:
             rows=next((rest.rows for rest in rests if rest.rows is not None), None),
             sleeps={name: each for rest in rests for name, each in rest.sleeps.items()} or None,
             timeouts={name: each for rest in rests for name, each in rest.timeouts.items()} or None,
+            restarts={scope: each for rest in rests for scope, each in rest.restarts.items()} or None,
             quotas=dispatcher.quotas(loop_now, to_wall) or None,
             sends={c.identity: [c.starts, resends[c.identity], int(c.met_outage)] for c in sent} or None,
         )

@@ -17,7 +17,7 @@ class Recap:
 
     def __init__(self, bus: Bus, deliveries: float | None = None, began: float | None = None) -> None:
         self._bus, self._left, self.began = bus, deliveries or 0, began
-        self.is_on = deliveries is not None
+        self.is_woken = self.is_on = deliveries is not None
         self._path: list[ev.Event] = []
 
     @property

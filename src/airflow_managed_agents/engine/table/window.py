@@ -42,7 +42,7 @@ class Window:
         self._bus, self._dispatcher, self._history = scope.bus, scope.dispatcher, scope.bus.history
         self._most_open = max(scope.machine.most_open_rows, _ROWS_A_CALL * scope.budget.options.max_concurrency)
         recorded = [replace(each, ending=None) for each in self._history.side_effects(scope.catalog.at_most_once)]
-        self._unmatched = Unmatched(recorded, scope.catalog.agents)
+        self._unmatched = Unmatched((each for each in recorded if not each.this_try), scope.catalog.agents)
         #: The rows that had a side effect in an earlier try, which no ledger holds.
         held = {name for name, tool in scope.catalog.tools.items() if tool.has_ledger}
         renamed = self._history.renames.current
