@@ -61,10 +61,12 @@ def until_deferred(scene, task, times=1):
     assert task.wait("deferred")["try_number"] == 1, log(task)
 
 
-def until_watched(scene, task):
-    """Only a trigger that has started can be told of a mark or a clear."""
+def until_polled(scene, task, server):
+    """On a busy machine, a new triggerer takes longer to load a toolset than Airflow allows for cancelling."""
     until_deferred(scene, task)
-    scene.until(task, lambda: "Polling " in log(task), "the trigger to start")
+    asked, accepts = threading.Event(), server.accepts
+    server.accepts = lambda *token: asked.set() or accepts(*token)
+    wait_until(asked.is_set, "the trigger's first poll", timeout=PATIENCE)
 
 
 def assert_one_try(task):
@@ -105,18 +107,23 @@ def test_twenty_tasks_of_ten_runs_finish_on_two_slots_through_restarts_of_the_tr
 
 def test_marking_it_failed_cancels_the_replayable_runs_only(scene):
     (reader, _), (actor, actions) = scene.cortex(hold=always), scene.cortex("act", hold=always)
-    until_watched(scene, task := scene.start("read_and_act"))
+    until_polled(scene, task := scene.start("read_and_act"), reader)
 
     mark(task, "failed")
 
-    wait_until(lambda: "cancelled 2 of its 3 runs" in log(task), "the trigger's report")
-    assert (len(reader.cancelled), actor.cancelled, actions.held) == (2, [], ["c"])
+    def said():
+        """Lines that Airflow reads after it has closed a trigger's log go to the triggerer's own."""
+        return log(task) + scene.airflow._output("triggerer")
+
+    wait_until(lambda: "was marked or cleared" in said(), "the trigger's report")
+    assert (len(reader.cancelled), actor.cancelled, actions.held) == (2, [], ["c"]), log(task)
+    assert "cancelled 2 of its 3 runs" in said()
     print(log(task))
 
 
 def test_after_a_clear_the_next_try_collects_or_resends(scene):
     (reader, readings), (actor, actions) = scene.cortex(hold=always), scene.cortex("act", hold=always)
-    until_watched(scene, task := scene.start("read_and_act"))
+    until_polled(scene, task := scene.start("read_and_act"), reader)
 
     clear(task)
     scene.until_stored(task, 1, ev.RunStarted, try_number=2)

@@ -67,7 +67,7 @@ class World:
             vendor.clock = self.clock
             recipe = None if isinstance(vendor, WithoutRecipe) else position
             runs += [
-                {"call": f"{'abc'[position]}{n}", "run_id": str(n), "recipe": recipe, "cancel": vendor.may_cancel}
+                {"call": f"{'abcd'[position]}{n}", "run_id": str(n), "recipe": recipe, "cancel": vendor.may_cancel}
                 for n in range(len(vendor.endings))
             ]
         path, arguments = AgentRunsTrigger(
@@ -245,9 +245,11 @@ def test_marking_the_task_cancels_what_may_be_cancelled_and_is_going(said, at):
 
 def test_cancelling_is_done_all_at_once_and_within_airflow_s_time(said):
     slow = Vendor(*[NEVER] * 50, fault=lambda now: asyncio.sleep(10))
-    assert World(Vendor(NEVER, fault=hangs), slow, NotInstalled(NEVER), age=6000, state=hangs).kill(5) < 30
+    others = Vendor(NEVER, fault=hangs), NotInstalled(NEVER), SlowToLoad(NEVER)
+    assert World(slow, *others, age=6000, state=hangs).kill(5) < 30
+    assert "1 run could not be cancelled within 23 s." in said()
     assert len(slow.cancelled) == 50
-    assert "The task was marked or cleared: cancelled 50 of its 52 runs." in said()
+    assert "The task was marked or cleared: cancelled 50 of its 53 runs." in said()
 
 
 @pytest.mark.parametrize(("state", "cancelled"), [("deferred", []), (None, ["0"]), ("running", ["0"])])

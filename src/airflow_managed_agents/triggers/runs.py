@@ -95,6 +95,8 @@ class AgentRunsTrigger(BaseTrigger):
         finally:
             for request in requests:
                 request.cancel()
+        if late := len(requests) - len(done):
+            log.warning("%s could not be cancelled within %g s.", counted(late, "run"), _CANCEL_SECONDS)
         cancelled = sum(request.result() for request in done)
         log.info("The task was marked or cleared: cancelled %d of its %s.", cancelled, counted(len(going), "run"))
         if cancelled < len(going):
