@@ -68,17 +68,21 @@ async def find_problems(
     ]
     flagged = {finding.line for finding in findings if finding.is_fault}
     has_enums = any(origin.startswith("enum.") for origin in analysis.origins.values())  # The checker knows of none.
+    called = analysis.free_names.keys() & catalog.tools.keys()
+    on_line: dict[int, list[ast.expr]] = {}
+    for node in analysis.nodes:
+        if isinstance(node, ast.expr):
+            on_line.setdefault(node.lineno, []).append(node)
     for found in await sandbox.type_check(script.source, "\n".join(declarations)):
         if found.line not in flagged and not _KNOWN_GAPS.search(found.message) and not found.rule.startswith(_STYLE):
-            findings.append(_from_checker(found, analysis, analysis.free_names.keys() & catalog.tools.keys()))
+            findings.append(_from_checker(found, on_line.get(found.line, []), analysis, called))
     return sorted(
         dict.fromkeys(f for f in findings if f.is_fault or not (has_enums and _CHECKER in f.message)),
         key=lambda finding: finding[:2],
     )
 
 
-def _from_checker(found: TypeFinding, script: Analysis, tools: Collection[str]) -> Finding:
-    on_its_line = [node for node in script.nodes if isinstance(node, ast.expr) and node.lineno == found.line]
+def _from_checker(found: TypeFinding, on_its_line: list[ast.expr], script: Analysis, tools: Collection[str]) -> Finding:
     if (wrong := _WRONG_PROMPT.search(found.message)) and wrong[1] in tools:
         fix = "Await it first" if wrong[3] == "CoroutineType" else "Use json.dumps or str"
         message = f"TypeError: {wrong[1]}: the prompt must be a string, not {wrong[2]}. {fix}."
