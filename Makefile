@@ -1,5 +1,8 @@
 # Each target installs what it needs, into a virtual environment in this folder.
 
+# The tests take a third longer on a Python that was built without optimisation, as pyenv's are. The system's is not.
+SYSTEM_PYTHON = $(shell /usr/bin/python3.11 -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null)
+TEST_PYTHON = $(if $(filter file,$(origin PYTHON)),$(or $(SYSTEM_PYTHON),$(PYTHON)),$(PYTHON))
 PYTHON ?= python3
 VENDORS := amazon,snowflake,azure,google,a2a,parquet,demo
 BENCH := demo,parquet
@@ -88,7 +91,7 @@ recordings:
 		GOOGLE_CLOUD_PROJECT=dummy GOOGLE_CLOUD_LOCATION=us-central1 .venv-frameworks/bin/python -m recorders
 
 .venv/ready: pyproject.toml constraints.txt
-	$(call environment,.venv,$(PYTHON),$(PINNED) -e ".[$(VENDORS)]" --group test)
+	$(call environment,.venv,$(TEST_PYTHON),$(PINNED) -e ".[$(VENDORS)]" --group test)
 	@touch $@
 
 .venv/s3/ready: constraints-s3.txt | .venv/ready
