@@ -97,9 +97,10 @@ def api_server(airflow, folder, **settings):
     def answers():
         assert server.poll() is None, (folder / "out").read_text()
         with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/api/v2/version", trust_env=False).is_success
+            return http.get(f"{url}/api/v2/version").is_success
 
     with ExitStack() as stack:
+        http = stack.enter_context(httpx.Client(trust_env=False))
         out = stack.enter_context((folder / "out").open("w"))
         command = [sys.executable, "-m", "airflow", "api-server", "--apps", "core"]
         server = stack.enter_context(subprocess.Popen(command, env=env, stdout=out, stderr=out, start_new_session=True))

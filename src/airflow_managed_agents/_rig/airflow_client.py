@@ -26,12 +26,12 @@ def wait_until(
     probe: Callable[[], T | None], what: str, *, timeout: float = 180, check: Callable[[], None] = lambda: None
 ) -> T:
     """Return the first true value of ``probe``. ``check`` may raise to give up early."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := probe()):
         check()
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise LocalAirflowError(f"Waited {timeout:g} s for {what}.")
-        time.sleep(0.25)
+        time.sleep(min(0.15 + waited / 5, 0.5))  # A probe takes processor time from what it waits for.
     return value
 
 

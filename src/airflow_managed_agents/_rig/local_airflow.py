@@ -223,7 +223,8 @@ class LocalAirflow:
 
 def _answers(url: str) -> bool:
     try:
-        return httpx.get(url, trust_env=False).is_success
+        # It is plain HTTP. Loading the authorities anyway would take each probe 50 ms.
+        return httpx.get(url, trust_env=False, verify=False).is_success
     except httpx.TransportError:
         return False
 
