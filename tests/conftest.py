@@ -11,7 +11,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import trustme
 from hypothesis import settings
+
+from tests.support import botocore_data
 
 GUARD = Path(__file__).parent / "support" / "guard"
 runpy.run_path(str(GUARD / "sitecustomize.py"))
@@ -21,7 +24,11 @@ for name in [name for name in os.environ if name.startswith(("AIRFLOW", "AWS_", 
 HOME = tempfile.mkdtemp(prefix="managed-agents-tests-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Loading the public authorities takes each new client 50 ms, and none of them vouches for loopback.
+trustme.CA().cert_pem.write_to_path(AUTHORITIES := os.path.join(HOME, "authorities.pem"))
 os.environ.update(
+    SSL_CERT_FILE=AUTHORITIES,
+    REQUESTS_CA_BUNDLE=AUTHORITIES,
     PYTHONPATH=os.pathsep.join([str(GUARD), str(Path(__file__).parent.parent)]),
     AIRFLOW_HOME=HOME,
     AIRFLOW__CORE__LOAD_EXAMPLES="False",
@@ -32,6 +39,7 @@ os.environ.update(
     AGENTSERVER_STATE_ROOT=os.path.join(HOME, "agentserver"),
 )
 
+botocore_data.parse_once()
 pytest_plugins = ["tests.support.airflow"]
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
@@ -46,6 +54,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
 
 

@@ -41,7 +41,7 @@ class SharedAirflow(LocalAirflow):
                 # A task learns from a heartbeat that it was marked failed.
                 "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "2",
             },
-            preload=PRELOAD,
+            preload=(*PRELOAD, "tests.support.warm"),
         )
 
     def _start_api_servers(self):

@@ -1,4 +1,4 @@
-"""AgentEngineToolset against Google's own ``AdkApp`` and client, which take a while to import."""
+"""AgentEngineToolset against Google's own ``AdkApp`` and client, which take so long to import that one worker does it."""
 
 # ruff: noqa: F811  The fixtures are imported.
 
@@ -13,7 +13,7 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.vertex._client import engine_url
 from tests.support.vertex_fixtures import ask, make, no_default_credentials, outcome, served, server  # noqa: F401
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vertex-sdk")]
 
 
 @pytest.fixture
