@@ -1,14 +1,18 @@
 """``managed-agents check`` on a folder, and on a zipped Dag."""
 
-import os
 import subprocess
 import sys
 import zipfile
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
-pytestmark = pytest.mark.slow
+from airflow_managed_agents.cli import main
+
+# One worker runs them all, so that they share the server that forks for each file.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("check-folder")]
 
 
 def dag(script, first="", argument="script"):
@@ -30,8 +34,14 @@ def write(root, files):
 
 
 def check(root, *arguments, **settings):
+    with chdir(root):
+        done = CliRunner().invoke(main, ["check", "--no-connections", *arguments], env=settings, catch_exceptions=False)
+    return done.exit_code, done.stdout.splitlines(), done.stderr.splitlines()[-1]
+
+
+def check_in_a_new_process(root, *arguments):
     command = [Path(sys.executable).with_name("managed-agents"), "check", "--no-connections", *arguments]
-    done = subprocess.run(command, cwd=root, env=os.environ | settings, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
     return done.returncode, done.stdout.splitlines(), done.stderr.splitlines()[-1]
 
 
@@ -54,7 +64,7 @@ def test_dag_files_are_found_as_airflow_finds_them(tmp_path):
         "notes.txt": "An Airflow Dag.",
     }
     write(tmp_path / "dags", files)
-    status, lines, total = check(tmp_path, "dags")
+    status, lines, total = check_in_a_new_process(tmp_path, "dags")
     assert_findings(lines, ["dags/team/nested.py:5: Task t: line 1 of its script: NameError: name 'from_the_root'"])
     assert (status, total) == (1, "Files: 2, errors: 1, warnings: 0.")
 
