@@ -433,7 +433,7 @@ class TestBackground:
         events = []
         model = ScriptedModel(write('await ask("x")', background=True), OSError("model down"))
         with pytest.raises(OSError, match="model down"):
-            model.run([FakeAgent("ask", delay=20)], background=True, on_event=events.append)
+            model.run([FakeAgent("ask", delay=600)], background=True, on_event=events.append)
         assert (events[-1].kind, events[-1].outcome) == ("run_ended", "failed")
         assert not [event for event in events if event.kind == "call_answered"]
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from dataclasses import replace
 from datetime import timedelta
 
@@ -14,7 +15,7 @@ from airflow_managed_agents.testing import Fail, FakeAgent
 from tests.cli.test_journal_commands import either_way, invoke, on, refusal, unknown_call  # noqa: F401
 from tests.engine.cast import desk, fails
 from tests.support.recorded import copy_to_airflow
-from tests.support.tries import KEY, Task
+from tests.support.tries import KEY, VirtualTask
 
 
 class Refunds:
@@ -25,7 +26,10 @@ class Refunds:
         self.runs = 0
 
     def task(self, *keys):
-        task = Task(f"await ask('a')\n[await ticket(str(key), key=key) for key in {keys!r}]", [self.ask, self.ticket])
+        script = f"await ask('a')\n[await ticket(str(key), key=key) for key in {keys!r}]"
+        task = VirtualTask(script, [self.ask, self.ticket])
+        task.machine.epoch = time.time()  # The commands read the real clock.
+        task.machine.chance.seed(self.runs)  # Or all would have one journal id.
         self.runs += 1
         task.key = replace(KEY, run_id=f"run-{self.runs}")
         return task

@@ -113,7 +113,7 @@ def test_a_throttle_is_waited_out_and_holds_back_that_agents_other_calls():
     agent = Classifying("ask", [throttle(retry_after=0.3), "ok"])
     other = FakeAgent("other", lambda prompt: list(agent.prompts), delay=0.05)
     source = "import asyncio\nawait asyncio.gather(ask('a'), ask('b'), other('c'))"
-    result = Workflow(source, toolsets=[agent, other], max_concurrency=1).run_sync()
+    result = VirtualTask(source, [agent, other], max_concurrency=1).run(durable=False)
     assert result == ["ok", "ok", '["a"]']
     assert agent.prompts == ["a", "a", "b"]
 
@@ -174,9 +174,8 @@ def test_concurrency_reaches_its_cap_and_stays_there(own, workflows, expected):
         await asyncio.sleep(0.01)
         running.remove(prompt)
 
-    Workflow(FAN_OUT, toolsets=[FakeAgent("ask", answer, max_concurrency=own)], max_concurrency=workflows).run_sync(
-        {"n": 20}
-    )
+    task = VirtualTask(FAN_OUT, [FakeAgent("ask", answer, max_concurrency=own)], max_concurrency=workflows)
+    task.run({"n": 20}, durable=False)
     assert max(peaks) == expected
 
 

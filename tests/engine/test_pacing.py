@@ -13,7 +13,7 @@ from airflow_managed_agents.workflow.errors import WorkflowError
 from tests.engine.cast import slow_to_mark
 from tests.support.quotas import AtOnce, Bucket, FixedWindow, Quota, SlidingWindow, shortest_time
 from tests.support.rationed import FAN_OUT, share
-from tests.support.tries import Task, VirtualTask
+from tests.support.tries import VirtualTask
 
 MINUTE = partial(FixedWindow, 50, 60)
 #: Each is a quota, and the work that is done under it.
@@ -172,7 +172,7 @@ def test_the_tools_of_one_entry_share_its_rate_limit():
     async def two():
         await asyncio.sleep(0)
 
-    task = Task("await one()\nawait two()", [WorkflowTool(FunctionToolset([one, two]), rate_limit="1/s")])
+    task = VirtualTask("await one()\nawait two()", [WorkflowTool(FunctionToolset([one, two]), rate_limit="1/s")])
     task.run(durable=False)
     first, second = task.of("call_started")
     assert second.at - first.at >= 1

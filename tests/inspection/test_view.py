@@ -13,7 +13,7 @@ from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.testing.fake_agent import Fail, FakeAgent
 from airflow_managed_agents.workflow.errors import ReplayError, ScriptError, UnknownOutcome
 from tests.support.recorded import outage, seen, stopped_on_a_ticket
-from tests.support.tries import Killed, Task
+from tests.support.tries import Killed, Task, VirtualTask
 
 MIXED = """\
 import asyncio
@@ -35,7 +35,7 @@ def mixed(**options):
         delay=lambda prompt: 0.1 if prompt == "down" else 0.02,
         **options,
     )
-    task = Task(MIXED, [agent])
+    task = VirtualTask(MIXED, [agent])
     with pytest.raises(TransientAgentError):
         task.run()
     return task, agent
@@ -150,7 +150,7 @@ def test_an_unknown_outcome_is_listed_with_its_prompt_and_line():
 @pytest.mark.parametrize(("options", "afterwards"), [({"at_most_once": True}, "unknown"), ({}, "in_flight")])
 def test_a_call_in_flight_is_unknown_only_once_its_try_is_over(options, afterwards):
     agent = FakeAgent("ask", lambda prompt: asyncio.Event().wait() if prompt == "hang" else "ok", **options)
-    task = Task('import asyncio\nawait asyncio.gather(ask("quick"), ask("hang"))', [agent])
+    task = VirtualTask('import asyncio\nawait asyncio.gather(ask("quick"), ask("hang"))', [agent])
     with pytest.raises(Killed):
         task.run(kill_when=lambda: agent.prompts)
     running, over = seen(task, "running"), seen(task, "up_for_retry")

@@ -13,7 +13,7 @@ from airflow_managed_agents.workflow.errors import ReplayError, ScriptError
 from tests.engine.cast import FAN_OUT, NEVER, Chat, agent, desk, fails
 from tests.plugin.browsing import alone, button, rows
 from tests.support.folder_backend import path_of
-from tests.support.recorded import copy_to_airflow, stopped_on_a_ticket
+from tests.support.recorded import ThreadedTask, copy_to_airflow, stopped_on_a_ticket
 from tests.support.tries import Killed, Task
 
 OPENING = "You review insurance claims for our northern region. Say whether this one is unusual, and give your reason. "
@@ -34,7 +34,7 @@ def opened(airflow, tab):
 
 
 def test_a_reattached_call_is_counted_once_and_shown_as_such(opened):
-    task = Task(FAN_OUT, [chat := Chat({"b": NEVER, "c": NEVER}, runs={})])
+    task = ThreadedTask(FAN_OUT, [chat := Chat({"b": NEVER, "c": NEVER}, runs={})])
     with pytest.raises(Killed):
         task.run(inputs := {"prompts": list("abc")}, kill_when=lambda: len(chat.prompts) == 3)
     task.run(inputs)

@@ -50,7 +50,11 @@ class Task:
         self.stop_when = None
 
     def run(self, inputs=None, *, kill_when=None, on_clear="auto", durable=True):
-        """Run the next try. It is killed, after time for a write, once ``kill_when()`` is true."""
+        """
+        Run the next try. It is killed 0.3 s after ``kill_when()`` is true.
+
+        In virtual time that is enough for a write. On the real clock, ``kill_when`` must look into the store.
+        """
         self.try_number += 1
         self.events = []
         return self._complete(self._run(inputs or {}, kill_when, on_clear, durable))
