@@ -124,13 +124,17 @@ assert "airflow" not in sys.modules
 from airflow_managed_agents.toolsets import a2a, agentcore, cortex, foundry, vertex
 agent = agentcore.AgentCoreToolset(tool_name="ask", description="d", agent_runtime_arn="x")
 airflow_managed_agents.AgentWorkflowOperator(task_id="t", script="await ask('a')", toolsets=[agent])
+agentcore.AgentCoreToolset(tool_name="a", description="d", agent_runtime_arn="{{ c }}").classify(ValueError())
+cortex.CortexAgentToolset(tool_name="a", description="d", database="D", schema="S", agent_name="A").agent_ref
+airflow_managed_agents.LLMWorkflowOperator(task_id="t", prompt="p", llm_conn_id="c", toolsets=[])
+airflow_managed_agents.WorkflowToolset([])
 import dataclasses
 Ticket = dataclasses.make_dataclass("Ticket", [("id", int)])
 table = {"rows": "s3://c@lake/*.parquet", "row_type": Ticket, "result_path": "s3://c@lake/o/all.parquet"}
 airflow_managed_agents.AgentForEachOperator(task_id="t", script="row", toolsets=[agent], **table)
 import airflow_managed_agents.decorators.agent_for_each
-heavy = ("pydantic_monty", "pyarrow", "openlineage", "boto3", "snowflake.connector", "azure.core", "google.auth", "a2a")
-print("loaded:", [name for name in heavy if name in sys.modules])
+sdks = ("boto3", "botocore", "snowflake.connector", "azure.core", "google.auth", "a2a")
+print("loaded:", [name for name in ("pydantic_monty", "pyarrow", "openlineage", *sdks) if name in sys.modules])
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert "loaded: []" in done.stdout

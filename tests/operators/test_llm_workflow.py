@@ -1,7 +1,5 @@
 """LLMWorkflowOperator, try after try, with a scripted model, the real sandbox and a state store in memory."""
 
-import subprocess
-import sys
 from types import SimpleNamespace
 from typing import Literal
 
@@ -90,15 +88,6 @@ class TestOperator:
 
         assert operator.execute({"ds": "2030-01-01"}) == "done"
         assert model.messages[0].parts[0].content == "{{ 6 * 7 }} on 2030-01-01"
-
-    @pytest.mark.slow
-    def test_parsing_a_dag_loads_no_sandbox(self):
-        code = (
-            "import sys; from airflow_managed_agents import LLMWorkflowOperator as Op, WorkflowToolset as Set\n"
-            "Op(task_id='t', prompt='p', llm_conn_id='c', toolsets=[]), Set([])\n"
-            "sys.exit('pydantic_monty' in sys.modules)"
-        )
-        subprocess.run([sys.executable, "-c", code], check=True)
 
 
 class TestDurable:

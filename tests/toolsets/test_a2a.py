@@ -207,17 +207,18 @@ def test_the_sdks_five_second_timeout_does_not_apply(server, make):
     assert ask(make(timeout=None, background=True)) == "late"
 
 
-def test_pings_do_not_extend_the_timeout(server, make):
+def test_pings_do_not_extend_the_timeout(server, make, timeout_counts_from):
+    timeout_counts_from(lambda call: call.run_id)
     server.script(stream_reply(WORKING, ping=True))
-    assert outcome(make(timeout=2))[1] == "timeout"
+    assert outcome(make(timeout=0.5))[1] == "timeout"
     assert [seen.body["params"] for seen in server.requests if seen.kind == "cancel"] == [{"id": "t1"}]
 
 
 @versions
 @pytest.mark.parametrize("durable", [False, True])
-def test_a_timeout_cancels_the_task(server, make, gate, durable):
-    (toolset := make(timeout=2)).prepare()
-    assert "Its run was cancelled" in str(outcome(toolset, AgentCall(durable=durable))[0])
+def test_a_timeout_cancels_the_task(server, make, gate, durable, timeout_counts_from):
+    timeout_counts_from(lambda call: call.run_id)
+    assert "Its run was cancelled" in str(outcome(make(timeout=0.2), AgentCall(durable=durable))[0])
     assert server.cancelled == server.tasks != []
 
 
@@ -285,11 +286,12 @@ def test_the_next_turn_answers_the_agents_question_in_its_task(server, make, bac
     assert [task == server.tasks[0] for task in server.tasks] == [True, True, True, False]
 
 
-def test_the_turn_after_a_cancelled_one_starts_a_new_task(server, make):
+def test_the_turn_after_a_cancelled_one_starts_a_new_task(server, make, timeout_counts_from):
+    timeout_counts_from(lambda call: call.run_id)
     server.respond = replies(ends("requires_input", "Which claim?"), lambda task: asyncio.sleep(30), "Bye.")
     outcome(make(), call := AgentCall(in_conversation=True))
     call = AgentCall(in_conversation=True, handle=call.handle)
-    assert outcome(make(timeout=2), call)[1] == "timeout"
+    assert outcome(make(timeout=0.2), call)[1] == "timeout"
     assert ask(make(), call=AgentCall(in_conversation=True, handle=call.handle)) == "Bye."
     assert server.histories[-1] == ["hi", "hi"]
 
@@ -541,6 +543,6 @@ def test_a_script_can_answer_the_agents_question(server, make):
 
 def test_reading_stops_at_the_size_limit(server, make):
     server.script(stream_reply(b"data: " + b"x" * 33 * 2**20, ping=True))
-    error, *found = outcome(make(timeout=10))
+    error, *found = outcome(make())
     assert found == ["terminal", YES]
     assert "32 MB" in str(error)

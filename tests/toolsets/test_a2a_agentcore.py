@@ -7,6 +7,7 @@ import pytest
 from airflow_managed_agents import Workflow
 from airflow_managed_agents.exceptions import Reached, RunLost, TerminalAgentError
 from airflow_managed_agents.masking import masked
+from airflow_managed_agents.replay.events import RemoteRunStarted
 from airflow_managed_agents.toolsets.call import AgentCall
 from tests.support.a2a_agent import error_reply
 from tests.support.a2a_fixtures import ask, gate, gateway, make, modes, outcome, port, reattach, stop_once_started
@@ -41,8 +42,12 @@ def test_a_conversation_stays_in_its_session_and_other_calls_get_their_own(serve
 def test_a_retry_collects_the_task_and_goes_on_in_its_session(server, make, gate, endpoint):
     script = 'await ask("one", conversation="c")\nawait ask("two", conversation="c")'
     task = Task(script, [make(endpoint=endpoint, replayable=True)])
+
+    def the_run_is_stored():
+        return server.count("poll") and any(isinstance(e, RemoteRunStarted) for e in task.stored().tries[1].events)
+
     with pytest.raises(Killed):
-        task.run(kill_when=lambda: server.count("poll"))
+        task.run(kill_when=the_run_is_stored)
     gate.set()
     task.toolsets = [make(endpoint=endpoint, replayable=True)]
     task.run()

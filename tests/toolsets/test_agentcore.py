@@ -3,8 +3,6 @@
 import asyncio
 import json
 import socket
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from itertools import repeat
@@ -290,11 +288,11 @@ def test_a_dropped_connection_gives_no_fragment(server, content_type, headers):
 
 
 @pytest.mark.parametrize("content_type", [EVENTS, JSON])
-def test_a_timeout_ends_a_trickling_reply_and_hangs_up(add_connection, content_type):
+def test_a_timeout_ends_a_trickling_reply_and_hangs_up(add_connection, content_type, timeout_counts_from):
     with served(add_connection, config_kwargs={"retries": {"max_attempts": 5}, "read_timeout": 0.01}) as server:
         server.container = raw(content_type, repeat(b"\n"), pause=0.05)
-        agent = toolset(timeout=2)
-        agent.prepare()
+        timeout_counts_from(lambda call: server.in_flight)
+        agent = toolset(timeout=0.5)
         with pytest.raises(AgentFailed, match=r"^timeout:.*may still be running"):
             ask(agent)
         deadline = time.monotonic() + 10
@@ -331,16 +329,6 @@ def test_100_calls_are_in_flight_at_once_and_reuse_their_connections(server):
 def test_bad_arguments_are_refused_at_once(options, text):
     with pytest.raises(ValueError, match=text):
         toolset(**options)
-
-
-@pytest.mark.slow
-def test_defining_a_toolset_loads_no_sdk():
-    code = (
-        "import sys; from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset as T; "
-        "T(tool_name='a', description='b', agent_runtime_arn='{{ c }}').classify(ValueError()); "
-        "sys.exit('botocore' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_a_secrets_backend_that_fails_once_is_not_a_missing_connection(add_connection, monkeypatch):

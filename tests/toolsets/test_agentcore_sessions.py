@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 
 import pytest
@@ -35,7 +36,7 @@ def fan_out(count, agent, **options):
     assert answers == [f"re: {n}" for n in range(count)]
 
 
-@pytest.mark.parametrize(("calls", "at_once"), [(80, 4), pytest.param(2000, 16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("calls", "at_once"), [(80, 4), (int(os.environ.get("SESSION_CALLS", "200")), 16)])
 def test_more_calls_than_the_quota_of_live_sessions_finish_and_leave_none(server, calls, at_once):
     server.session_quota = 50
     fan_out(calls, toolset(replayable=True, qualifier="prod"), max_concurrency=at_once)
@@ -71,16 +72,17 @@ def test_sessions_that_are_left_running_are_warned_of_past_100(server, warnings,
 
 
 @pytest.mark.parametrize("reason", ["timeout", "crashed"])
-def test_the_session_of_a_call_that_fails_is_stopped(server, reason):
+def test_the_session_of_a_call_that_fails_is_stopped(server, reason, timeout_counts_from):
     async def respond(prompt):
         if reason == "timeout":
             await asyncio.to_thread(over.wait)
         raise ValueError
 
     over, server.respond = threading.Event(), respond
+    timeout_counts_from(lambda call: reason == "timeout" and server.prompts)
     script = "try:\n    await ask('hi')\nexcept AgentFailed as error:\n    said = str(error)\nsaid"
     try:
-        said = Workflow(script, toolsets=[toolset(replayable=True, timeout=2)], max_failures=None).run_sync()
+        said = Workflow(script, toolsets=[toolset(replayable=True, timeout=0.2)], max_failures=None).run_sync()
     finally:
         over.set()
     assert said.startswith(reason)

@@ -1,7 +1,6 @@
 import asyncio
 import copy
 import socket
-import subprocess
 import sys
 from contextlib import contextmanager
 
@@ -296,12 +295,3 @@ def test_missing_extra(cortex, monkeypatch):
     monkeypatch.setitem(sys.modules, "airflow.providers.snowflake.hooks.snowflake", None)
     with pytest.raises(TerminalAgentError, match=r"pip install .*\[snowflake\]"):
         consult(cortex.toolset())
-
-
-@pytest.mark.slow
-def test_constructor_imports_no_sdk():
-    code = (
-        "import sys; from tests.support.cortex import Cortex; Cortex().toolset().agent_ref;"
-        "sys.exit('snowflake.connector' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

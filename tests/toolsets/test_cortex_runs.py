@@ -252,9 +252,10 @@ def test_outage_while_attaching_does_not_become_a_catchable_timeout(cortex):
         reattach(cortex.toolset(timeout=5), AgentCall(run_id=run_id))
 
 
-def test_timeout_cancels_the_run(cortex):
+def test_timeout_cancels_the_run(cortex, timeout_counts_from):
     cortex.gate.clear()
-    (toolset := cortex.toolset(timeout=2)).prepare()
+    timeout_counts_from(lambda call: call.run_id)
+    toolset = cortex.toolset(timeout=0.5)
     with pytest.raises(AgentFailed, match=r"^timeout:.*was cancelled"):
         consult(toolset, call=AgentCall(durable=True))
     assert (cortex.run_requests, cortex.cancelled) == (1, ["1-2"])

@@ -8,7 +8,9 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from airflow.providers.microsoft.azure.hooks.base_azure import _AZURE_CLOUD_ENVIRONMENTS
@@ -19,6 +21,7 @@ from starlette.responses import HTMLResponse, JSONResponse
 
 from airflow_managed_agents import Workflow
 from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, Reached, TerminalAgentError
+from airflow_managed_agents.toolsets._http import tokens
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
@@ -324,10 +327,11 @@ def held(reply, gate):
     return app
 
 
-def test_a_call_that_timed_out_waiting_for_its_token_is_never_sent(server):
+def test_a_call_that_timed_out_waiting_for_its_token_is_never_sent(server, timeout_counts_from):
     gate = threading.Event()
     server.script(held(JSONResponse({"access_token": server.token, "expires_in": 3600}), gate), kind="token")
-    toolset = agent(timeout=1.5)
+    timeout_counts_from(lambda call: server.token_requests)
+    toolset = agent(timeout=0.2)
     toolset.prepare()
     before = set(threading.enumerate())
     assert str(failure_of(toolset)[0]).startswith("timeout:")
@@ -337,7 +341,13 @@ def test_a_call_that_timed_out_waiting_for_its_token_is_never_sent(server):
     assert (server.token_requests, server.requests) == (1, [])
 
 
-def test_calls_that_wait_for_one_token_share_its_refusal(server):
+def test_calls_that_wait_for_one_token_share_its_refusal(server, monkeypatch):
+    def monotonic():
+        askers.append(now := time.monotonic())
+        return now
+
+    askers = []  # Each call reads the clock once before it waits.
+    monkeypatch.setattr(tokens, "time", SimpleNamespace(monotonic=monotonic))
     gate = threading.Event()
     server.script(held(JSONResponse({"error": "invalid_client"}, 401), gate), kind="token")
     toolset = agent()
@@ -345,8 +355,7 @@ def test_calls_that_wait_for_one_token_share_its_refusal(server):
 
     async def main():
         calls = asyncio.gather(*[Caller(toolset).send("hi", AgentCall()) for _ in range(8)], return_exceptions=True)
-        await until(lambda: server.token_requests)
-        await asyncio.sleep(0.2)
+        await until(lambda: server.token_requests and len(askers) == 8)
         gate.set()
         return await calls
 

@@ -245,15 +245,15 @@ def test_a_stop_cancels_a_run_that_is_not_durable_and_it_cannot_be_collected(ser
         reattach(AgentCall(run_id=call.run_id))
 
 
-def test_a_timeout_cancels_even_a_durable_run(server, gate):
-    toolset = agent(timeout=2)
-    toolset.prepare()
+def test_a_timeout_cancels_even_a_durable_run(server, gate, timeout_counts_from):
+    timeout_counts_from(lambda call: call.run_id)
+    toolset = agent(timeout=0.2)
     with pytest.raises(AgentFailed, match=r"^timeout: .*Its run was cancelled"):
         ask(toolset, call=AgentCall(durable=True))
     asyncio.run(until(lambda: server.cancelled == ["hi"]))
 
 
-def test_a_run_whose_id_comes_after_the_timeout_is_cancelled(server):
+def test_a_run_whose_id_comes_after_the_timeout_is_cancelled(server, timeout_counts_from):
     call = AgentCall(durable=True)
 
     async def late(scope, receive, send):
@@ -261,8 +261,8 @@ def test_a_run_whose_id_comes_after_the_timeout_is_cancelled(server):
         await JSONResponse({"id": "late_1", "status": "in_progress"})(scope, receive, send)
 
     server.script(late)
-    toolset = agent(timeout=2)
-    toolset.prepare()
+    timeout_counts_from(lambda call: server.count())
+    toolset = agent(timeout=0.2)
     assert "may still be running" in str(failure_of(toolset, call)[0])
     asyncio.run(until(lambda: server.count("cancel")))
     (cancel,) = [seen for seen in server.requests if seen.kind == "cancel"]

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import threading
 from dataclasses import replace
 
@@ -65,7 +66,7 @@ def test_20_calls_leave_no_sandbox(server, way):
 
 
 @both_protocols
-@pytest.mark.parametrize(("calls", "quota"), [(6, 2), pytest.param(2000, 50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("calls", "quota"), [(6, 2), (int(os.environ.get("SESSION_CALLS", "200")), 50)])
 def test_more_calls_than_the_quota_of_live_sessions_finish_and_leave_none(server, monkeypatch, protocol, calls, quota):
     if calls > 100:  # The quota is the gateway's.
         server.leave_out_the_libraries(monkeypatch.setattr)
@@ -118,8 +119,9 @@ def test_the_session_of_a_crash_is_stopped(server, way, early):
     [({}, "await ask('first')\n"), ({"background": True}, ""), ({"protocol": "invocations"}, "")],
     ids=["plain", "background", "invocations"],
 )
-def test_the_session_of_a_call_that_times_out_is_stopped(server, gate, way, before):
-    toolset = agent(replayable=True, timeout=3, **way)
+def test_the_session_of_a_call_that_times_out_is_stopped(server, gate, way, before, timeout_counts_from):
+    timeout_counts_from(lambda call: "last" in server.prompts and (call.run_id or "background" not in way))
+    toolset = agent(replayable=True, timeout=0.2, **way)
     assert Workflow(before + CATCH, toolsets=[toolset], max_failures=None).run_sync().startswith("timeout")
     assert (server.prompts[-1], server.stops, server.live_sessions) == ("last", server.sessions, set())
 

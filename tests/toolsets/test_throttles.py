@@ -233,7 +233,8 @@ class TestFoundry:
         answers = replies(self.fails(code="rate_limit_exceeded", message=OPENAI), "done")
 
         async def respond(prompt):
-            await asyncio.sleep(0.1)
+            while not project.count("poll"):
+                await asyncio.sleep(0.01)
             return await answers(prompt)
 
         project.respond = respond
