@@ -10,6 +10,9 @@ PINNED := --constraints constraints.txt
 COMPILE := .venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate
 # Many tests wait for a server or a timeout, so two workers would leave two cores half idle.
 PYTEST := pytest -n 3 --dist loadgroup
+# What needs a vendor's SDK, and the sweeps over many seeds, calls or scripts.
+NOT_QUICK := toolsets frameworks airflow test_example_dags.py simulation script/test_like_cpython.py \
+	$(addprefix engine/test_,memory.py pacing.py giving_up.py table_replay.py)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without bytecode, every Airflow process takes several times as long to start.
@@ -44,7 +47,7 @@ test: lint browser .venv/s3/ready
 	.venv/bin/$(PYTEST)
 
 quick: lint
-	.venv/bin/$(PYTEST) -n 2 -m "not slow" $(addprefix --ignore tests/,toolsets frameworks simulation engine/test_memory.py)
+	.venv/bin/$(PYTEST) -n 2 -m "not slow" $(addprefix --ignore tests/,$(NOT_QUICK))
 
 lint: .venv/ready
 	.venv/bin/ruff check .

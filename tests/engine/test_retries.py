@@ -39,6 +39,7 @@ def starts(task):
 
 
 @pytest.mark.parametrize("durable", [True, False])
+@pytest.mark.slow
 def test_a_loop_outlasts_a_flaky_network_in_one_try(durable):
     chance = random.Random(1)
     ask = FakeAgent("ask", lambda p: ConnectionResetError() if chance.random() < 0.01 else p, delay=2, replayable=True)

@@ -73,6 +73,7 @@ def test_only_a_window_of_rows_is_open(table):
 
 
 @pytest.mark.parametrize("wait", ["await research('x')", "await asyncio.sleep(3600)", "time.sleep(3600)"])
+@pytest.mark.slow
 def test_slow_rows_do_not_stall_the_rest(table, wait):
     research = FakeAgent("research", delay=3600, replayable=True, max_concurrency=2)
     script = f"import asyncio, time\nif row['id'] % 2:\n    {wait}\n{LABEL}"

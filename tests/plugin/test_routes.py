@@ -42,6 +42,7 @@ def untouched(airflow, journal):
     assert set(stored_in(task)) == set(journal)
 
 
+@pytest.mark.slow
 def test_loading_the_plugin_imports_no_web_app_and_no_engine():
     code = "import sys, airflow_managed_agents.plugin.registration; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

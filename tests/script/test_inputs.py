@@ -226,6 +226,7 @@ def test_json_data_arrives_as_plain_data(value):
     assert repr(check_inputs({"x": value}, ())["x"]) == repr(to_plain(value, "x"))
 
 
+@pytest.mark.slow
 def test_no_library_is_imported_to_look_at_a_value():
     code = """
 import sys, uuid
@@ -265,6 +266,7 @@ def test_unlimited_memory_refuses_nothing():
 
 @pytest.mark.parametrize("limit", [2**20, 2**23])
 @pytest.mark.parametrize("row", [None, "a" * 10_000, [1] * 100, {"id": 1, "text": "abc"}], ids=lambda row: type(row))
+@pytest.mark.slow
 def test_nothing_is_refused_that_the_sandbox_could_hold(row, limit):
     limits = {"max_memory": limit}
 

@@ -328,6 +328,7 @@ def test_waiting_does_not_count_as_running():
     assert workflow.run_sync() == "ask(a)"
 
 
+@pytest.mark.slow
 def test_time_in_which_the_worker_gets_no_processor_is_not_counted(monkeypatch):
     def freeze(self, *args, **options):
         session = checkout(self, *args, **options)
