@@ -1,4 +1,4 @@
-"""AgentEngineToolset against Google's own ``AdkApp`` and client, which take so long to import that one worker does it."""
+"""AgentEngineToolset on Google's own ``AdkApp`` and client, which are so slow to import that one worker does."""
 
 # ruff: noqa: F811  The fixtures are imported.
 
