@@ -12,7 +12,7 @@ COMPILE := .venv/bin/uv pip compile --quiet --system-certs --universal --python-
 PYTEST := pytest -n 3 --dist loadgroup
 # What needs a vendor's SDK, and the sweeps over many seeds, calls or scripts.
 NOT_QUICK := toolsets frameworks airflow test_example_dags.py simulation script/test_like_cpython.py \
-	$(addprefix engine/test_,memory.py pacing.py giving_up.py table_replay.py)
+	inspection/test_tables.py journal/test_shelf.py $(addprefix engine/test_,memory.py pacing.py giving_up.py table_replay.py)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without bytecode, every Airflow process takes several times as long to start.
