@@ -1,5 +1,8 @@
 # Each target installs what it needs, into a virtual environment in this folder.
 
+# The tests take a third longer on a Python that was built without optimisation, as pyenv's are. The system's is not.
+SYSTEM_PYTHON = $(shell /usr/bin/python3.11 -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null)
+TEST_PYTHON = $(if $(filter file,$(origin PYTHON)),$(or $(SYSTEM_PYTHON),$(PYTHON)),$(PYTHON))
 PYTHON ?= python3
 VENDORS := amazon,snowflake,azure,google,a2a,parquet,demo
 BENCH := demo,parquet
@@ -7,6 +10,9 @@ PINNED := --constraints constraints.txt
 COMPILE := .venv/bin/uv pip compile --quiet --system-certs --universal --python-version 3.11 --no-header --no-annotate
 # Many tests wait for a server or a timeout, so two workers would leave two cores half idle.
 PYTEST := pytest -n 3 --dist loadgroup
+# What needs a vendor's SDK, and the sweeps over many seeds, calls or scripts.
+NOT_QUICK := toolsets frameworks airflow test_example_dags.py simulation script/test_like_cpython.py \
+	inspection/test_tables.py journal/test_shelf.py $(addprefix engine/test_,memory.py pacing.py giving_up.py table_replay.py)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without bytecode, every Airflow process takes several times as long to start.
@@ -41,7 +47,7 @@ test: lint browser .venv/s3/ready
 	.venv/bin/$(PYTEST)
 
 quick: lint
-	.venv/bin/$(PYTEST) -n 2 -m "not slow" $(addprefix --ignore tests/,toolsets frameworks simulation engine/test_memory.py)
+	.venv/bin/$(PYTEST) -n 2 -m "not slow" $(addprefix --ignore tests/,$(NOT_QUICK))
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -88,7 +94,7 @@ recordings:
 		GOOGLE_CLOUD_PROJECT=dummy GOOGLE_CLOUD_LOCATION=us-central1 .venv-frameworks/bin/python -m recorders
 
 .venv/ready: pyproject.toml constraints.txt
-	$(call environment,.venv,$(PYTHON),$(PINNED) -e ".[$(VENDORS)]" --group test)
+	$(call environment,.venv,$(TEST_PYTHON),$(PINNED) -e ".[$(VENDORS)]" --group test)
 	@touch $@
 
 .venv/s3/ready: constraints-s3.txt | .venv/ready

@@ -53,7 +53,11 @@ class Task:
         self.stop_when = None
 
     def run(self, inputs=None, *, kill_when=None, on_clear="auto", durable=True):
-        """Run the next try. It is killed, after time for a write, once ``kill_when()`` is true."""
+        """
+        Run the next try. It is killed 0.3 s after ``kill_when()`` is true.
+
+        In virtual time that is enough for a write. On the real clock, ``kill_when`` must look into the store.
+        """
         self.try_number += 1
         self.events, self._inputs = [], inputs or {}
         return self._segment(kill_when, on_clear, durable, None)

@@ -251,7 +251,8 @@ def _kill_all(processes: Sequence[subprocess.Popen[bytes]]) -> None:
 
 def _answers(url: str) -> bool:
     try:
-        return httpx.get(url, trust_env=False).is_success
+        # It is plain HTTP. Loading the authorities anyway would take each probe 50 ms.
+        return httpx.get(url, trust_env=False, verify=False).is_success
     except httpx.TransportError:
         return False
 
