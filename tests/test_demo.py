@@ -13,7 +13,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from airflow_managed_agents._rig.airflow_client import AirflowClient, DagRun
+from airflow_managed_agents._rig.airflow_client import AirflowClient, DagRun, LocalAirflowError
 from airflow_managed_agents.cli.demo import demo
 from airflow_managed_agents.demo.claims import CLAIMS, Analyst
 from airflow_managed_agents.demo.stage import SLOW_CLAIMS, Stage
@@ -126,6 +126,14 @@ def test_a_slow_claim_makes_way_if_it_keeps_the_rest_from_starting(monkeypatch):
     stage._check_running = start_the_last_once_there_is_room
     stage._let_every_claim_start()
     assert analyst.held == set(SLOW_CLAIMS[1:])
+
+
+def test_a_first_try_that_never_ran_is_explained():
+    stage = Stage(Mock(), Path(), Mock(over_quota=0), Analyst(), Mock())
+    stage.task.wait.return_value = stage.task.get.return_value = {"state": "running", "try_number": 2, "pid": 0}
+    stage.task.log.side_effect = LocalAirflowError("404")
+    with pytest.raises(LocalAirflowError, match="could not start the first try"):
+        stage.lose_worker()
 
 
 def test_a_missing_extra_gets_the_install_line(monkeypatch):

@@ -104,7 +104,12 @@ class Stage:
     def _check_running(self) -> None:
         self.airflow.check()
         if (now := self.task.get())["state"] != "running" or now["try_number"] != 1:
-            raise LocalAirflowError("The first try ended early. Its last lines:\n" + "\n".join(self.task.log(1)[-30:]))
+            try:
+                lines = self.task.log(1)[-30:]
+            except LocalAirflowError as error:  # Airflow keeps no record of a try that fails before it runs.
+                advice = "Airflow could not start the first try. If this machine is very busy, run the demo again."
+                raise LocalAirflowError(advice) from error
+            raise LocalAirflowError("The first try ended early. Its last lines:\n" + "\n".join(lines))
 
 
 @contextmanager

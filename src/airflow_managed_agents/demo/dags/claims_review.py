@@ -52,4 +52,4 @@ async def review(row: dict[str, str], *, ask_analyst: AgentFunction, open_ticket
 
 
 with DAG("claims_review", doc_md=__doc__):
-    review()  # type: ignore[call-arg]  # The task supplies the row and the agents.
+    review()  # type: ignore[call-arg, misc]  # The task supplies the row and the agents.
