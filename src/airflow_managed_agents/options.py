@@ -24,8 +24,6 @@ T = TypeVar("T")
 ResourceLimits = Mapping[str, float] | Literal["unlimited"] | None
 
 EXCEPTION_NAMES = ("AgentRejected", "AgentFailed")
-#: The seconds for which a task stays deferred at least. Airflow fails one that is queued before its worker has exited.
-LEAST_ABSENCE = 30.0
 _DEFAULT_LIMITS = {"max_memory": 256 * 2**20, "max_duration_secs": 60.0}
 
 

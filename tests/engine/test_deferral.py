@@ -60,6 +60,14 @@ def test_the_events_are_those_of_a_try_that_never_deferred():
     assert told(True) == told(False)
 
 
+def test_the_runs_that_a_waking_collects_make_no_pace():
+    task = deferring(TEN, Researcher())
+    task.run()
+    task.machine.epoch += 1200
+    task.wake("timer")
+    assert {(each.finished, each.per_second) for each in task.of("progress")} == {(0, 0), (2, 0)}
+
+
 def test_the_log_is_one_report(caplog):
     with caplog.at_level(logging.INFO):
         finish(deferring("await quick('a')\nawait research('b:3600')", Researcher("quick"), Researcher()))

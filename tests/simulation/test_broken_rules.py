@@ -85,7 +85,7 @@ def broken(seed):
         (forget_cancellations, audit.UNFINISHED, 42),
         (count_every_failure, audit.TOO_SOON, 83),
         (collect_any_run_after_a_clear, audit.WRONG_RESULT, 0),
-        (forget_earlier_segments, audit.ASTRAY, 0),
+        (forget_earlier_segments, audit.ASTRAY, 43),
     ],
 )
 def test_it_fails_without_a_rule(monkeypatch, switch_off, invariant, first):

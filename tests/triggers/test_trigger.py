@@ -252,8 +252,8 @@ def test_cancelling_is_done_all_at_once_and_within_airflow_s_time(said):
     assert "The task was marked or cleared: cancelled 50 of its 53 runs." in said()
 
 
-@pytest.mark.parametrize(("state", "cancelled"), [("deferred", []), (None, ["0"]), ("running", ["0"])])
-def test_a_clear_cancels_and_losing_the_task_to_another_triggerer_does_not(state, cancelled):
+@pytest.mark.parametrize(("state", "cancelled"), [("deferred", []), ("queued", []), ("running", []), (None, ["0"])])
+def test_a_task_that_goes_on_elsewhere_keeps_its_runs(state, cancelled):
     World(vendor := Vendor(NEVER), state=state).kill(45)
     assert vendor.cancelled == cancelled
 

@@ -157,8 +157,8 @@ class Dispatcher:
 
     def abandon(self, call: Call, *, for_good: bool) -> None:
         """Stop waiting for a call. ``for_good`` also cancels a remote run that a later try could collect."""
-        if call.state in (State.RECALLED, State.ABANDONED):  # A second cancellation would cut short the clean-up.
-            return
+        if call.state in (State.RECALLED, State.ABANDONED, State.DETACHED):
+            return  # A second cancellation would cut short the clean-up.
         call.move(State.RECALLED if call.state is State.STARTING else State.ABANDONED)
         task, agent_call, _ = self.flights[call]
         agent_call.durable = agent_call.durable and not for_good

@@ -21,14 +21,11 @@ from airflow_managed_agents.engine.outcome import (
     Done,
     Failed,
     Outcome,
-    Restart,
-    Waiting,
-    ending_of,
-    record_holds,
 )
 from airflow_managed_agents.engine.scope import Scope
 from airflow_managed_agents.engine.timeouts import Timeouts
-from airflow_managed_agents.exceptions import JournalUnavailable, ScriptError
+from airflow_managed_agents.engine.winding_down import WindingDown
+from airflow_managed_agents.exceptions import ScriptError
 from airflow_managed_agents.masking import masked
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.conversations import Conversation
@@ -40,9 +37,6 @@ from airflow_managed_agents.script.waits import Cancelled
 from airflow_managed_agents.text import composed, counted, one_line
 from airflow_managed_agents.tools.base import CallArguments, Tool
 
-# How long a stopped task waits for an at-most-once call to be stored, and for the others to be cancelled.
-_AT_MOST_ONCE_GRACE = 30.0
-_CANCEL_GRACE = 1.0
 _GAP_WORTH_A_WARNING = 1.0
 
 #: Values and exceptions for the script, by slot.
@@ -91,14 +85,15 @@ class Driver:
         self.broker = Broker(scope, self._inbox, paid)
 
     async def drive(self) -> Outcome:
+        winding_down = WindingDown(self._scope, self.broker, self._script)
         try:
             try:
                 outcome = await self._step_through()
             except Exception as error:
                 outcome = Failed(error, error.line if isinstance(error, ScriptError) else None)
-            return outcome if isinstance(outcome, Deferring) else await self._wind_down(outcome)
+            return outcome if isinstance(outcome, Deferring) else await winding_down.after(outcome)
         except asyncio.CancelledError:
-            await self._stop()
+            await winding_down.stop()
             raise
 
     def rest(self) -> Rest | None:
@@ -361,67 +356,3 @@ class Driver:
         for warning in warnings:
             self._warn(warning)
         return Done(result)
-
-    async def _wind_down(self, outcome: Outcome) -> Outcome:
-        """Deal with the calls in flight. One goes on to its end if it may act, or if its answer will be replayed."""
-        policy, done = self._scope.policy, isinstance(outcome, Done)
-        if not done:
-            self.broker.halt(outcome)
-            self._record_end(outcome)
-        corrected = policy.corrected and not self.broker.met_an_outage  # No correction follows an outage.
-        replayed = not done and (policy.durable or corrected or isinstance(outcome, Restart))
-        calls = self.broker.left_behind()
-        # A resend decides whether its outage has passed, which a script cannot hide by ending first.
-        kept = {call for call in calls if replayed or call.at_most_once or (done and call.met_outage)}
-        dropped = [call for call in calls if call not in kept]
-        for call in dropped:
-            self._dispatcher.abandon(call, for_good=True)
-        await self._dispatcher.wait(dropped, _CANCEL_GRACE)
-        if isinstance(outcome, Waiting) or (isinstance(outcome, Failed) and not corrected):
-            # The table goes on without a row that has raised, so no retry may come for its runs.
-            has_ended = bool(self._scope.row) and isinstance(outcome, Failed) and outcome.raised
-            await self._leave_long_runs(kept, for_good=has_ended and not self.broker.waiting())
-        await self._dispatcher.wait(kept)
-        await self.broker.outwait_doubts()
-        outcome = self.broker.verdict(outcome)
-        if done:
-            self._record_end(outcome)
-        if isinstance(outcome, Waiting) and outcome.unmatched:
-            record_holds(self._bus, self._scope.name, outcome)
-        return outcome
-
-    async def _leave_long_runs(self, calls: set[Call], *, for_good: bool) -> None:
-        """The script has failed. A try that can defer does not hold its worker for what nothing waits for."""
-        lull = self._scope.lull
-        if lull.after is not None:
-            await self._dispatcher.wait(calls, lull.after)
-            for call in [call for call in calls if lull.can_collect(call) and not (call.at_most_once or call.wanted)]:
-                self._dispatcher.abandon(call, for_good=for_good)
-
-    def _record_end(self, outcome: Outcome) -> None:
-        if not self._scope.row:  # Its table does that.
-            event = ending_of(outcome, self._scope.name, self._script)
-            event.never_made = self.broker.never_made if isinstance(outcome, Failed | Waiting) else 0
-            self._bus.emit(event)
-
-    async def _stop(self) -> None:
-        """The task is being stopped. Wait only for an at-most-once call that no later try could collect."""
-        self.broker.halt(Waiting())
-        calls, kept = self.broker.left_behind(), []
-        for call in calls:
-            record = self._history.records.get(call.identity)
-            if call.at_most_once and not (record and record.remote):
-                kept.append(call)
-            else:
-                self._dispatcher.abandon(call, for_good=False)
-        if kept:
-            self._bus.tell(
-                f"Stopping, once {counted(len(kept), 'at-most-once call')} in flight can be stored.", warning=True
-            )
-            with suppress(TimeoutError, JournalUnavailable):
-                async with asyncio.timeout(_AT_MOST_ONCE_GRACE):
-                    await self._dispatcher.wait(kept)
-                    await self._bus.commit()
-            for call in self.broker.left_behind():
-                self._dispatcher.abandon(call, for_good=False)
-        await self._dispatcher.wait(calls, _CANCEL_GRACE)

@@ -35,10 +35,11 @@ from airflow_managed_agents.journal.store import Journal, Keeping
 from airflow_managed_agents.masking import mask_error, masked
 from airflow_managed_agents.observe.log import Logger, RunLog
 from airflow_managed_agents.observe.privacy import withholding
-from airflow_managed_agents.options import LEAST_ABSENCE, Options, WorkflowTool
+from airflow_managed_agents.options import Options, WorkflowTool
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.rules import open_try
+from airflow_managed_agents.replay.segments import LEAST_DEFERRAL
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.text import composed
 from airflow_managed_agents.tools.catalog import Catalog
@@ -150,7 +151,7 @@ class Run:
             dispatcher=dispatcher,
             machine=machine,
             lull=Lull(bus, budget, dispatcher, sender, host.defer_after, host.deadline),
-            waking=Waking(bus, news, max(host.defer_after or 0, LEAST_ABSENCE)),
+            waking=Waking(bus, news, max(host.defer_after or 0, LEAST_DEFERRAL)),
         )
         if news:
             self._wake(news, gauge)
@@ -185,7 +186,7 @@ class Run:
         scope.budget.tokens = deferred.tokens
         scope.bus.emit(ev.Woke(why=news.why))
         for call in deferred.runs:
-            gauge(history.records[call].start)
+            gauge.take_over(history.records[call].start)
         scope.dispatcher.take_over(deferred, scope.catalog.tools.values())
 
     def check_agents(self) -> None:

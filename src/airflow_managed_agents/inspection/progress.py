@@ -16,6 +16,7 @@ class Gauge:
     def __init__(self) -> None:
         self._asked = self._finished = self._served = self._refused = 0
         self._in_flight: dict[str, ev.CallStarted] = {}
+        self._taken_over: set[str] = set()
         self._running: set[str] = set()
         #: The time of each recent reading, the requests that had been served and refused by then, and the rows.
         self._readings: deque[tuple[float, int, int, int]] = deque()
@@ -46,7 +47,7 @@ class Gauge:
             case ev.CallAnswered() | ev.CallFailed() if self._in_flight.pop(event.call, None):
                 finished = event.outcome not in ("throttled", "lost", "unsent")
                 self._finished += finished
-                self._served += finished
+                self._served += finished and event.call not in self._taken_over
                 self._refused += event.outcome == "throttled"
             case ev.ScriptStarted():
                 self._running.add(event.scope)
@@ -54,6 +55,11 @@ class Gauge:
                 self._running.discard(event.scope)
                 if not self._running:  # The calls that it left behind will never be sent.
                     self._asked = self._finished + len(self._in_flight)
+
+    def take_over(self, start: ev.CallStarted) -> None:
+        """The call was in flight when the try deferred. How soon it is collected says nothing of the pace."""
+        self._in_flight[start.call] = start
+        self._taken_over.add(start.call)
 
     def read(self, now: float) -> ev.Progress | None:
         """Call it every few seconds. It returns nothing the first time, or if there is little news."""

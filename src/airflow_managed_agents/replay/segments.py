@@ -2,6 +2,9 @@
 
 from airflow_managed_agents.replay import events as ev
 
+#: In seconds. Airflow fails the try of a task that is queued again before its last process has exited.
+LEAST_DEFERRAL = 30.0
+
 
 class Segments:
     """A try runs in segments, each in one worker. All but the last end in a deferral."""

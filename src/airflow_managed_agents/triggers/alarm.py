@@ -14,10 +14,10 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
+from airflow_managed_agents.replay.segments import LEAST_DEFERRAL
+
 Why = Literal["ended", "deadline", "timer"]
 
-#: Airflow fails the try of a task that is queued again before its last process has exited.
-LEAST_DEFERRAL = 30.0
 _LONGEST_GATHERING = 180.0
 _LONGEST_TIMER = 900.0
 #: For the replies of the last look that is waited for.

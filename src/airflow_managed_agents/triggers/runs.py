@@ -82,8 +82,8 @@ class AgentRunsTrigger(BaseTrigger):
         """Cancel the runs that may be cancelled, since a person has marked or cleared the task."""
         if not (going := [run for run in self.runs if run["call"] not in self._ended]):
             return
-        if await self._is_still_deferred():
-            log.info("Another triggerer watches the task now, so no run is cancelled.")
+        if await self._task_goes_on():
+            log.info("The task goes on elsewhere, so no run is cancelled.")
             return
         requests = [
             asyncio.ensure_future(self._lookouts[run["recipe"]].cancel(run["call"]))
@@ -166,11 +166,11 @@ class AgentRunsTrigger(BaseTrigger):
             sentences.append(f"The deadline is {moment(self.until)}.")
         return " ".join(sentences) or "Waiting for a timer."
 
-    async def _is_still_deferred(self) -> bool:
+    async def _task_goes_on(self) -> bool:
         """Airflow also calls ``on_kill`` in a triggerer that had stalled, whose triggers another one has taken."""
         with suppress(Exception):
             state = await asyncio.wait_for(self._outside.state_of(self.task_instance), _STATE_SECONDS)
-            return state == "deferred"
+            return state in ("deferred", "scheduled", "queued", "running")
         return False
 
 

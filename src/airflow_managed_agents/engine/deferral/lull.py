@@ -13,8 +13,8 @@ from airflow_managed_agents.engine.call import Call, State
 from airflow_managed_agents.engine.dispatch import Dispatcher, Flight
 from airflow_managed_agents.engine.outcome import Deferring
 from airflow_managed_agents.engine.sender import Sender
-from airflow_managed_agents.options import LEAST_ABSENCE
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.segments import LEAST_DEFERRAL
 
 #: In seconds. It follows ``defer_after`` within these bounds.
 _LOOK_AT_LEAST_EVERY, _LOOK_AT_MOST_EVERY = 0.5, 0.02
@@ -109,7 +109,7 @@ class Lull:
         sleep = min((rest.sleep_ends for rest in rests), default=math.inf)
         timeouts = [*(rest.timeout_ends for rest in rests), *(flight.deadline + to_wall for flight in flights.values())]
         timeout = min([self._deadline, *timeouts])
-        if sleep < now + after or timeout <= now + LEAST_ABSENCE or not (flights or min(sleep, next_send) < math.inf):
+        if sleep < now + after or timeout <= now + LEAST_DEFERRAL or not (flights or min(sleep, next_send) < math.inf):
             return None
         dues: list[tuple[float, ev.Due]] = [(sleep, "sleep"), (next_send, "quota"), (timeout, "timeout")]
         until, due = min(dues)
