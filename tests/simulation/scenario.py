@@ -35,7 +35,7 @@ from tests.simulation.machine import SimulatedMachine, current_try
 from tests.simulation.model import Model
 from tests.simulation.scripts import Program
 from tests.simulation.troubles import Troubles
-from tests.simulation.vendor import SECRET, SESSION_LIFETIME, Throttled, Vendor
+from tests.simulation.vendor import REMAINS, SECRET, SESSION_LIFETIME, Throttled, Vendor
 from tests.simulation.worker import FAULTS, Worker, WorkersObjects
 from tests.support.quotas import Quota
 
@@ -259,6 +259,8 @@ class Scenario:
             worker.events.append(event)
         if not (worker.dead or worker.superseded) and isinstance(event, ev.ConversationRestarted):
             self._forget_turns()
+        if isinstance(event, ev.CallAnswered) and event.answer == REMAINS:
+            self.complain(Violation(audit.WRONG_RESULT, "what a cancelled run left was taken for its answer"))
         if isinstance(event, ev.SessionsEnded):
             self._may_start_over = True
             self.tally["sessions ended"] += 1

@@ -11,6 +11,8 @@ from tests.simulation.machine import current_try
 SESSION_LIFETIME = 900
 #: Airflow knows it, and some answers end with it.
 SECRET = "hush-hush"
+#: What collecting a cancelled run gives.
+REMAINS = "half an answer"
 _MISHAPS = ("refused", "throttled", "denied", "rejected", "crashed", "cut off", "unreadable")
 
 
@@ -120,7 +122,7 @@ class Vendor:
     async def _outcome(job):
         await asyncio.shield(job.task)
         if job.cancelled:
-            return "half an answer"
+            return REMAINS
         if job.mishap == "unreadable":
             raise TerminalAgentError("the reply cannot be read", reached=Reached.YES)
         if job.mishap in ("rejected", "crashed"):

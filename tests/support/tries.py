@@ -76,7 +76,7 @@ class Task:
     async def _play(self, script, inputs, entries, host):
         return await run_script(script, inputs, entries, Options(**self.options), host)
 
-    async def _run(self, inputs, kill_when, on_clear, durable, news):
+    async def _run(self, inputs, kill_when, on_clear, durable, news=None):
         store = _TryStore(self.store)
         host = Host(
             journal=Journal(

@@ -15,7 +15,8 @@ _FLOAT_DIGITS = 15
 _NARROWING = {"format", "enum", "const", "minLength", "pattern"}
 #: In the order in which a union's members get to read a text.
 _NOUNS = {
-    **dict.fromkeys(("number", "decimal", "integer"), "a number, such as 1250.5"),
+    **dict.fromkeys(("number", "decimal"), "a number, such as 1250.5"),
+    "integer": "a whole number, such as 1250",
     **dict.fromkeys(("date", "date-time"), "a date, such as 2030-03-04 or 2030-03-04 14:30"),
     "time": "a time, such as 14:30",
     "duration": "a duration",
