@@ -19,7 +19,7 @@ class DeferringInstance(Instance):
     def wake(self, method=None, **changes):
         """Run the try's next segment. The options stand for what Airflow now renders."""
         self.options |= changes
-        event = {"event": {"why": "ended", "running": []}}
+        event = {"error": "Trigger timeout"} if method == "__fail__" else {"event": {"why": "ended", "running": []}}
         return self.operator().resume_execution(method or self.paused.method_name, event, self.context)
 
 

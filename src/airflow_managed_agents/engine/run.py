@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import itertools
 import logging
 import math
 import uuid
@@ -14,7 +13,7 @@ from typing import Any
 
 from cryptography.fernet import MultiFernet
 
-from airflow_managed_agents.engine import explain
+from airflow_managed_agents.engine import explain, going_on
 from airflow_managed_agents.engine.budgets import Budget
 from airflow_managed_agents.engine.bus import Bus
 from airflow_managed_agents.engine.deferral.lull import Lull
@@ -27,7 +26,7 @@ from airflow_managed_agents.engine.passes import play
 from airflow_managed_agents.engine.scope import Policy, Scope
 from airflow_managed_agents.engine.sender import Sender
 from airflow_managed_agents.engine.shared.lookups import Lookups
-from airflow_managed_agents.exceptions import JournalUnavailable, TransientAgentError
+from airflow_managed_agents.exceptions import JournalUnavailable
 from airflow_managed_agents.inspection.progress import Gauge
 from airflow_managed_agents.journal import settings
 from airflow_managed_agents.journal.recorder import Recorder
@@ -41,14 +40,12 @@ from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.replay.rules import open_try
 from airflow_managed_agents.replay.segments import LEAST_DEFERRAL
 from airflow_managed_agents.script.source import Script
-from airflow_managed_agents.text import composed
 from airflow_managed_agents.tools.catalog import Catalog
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 from airflow_managed_agents.toolsets.sessions import SessionStopper
 
 _LAST_WRITE_WHEN_STOPPED, _LAST_STOPS_WHEN_STOPPED = 0.5, 1.5
 _PROGRESS_SECONDS = 5
-_WHICH_AGENT = ("agent", "mode", "cache", "ledger")
 _DETACHING_SECONDS = 1.0
 _MUCH_FOR_A_DATABASE = 50 * 10**6
 
@@ -141,7 +138,7 @@ class Run:
         modes = {"durable": host.durable, "deferrable": host.defer_after is not None, "private": host.private}
         sender = Sender(bus, budget, machine, self._stopper, self.lookups, **modes)
         dispatcher = Dispatcher(bus, budget, sender, machine.chance.random)
-        news = host.woken and self._checked(host.woken, history)
+        news = host.woken if host.woken and going_on.can_go_on(history, host.try_number) else None
         self.scope = Scope(
             catalog=catalog,
             budget=budget,
@@ -154,7 +151,7 @@ class Run:
             waking=Waking(bus, news, max(host.defer_after or 0, LEAST_DEFERRAL)),
         )
         if news:
-            self._wake(news, gauge)
+            going_on.wake(self.scope, news.why, gauge)
         else:
             self._open_try()
             for warning in warnings:
@@ -166,39 +163,6 @@ class Run:
             resources.callback(asyncio.create_task(chore).cancel)
         if host.deadline < math.inf and (main := asyncio.current_task()):
             resources.callback(asyncio.get_running_loop().call_later(host.deadline - bus.now(), main.cancel).cancel)
-
-    def _checked(self, news: News, history: History) -> News | None:
-        """Return nothing if the journal is lost, which is then dealt with as at the start of a try."""
-        if history.last_try is None and not history.damage:
-            history.apply(ev.Damaged(problem="it was deleted or has expired while the task was deferred"))
-        if history.damage:
-            return None
-        if not (
-            history.segments.deferred and history.last_try and history.last_try.try_number == self._host.try_number
-        ):
-            # Airflow lets every worker of a try write. It refuses them all once this one has failed.
-            raise JournalUnavailable("Another worker has taken up this try since it deferred.")
-        return news
-
-    def _wake(self, news: News, gauge: Gauge) -> None:
-        scope, history, deferred = self.scope, self.scope.bus.history, self.scope.waking.deferred
-        scope.bus.next_number = itertools.count(history.segments.last_call + 1).__next__
-        scope.budget.tokens = deferred.tokens
-        scope.bus.emit(ev.Woke(why=news.why))
-        for call in deferred.runs:
-            gauge.take_over(history.records[call].start)
-        scope.dispatcher.take_over(deferred, scope.catalog.tools.values())
-
-    def check_agents(self) -> None:
-        """What is rendered is as the try began, but the Dag file may have been edited since."""
-        assert self.scope.bus.history.last_try
-        began_with, now = self.scope.bus.history.last_try.tools, self.scope.catalog.describe()
-        for name in sorted(began_with.keys() | now.keys()):
-            before, after = began_with.get(name), now.get(name)
-            if not (before and after) or any(before.get(fact) != after.get(fact) for fact in _WHICH_AGENT):
-                raise TransientAgentError(
-                    composed(f"The tool {name} was changed while the task was deferred. The next try uses it as it is.")
-                )
 
     def _pass_on(self, on_event: ev.Observer, event: ev.Event) -> None:
         with withholding(self._host.private):
@@ -325,7 +289,7 @@ async def open_run(
         await run.begin(catalog, options, resources)
         try:
             if host.woken:
-                run.check_agents()
+                going_on.check_agents(run.scope)
             await run.lookups.open(list(catalog.tools.values()))
             yield run
             await run.lookups.finish()

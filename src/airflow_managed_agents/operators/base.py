@@ -31,7 +31,6 @@ from airflow_managed_agents.toolsets import leaves
 from airflow_managed_agents.toolsets.failures import Bucket, classify_by_type
 
 if TYPE_CHECKING:
-    from airflow_managed_agents.engine.deferral.waking import News
     from airflow_managed_agents.engine.run import Host, Run
     from airflow_managed_agents.inspection.account import Usage
     from airflow_managed_agents.journal.store import Keeping
@@ -41,8 +40,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-#: The ``next_method`` of a deferred task, and what Airflow puts in its place when the trigger has not fired.
-_WOKEN, _TRIGGER_FAILED = "managed_agents_woken", "__fail__"
 #: The arguments that hold clients, locks, functions or classes. They can be neither deep-copied nor serialized.
 _LIVE_ARGUMENTS = ("toolsets", "on_event", "row_type")
 #: The template fields that are settings. Any other may hold a prompt or an input.
@@ -155,35 +152,13 @@ class BaseWorkflowOperator(BaseOperator):
             self._runner.stop()
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        from airflow_managed_agents.engine.deferral.waking import News
+        from airflow_managed_agents.operators.segment import Segment
 
-        if next_method == _WOKEN:
-            event = (next_kwargs or {}).get("event") or {}
-            news = News(event.get("why", "timer"), event.get("running", ()))
-            if not self._begin_segment(context, news):
-                raise WorkflowError(
-                    "This task's journal was deleted or has expired while it was deferred. Check what the agents have "
-                    "done, since nothing now keeps a call from being sent again. Then clear the task."
-                )
-        # A trigger that has failed or timed out would otherwise cost a retry.
-        elif not (next_method == _TRIGGER_FAILED and self._begin_segment(context, News("unwatched"))):
+        self._segment = Segment.woken(self, context, next_method, next_kwargs or {})
+        if self._segment is None:
             return super().resume_execution(next_method, next_kwargs, context)
         self.durable = True
         return self.execute(context)  # A subclass may have more to do in it.
-
-    def _begin_segment(self, context: Context, news: "News | None" = None) -> bool:
-        """Return false if there is no try to go on with."""
-        from airflow_managed_agents.operators.outset import Outset
-        from airflow_managed_agents.operators.place import place_of
-        from airflow_managed_agents.operators.segment import Segment
-
-        if (place := place_of(context)) is None:
-            return False
-        outset = Outset(place.store, place.shelf, place.try_number)
-        if news and not outset.load():
-            return False
-        self._segment = Segment(outset, news, self.execution_timeout)
-        return True
 
     @property
     def _is_woken(self) -> bool:
@@ -218,7 +193,9 @@ class BaseWorkflowOperator(BaseOperator):
         from airflow_managed_agents.inspection.account import Usage
 
         if self.deferrable and not self._is_woken:
-            self._begin_segment(context)
+            from airflow_managed_agents.operators.segment import Segment
+
+            self._segment = Segment.first(self, context)
         self._usage, result, publishes = Usage(), None, True
         try:
             result = work()
@@ -251,7 +228,7 @@ class BaseWorkflowOperator(BaseOperator):
             runner.stop()
         try:
             if isinstance(result := runner.run(main), Deferring) and self._segment:
-                self._segment.defer(self, result, self.poll_interval, _WOKEN)
+                self._segment.defer(self, result, self.poll_interval)
             return result
         except AirflowFailException:
             raise

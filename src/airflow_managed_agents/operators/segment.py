@@ -6,19 +6,23 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
-from airflow.sdk import BaseOperator
+from airflow.sdk import BaseOperator, Context
 
 from airflow_managed_agents.engine.deferral.waking import News
 from airflow_managed_agents.engine.outcome import Deferring
+from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.operators.outset import Outset
+from airflow_managed_agents.operators.place import place_of
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.script.inputs import Exact, check_inputs
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.toolsets.leaves import template_fields
 from airflow_managed_agents.triggers.runs import AgentRunsTrigger, Watched
 
+#: The ``next_method`` of a deferred task, and what Airflow puts in its place when the trigger has not fired.
+_WOKEN, _TRIGGER_FAILED = "managed_agents_woken", "__fail__"
 #: A task is woken after this many seconds, or after as many as its try has lasted, whatever it waits for.
 _LONGEST_UNWATCHED = 3600.0
 #: If no trigger has fired so long after that or after a deadline, the scheduler wakes it.
@@ -37,6 +41,26 @@ class Segment:
         self._constants: list[str] = []
         self._began = outset.keep("began", time.time)
         self.deadline = self._began + execution_timeout.total_seconds() if execution_timeout else math.inf
+
+    @classmethod
+    def first(cls, task: BaseOperator, context: Context) -> Self | None:
+        return cls(outset, None, task.execution_timeout) if (outset := _outset_of(context)) else None
+
+    @classmethod
+    def woken(cls, task: BaseOperator, context: Context, method: str, arguments: Mapping[str, Any]) -> Self | None:
+        """Return nothing if the task was waiting for something else."""
+        if method not in (_WOKEN, _TRIGGER_FAILED):
+            return None
+        if (outset := _outset_of(context)) and outset.load():
+            # A trigger that has failed or timed out has no event, and would otherwise cost a retry.
+            event = arguments.get("event") or {}
+            return cls(outset, News(event.get("why", "unwatched"), event.get("running", ())), task.execution_timeout)
+        if method == _WOKEN:
+            raise WorkflowError(
+                "This task's journal was deleted or has expired while it was deferred. Check what the agents have "
+                "done, since nothing now keeps a call from being sent again. Then clear the task."
+            )
+        return None
 
     @property
     def is_out_of_time(self) -> bool:
@@ -70,7 +94,7 @@ class Segment:
         inputs = self.outset.recall("inputs", now) | self.outset.recall("constants", now)
         return script, {name: Exact(value) for name, value in inputs.items()}
 
-    def defer(self, task: BaseOperator, deferring: Deferring, poll_interval: float, method: str) -> NoReturn:
+    def defer(self, task: BaseOperator, deferring: Deferring, poll_interval: float) -> NoReturn:
         inputs = dict(deferring.began_with.get("inputs", {}))
         # A constant of a decorated function's module may be a secret that Airflow does not know of.
         constants = {name: inputs.pop(name) for name in self._constants}
@@ -91,4 +115,8 @@ class Segment:
             poll_interval=poll_interval,
         )
         timeout = timedelta(seconds=max(until - now, 0) + _TRIGGERERS_SLACK)
-        task.defer(trigger=trigger, method_name=method, timeout=timeout)
+        task.defer(trigger=trigger, method_name=_WOKEN, timeout=timeout)
+
+
+def _outset_of(context: Context) -> Outset | None:
+    return Outset(place.store, place.shelf, place.try_number) if (place := place_of(context)) else None
