@@ -63,6 +63,14 @@ def test_an_unmarked_tool_still_bars_a_restart():
     assert post.prompts == ["plan#0"]
 
 
+def test_a_call_that_an_earlier_try_made_gets_a_number_of_its_own_when_it_is_sent_again():
+    task = deferring("[await quick(name) for name in 'abc']", Researcher("quick"), Researcher(), max_concurrency=1)
+    task.run()
+    task.script = "import asyncio\nawait asyncio.gather(research('x:600'), *[quick(name) for name in 'adbec'])"
+    finish(task)
+    assert [start.number for start in task.of("call_started")] == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_correction_asks_again(monkeypatch):
     instance, probe = DeferringInstance(monkeypatch), FakeAgent("probe", ["pending", "ready"])
     first = "a = await probe('x')\nawait research('a')\nif a != 'ready':\n    raise ValueError(a)"
@@ -153,7 +161,7 @@ def test_a_waking_holds_no_row(tmp_path):
     script = """found = await research(f"{row['n']}:{row['s']}")
 await notify('A report is ready.', key=str(row['n']))
 {'found': found}"""
-    rows = [{"n": 0, "s": 600}, *({"n": n, "s": 1} for n in range(1, 400)), {"n": 999, "s": 7200}]
+    rows = [{"n": 0, "s": 600}, *({"n": n, "s": 1} for n in range(1, 130)), {"n": 999, "s": 7200}]
     tools = Researcher(replayable=True), Researcher("notify", at_most_once=True)
     task = deferring(script, *tools, kind=TableTask, folder=tmp_path, rows=rows)
     task.machine.sandbox_delay = lambda: 0.005

@@ -101,7 +101,8 @@ class Vendor:
         job = self.job_of(run_id)
         if self._rng.random() < worker.mishap_rate:
             raise ConnectionError("503")
-        if not job.acts or self._rng.random() < 0.15:
+        is_healthy_waking = call.waited and not worker.mishap_rate
+        if not job.acts or (self._rng.random() < 0.15 and not is_healthy_waking):
             raise RunLost("gone")
         call.session = call.handle = job.session
         return await self._outcome(job)

@@ -6,4 +6,7 @@ from botocore.loaders import JSONFileLoader
 
 
 def parse_once():
-    JSONFileLoader.load_file = staticmethod(cache(JSONFileLoader().load_file))
+    """Only that file is shared. The others are changed in place by those who load them."""
+    load = JSONFileLoader().load_file
+    shared = cache(load)
+    JSONFileLoader.load_file = staticmethod(lambda path: (shared if path.endswith("endpoints") else load)(path))

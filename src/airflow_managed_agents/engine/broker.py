@@ -305,6 +305,9 @@ class Broker:
             self._dispatch(call, record, action)
 
     def _dispatch(self, call: Call, record: CallRecord | None, action: Action) -> None:
+        if self._scope.recap.is_woken and record and record.start.number == call.number and not call.starts:
+            # It has borrowed the number of a record that it was expected to replay, or to go on with.
+            call.number = call.number if self._scope.carries(record) else self._bus.next_number()
         call.why = call.why or self._history.why_unrecorded(call.tool.name, call.number, self._asked)
         call.remote = record.remote if record and action in (Action.REATTACH, Action.RESUME) else None
         call.setbacks = record.outages if record else 0

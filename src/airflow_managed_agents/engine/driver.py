@@ -258,7 +258,9 @@ class Driver:
     def _number_for(self, identity: str) -> int:
         """A call that this try has sent or replayed before it deferred uses up no other number."""
         record = self._history.records.get(identity) if self._recap.is_on else None
-        return record.start.number if record and (record.this_try or record.finished) else self._bus.next_number()
+        if record and (self._scope.carries(record) or record.finished):
+            return record.start.number
+        return self._bus.next_number()
 
     def _name_timeout(self, seconds: float) -> SleepId:
         as_a_sleep, own = self._identities.timeout(seconds)
