@@ -82,7 +82,7 @@ def broken(seed):
         (send_an_unknown_outcome_again, audit.SENT_TWICE, 2),
         (hold_nothing_back, audit.SENT_TWICE, 10),
         (carry_on_any_conversation, audit.WRONG_RESULT, 68),
-        (forget_cancellations, audit.UNFINISHED, 42),
+        (forget_cancellations, audit.UNFINISHED, 217),
         (count_every_failure, audit.TOO_SOON, 83),
         (collect_any_run_after_a_clear, audit.WRONG_RESULT, 14),
         (forget_earlier_segments, audit.ASTRAY, 43),
