@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.toolsets import FunctionToolset
 
-from airflow_managed_agents import Workflow
+from airflow_managed_agents import Ledger, Workflow
 from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.exceptions import (
@@ -33,6 +33,7 @@ from airflow_managed_agents.testing import FakeAgent
 from tests.support.dag_agents import agentcore
 from tests.support.instance import Instance
 from tests.support.stand_ins import AgentCoreServer
+from tests.support.tries import Task
 
 KEYS = "AIRFLOW__MANAGED_AGENTS__ENCRYPTION_KEYS"
 MARKER = "hushhush"
@@ -148,6 +149,18 @@ def test_every_unknown_call_is_in_the_errors_fields(ti):
     ]
     assert all(f"{call.settle_command} --resend" in said(ti, error) for call in error.calls)
     assert MARKER not in repr(error.calls)
+
+
+def test_the_holder_of_a_ledgers_key_is_named(ti, tmp_path):
+    def agent():
+        return Agent(TimeoutError, at_most_once=True, ledger=Ledger(tmp_path.as_uri()), timeout=0.2)
+
+    with pytest.raises(UnknownOutcome):
+        Task("await ask(name, key=name)", [agent()]).run({"name": MARKER})
+    ti.define_script("await ask(name, key=name)", toolsets=[agent()], inputs={"name": MARKER})
+    error = ti.fail(UnknownOutcome)
+    assert "outcome unknown: its key is claimed by " in said(ti, error)
+    assert "key [withheld]: its key is claimed by " in str(error)
 
 
 def test_a_changed_or_reworded_action_is_not_quoted(ti):

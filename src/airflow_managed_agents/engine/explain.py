@@ -150,11 +150,8 @@ def _unknown_outcome(calls: Sequence[Call], bus: Bus) -> UnknownOutcome:
     ]
     for call in calls[:_MOST_CALLS]:
         start = (record := bus.history.records[call.identity]).start
-        parts.append(
-            composed(
-                f"Call {call.number}, of {call.tool.name}", _keyed(start.key), ": ", Quoting(one_line(call.why or ""))
-            )
-        )
+        why = Quoting(one_line(call.why or ""), *(call.why.parts if isinstance(call.why, Quoting) else ()))
+        parts.append(composed(f"Call {call.number}, of {call.tool.name}", _keyed(start.key), ": ", why))
         parts.append(composed("  It asks for " if start.source else "  It was sent ", _shown(start.arguments)))
         parts.append(f"  If it happened:  {bus.command('settle', f'--call={call.identity}', '--answer', 'THE ANSWER')}")
         if not record.happened:

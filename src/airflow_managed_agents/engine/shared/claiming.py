@@ -17,7 +17,7 @@ from airflow_managed_agents.sharing.claims import Entry, Log, claim_of, is_unuse
 from airflow_managed_agents.sharing.files import Said
 from airflow_managed_agents.sharing.found import Found
 from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable, key_name, name_in_ledger
-from airflow_managed_agents.text import counted
+from airflow_managed_agents.text import composed, counted, one_line
 
 T = TypeVar("T")
 
@@ -83,10 +83,8 @@ class Claiming:
             return None
         found = Found("ledger", state.by, state.said, claim=state.claim, sent=state.sent)
         if state.kind == "claim":
-            holder = payer_in_words(state.by)
-            return found._replace(
-                why=f"its key is claimed by {holder}, which has no answer", is_open=state.by != self._payer
-            )
+            why = composed(f"its key is claimed by {one_line(payer_in_words(state.by))}, which has no answer")
+            return found._replace(why=why, is_open=state.by != self._payer)
         if state.said is None:
             return found._replace(said=Said(answer="", masked=True), why=_ERASED)
         return found
