@@ -9,12 +9,13 @@ from contextlib import ExitStack
 import pyarrow.parquet
 import pytest
 
+from airflow_managed_agents._rig.agentcore_server import GatewayError
 from airflow_managed_agents._rig.airflow_client import wait_until
 from airflow_managed_agents._rig.loopback import serve
 from airflow_managed_agents.demo.claims import Analyst, TicketDesk
 from airflow_managed_agents.replay import events as ev
 from tests.support import a2a_agent, foundry, vertex
-from tests.support.stand_ins import ARN, AgentCoreServer, CortexServer
+from tests.support.stand_ins import ARN, AgentCoreServer, CortexServer, one_gateway
 
 
 @pytest.fixture
@@ -40,11 +41,7 @@ def runtimes(airflow, connect):
         for name in servers:
             airflow.add_variable(name, ARN.replace("demo", name))
 
-        async def app(scope, receive, send):
-            if scope["type"] == "http":
-                await servers[re.search(r"runtime/(\w+)-", scope["path"])[1]].app(scope, receive, send)
-
-        connect("aws_default", AgentCoreServer, app)
+        connect("aws_default", AgentCoreServer, one_gateway(servers))
         return servers
 
     return runtimes
@@ -142,18 +139,32 @@ def test_ticket_labels_writes_a_table_and_its_failed_rows(airflow, runtimes, tmp
     assert classifier.requests == 3
 
 
-def test_nightly_refunds_pays_for_new_tickets_and_refunds_each_order_once(airflow, runtimes, tmp_path):
-    async def judge(prompt):
-        return json.dumps("broken" in prompt)
+def test_nightly_tickets_drafts_refunds_researches_and_gives_up_a_row(airflow, connect, runtimes, tmp_path):
+    async def triage(prompt):
+        return json.dumps({"action": prompt.split()[0], "draft": prompt.splitlines()[0].upper()})
 
-    servers = runtimes(judge_agent=judge, refund_agent=brackets)
+    servers = runtimes(triage_agent=triage, refund_agent=brackets)
+    servers["triage_agent"].refuse = lambda prompt: GatewayError() if prompt.startswith("choke") else None
+    connect("snowflake_default", CortexServer(brackets))
     airflow.add_variable("lake", tmp_path.as_uri())
-    for tickets in ["1,It is broken", "2,Thanks"], ["2,Thanks", "3,Mine is broken", "1,It is still broken"]:
-        (tmp_path / "open_tickets.csv").write_text("\n".join(["order,text", *tickets]))
-        (task := airflow.api.trigger("nightly_refunds").task("settle")).wait("success")
+    (tmp_path / "tickets").mkdir()
+    tickets = ["id,order,text", "1,A,refund me", "2,B,choke", "3,A,refund it", "4,C,research this", "5,D,reply"]
+    (tmp_path / "tickets" / "east.csv").write_text("\n".join(tickets))
 
-    assert (task.xcom()["succeeded"], servers["judge_agent"].requests) == (2, 4)
-    assert servers["refund_agent"].prompts == ["Refund order 1.", "Refund order 3."]
+    task = airflow.api.trigger("nightly_tickets", run_id="night").task("handle", 0)
+
+    assert task.wait("success")["try_number"] == 1
+    handled, failed = (
+        (tmp_path / kind / "night" / "0.jsonl").read_text().splitlines() for kind in ("handled", "failed")
+    )
+    assert [tuple(json.loads(line).values()) for line in handled] == [
+        ("1", "refund", "REFUND ME", "<Refund order A.>"),
+        ("3", "refund", "REFUND IT", "<Refund order A.>"),
+        ("4", "research", "RESEARCH THIS", "<research this>"),
+        ("5", "reply", "REPLY", None),
+    ]
+    assert [json.loads(line)["id"] for line in failed] == ["2"]
+    assert servers["refund_agent"].prompts == ["Refund order A."]
 
 
 def test_deep_research_keeps_its_worker_when_the_answers_are_quick(airflow, connect):

@@ -1,6 +1,7 @@
 """The demo's two stand-in servers, with the counts and scripted refusals that tests and benchmarks need."""
 
 import json
+import re
 from collections import deque
 
 from airflow_managed_agents._rig import agentcore_server, cortex_server
@@ -90,6 +91,16 @@ class CortexServer(cortex_server.CortexServer):
         if outcome["status"] == "cancelled":
             self.cancelled.append(run.ids["run_id"])
         super()._end(run, outcome, **metadata)
+
+
+def one_gateway(servers):
+    """An app for several AgentCore servers, by name. Each one's ARN is ``ARN`` with its name in place of "demo"."""
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http":
+            await servers[re.search(r"runtime/(\w+)-", scope["path"])[1]].app(scope, receive, send)
+
+    return app
 
 
 def _prompt(body):
