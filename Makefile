@@ -58,10 +58,10 @@ lint: .venv/ready
 browser:
 	$(call debian,"$$(command -v chromium || command -v chromium-browser || command -v google-chrome)",chromium)
 
-test-cluster: .venv/ready
+test-cluster: browser .venv/ready .venv/s3/ready
 	$(call environment,.venv,$(PYTHON),$(PINNED) --group cluster)
 	$(call debian,/usr/lib/postgresql/*/bin/initdb /usr/bin/redis-server,postgresql redis-server)
-	.venv/bin/pytest tests/cluster
+	.venv/bin/pytest tests/cluster $(ARGS)
 
 # The newest dependencies on each newer Python, and the lowest that pyproject.toml allows on the oldest.
 test-versions: test-on-3.12 test-on-3.13 test-on-lowest
@@ -79,12 +79,13 @@ test-on-3.%: browser
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
-# The second file has only what s3fs and moto add to the first, or need in another version.
+# The second file has only what s3fs and moto add to the tests' environment, or need in another version.
 constraints: .venv/ready
 	$(COMPILE) --all-extras --group test --group cluster --output-file constraints.txt pyproject.toml
 	grep -Ev '^(boto3|botocore|s3transfer|python-dateutil|wrapt)==' constraints.txt | \
 		$(COMPILE) --constraints - --group s3 --output-file constraints-s3.txt
-	awk -F '[ ;]' 'NR == FNR { pinned[$$1]; next } !($$1 in pinned)' constraints.txt constraints-s3.txt > .venv/pins
+	$(COMPILE) --all-extras --group test $(PINNED) pyproject.toml | grep -v ^python-dateutil== > .venv/tested.txt
+	awk -F '[ ;]' 'NR == FNR { pinned[$$1]; next } !($$1 in pinned)' .venv/tested.txt constraints-s3.txt > .venv/pins
 	mv .venv/pins constraints-s3.txt
 
 # What the newest agent frameworks emit. The guard and the dummy project keep their clients from looking for a cloud.
