@@ -1,4 +1,4 @@
-"""PostgreSQL and Redis from the system's packages, each on a loopback port and in a folder of its own."""
+"""PostgreSQL, Redis and moto's S3 server, each on a loopback port and in a folder of its own."""
 
 import os
 import secrets
@@ -6,11 +6,18 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import boto3
+
 from airflow_managed_agents._rig.airflow_client import wait_until
+from tests.support.relay import relay_to
+
+#: s3fs, moto and the botocore that they need: see the Makefile.
+S3_PACKAGES = Path(sys.prefix) / "s3"
 
 
 def free_port():
@@ -27,7 +34,7 @@ def program(name):
 
 
 class Service(ExitStack):
-    """A subclass gives ``command`` and ``is_ready``."""
+    """A subclass gives ``command``."""
 
     user, last_signal = None, signal.SIGKILL
 
@@ -44,6 +51,10 @@ class Service(ExitStack):
     def prepare(self):
         pass
 
+    def is_ready(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
     def start(self):
         with (self.folder / "log").open("ab") as log:
             self._process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder, user=self.user)
@@ -51,7 +62,7 @@ class Service(ExitStack):
         def check():
             assert self._process.poll() is None, (self.folder / "log").read_text()
 
-        wait_until(self.is_ready, f"{type(self).__name__} to start", timeout=60, check=check)
+        wait_until(self.is_ready, f"{type(self).__name__} to start", timeout=180, check=check)
 
     def crash(self):
         """End it with no shutdown."""
@@ -83,6 +94,11 @@ class Postgres(Service):
     def is_ready(self):
         return subprocess.call([program("pg_isready"), "--quiet", "--host=127.0.0.1", f"--port={self.port}"]) == 0
 
+    def dump(self):
+        """All that the database holds, as SQL."""
+        command = [program("pg_dump"), "--host=127.0.0.1", f"--port={self.port}", "--username=airflow", "postgres"]
+        return subprocess.check_output(command, env=os.environ | {"PGPASSWORD": self.password})
+
 
 class Redis(Service):
     @property
@@ -93,6 +109,35 @@ class Redis(Service):
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", self.password, "--save", ""]
         return [program("redis-server"), *options]
 
-    def is_ready(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+class Bucket(Service):
+    """moto keeps its objects in memory. So Airflow reaches it through a relay, and an outage is a cut of that."""
+
+    name, uri = "lake", "s3://store@lake"
+
+    def __enter__(self):
+        super().__enter__()
+        self.relay = self.enter_context(relay_to(self.port))
+        keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": self.password}
+        self._s3 = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{self.port}", region_name="us-east-1", **keys)
+        self._s3.create_bucket(Bucket=self.name)
+        return self
+
+    def command(self):
+        path = f"PYTHONPATH={os.environ['PYTHONPATH']}{os.pathsep}{S3_PACKAGES}"
+        return ["env", path, sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={self.port}"]
+
+    def connection(self):
+        """The fields of the connection ``store``."""
+        extra = {"endpoint_url": f"http://127.0.0.1:{self.relay.port}", "region_name": "us-east-1"}
+        extra["config_kwargs"] = {"retries": {"max_attempts": 1}}
+        return {"conn_type": "aws", "login": "dummy", "password": self.password, "extra": extra}
+
+    def put(self, key, text):
+        self._s3.put_object(Bucket=self.name, Key=key, Body=text.encode())
+
+    def objects(self, prefix):
+        """Their contents, by key."""
+        pages = self._s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+        keys = [item["Key"] for page in pages for item in page.get("Contents", [])]
+        return {key: self._s3.get_object(Bucket=self.name, Key=key)["Body"].read() for key in keys}

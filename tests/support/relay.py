@@ -26,6 +26,8 @@ class Relay:
         #: How often a client wrote to a connection that had been forgotten.
         self.resets = 0
         self.closed = False
+        #: While this is set, every connection is closed as soon as it is used, as if the server were gone.
+        self.cut = False
 
     def forget(self):
         """Drop every connection in silence. Its client gets no FIN, only a reset when it next writes."""
@@ -59,7 +61,7 @@ class Relay:
             for end in select.select([client] if link.forgotten else [client, server], [], [], 0.1)[0]:
                 if link.forgotten and end is server:
                     continue
-                if not (data := end.recv(2**16)):
+                if not (data := end.recv(2**16)) or self.cut:
                     return
                 if link.forgotten:
                     self.resets += 1
