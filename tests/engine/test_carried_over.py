@@ -13,6 +13,7 @@ from airflow_managed_agents.exceptions import AgentRejected, Reached, RunLost, T
 from airflow_managed_agents.journal import format
 from airflow_managed_agents.journal.shelf import PLAIN
 from airflow_managed_agents.replay import events as ev
+from airflow_managed_agents.replay.history import History
 from airflow_managed_agents.testing import FakeAgent
 from tests.support.deferring import DeferringInstance, Lengthy
 from tests.support.long_runs import HOUR, Researcher, deferring, finish, seconds_on_a_worker, wake
@@ -69,6 +70,17 @@ def test_a_call_that_an_earlier_try_made_gets_a_number_of_its_own_when_it_is_sen
     task.script = "import asyncio\nawait asyncio.gather(research('x:600'), *[quick(name) for name in 'adbec'])"
     finish(task)
     assert [start.number for start in task.of("call_started")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_call_that_was_cancelled_and_later_given_to_the_script_is_kept_back_no_more():
+    history = History([ev.CallsCancelled(calls=["a.0", "b.0"], count=2, timed_out=2), ev.Delivered(calls=["a.0"])])
+    assert history.cancellations.calls("") == {"b.0"}
+
+
+def test_a_run_is_doubted_as_soon_as_its_script_has_cancelled_it():
+    started = ev.CallStarted(call="a.0", number=1, tool="ask"), ev.RemoteRunStarted(call="a.0", run_id="r")
+    history = History([*started, ev.CallsCancelled(calls=["a.0"], count=1, timed_out=0)])
+    assert history.records["a.0"].may_be_cancelled
 
 
 def test_a_correction_asks_again(monkeypatch):

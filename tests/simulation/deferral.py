@@ -24,7 +24,8 @@ class WatchedAgent(Agent):
         return "ended" if job.cancelled or job.mishap else "completed" if job.task.done() else "running"
 
     async def cancel(self, run_id):
-        return self._vendor.cancel(run_id)
+        # A kill can part a worker's request from its record of it, which is a stated limit.
+        return self._vendor.cancel(run_id, leaves_remains=False)
 
 
 class Deferrals:
@@ -50,7 +51,9 @@ class Deferrals:
                 await asyncio.sleep(self._rng.choice([0, 0, 0.5, 10]))
             except asyncio.CancelledError:  # A person has marked or cleared the task.
                 self._tally["cancelled runs"] += sum(
-                    self._vendor.cancel(run.run_id) for run in result.runs if not run.record.start.at_most_once
+                    self._vendor.cancel(run.run_id, leaves_remains=True)
+                    for run in result.runs
+                    if not run.record.start.at_most_once
                 )
                 raise
             result = await play(news)

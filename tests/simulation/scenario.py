@@ -98,7 +98,7 @@ class Scenario:
         self._model = Model(rng, self._program, self._on_turn) if rng.random() < 0.25 else None
         if self._model:  # Nobody edits a model's scripts.
             self._edit_rate = 0
-        if self._model and "polling" in self._program.kinds:  # Its scripts may sleep for only a minute in all.
+        if self._model and {"polling", "watched ticket"} & set(self._program.kinds):  # It may sleep a minute in all.
             self.vendor.stretch = lambda: 1
         self._workers, self._max_tries = [], _RETRIES
         #: Answers that no request may be sent for again, and those of them that a green run must have used.

@@ -29,8 +29,14 @@ class TableScenario(Scenario):
 
     def __init__(self, seed):
         super().__init__(seed)
-        self._model = None
+        self._model, self._has_failed_rows = None, False
         self._program = self._agreed = keyed(self._program)
+
+    def _review(self, worker):
+        super()._review(worker)
+        if self._has_failed_rows:
+            self._owed.clear()
+        self._has_failed_rows = False
 
     def _edit(self, what, program):
         super()._edit(what, keyed(program))
@@ -55,7 +61,7 @@ class TableScenario(Scenario):
         if [row["block"] for row in results] != [row["block"] for row in rows if row["block"] not in failed]:
             raise Violation(WRONG_RESULT, f"the rows of {rows} are not each in one file, in order")
         if failures:  # Their answers are in no result.
-            self._owed.clear()
+            self._has_failed_rows = True
         self.tally.update(rows=len(rows), failed=len(failures))
         for row in results:
             for entry in row["calls"]:

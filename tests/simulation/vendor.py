@@ -38,6 +38,7 @@ class Job:
     acts: bool = False
     task: asyncio.Task | None = None
     cancelled: bool = False
+    leaves_remains: bool = False
 
 
 class Vendor:
@@ -91,9 +92,10 @@ class Vendor:
     def job_of(self, run_id):
         return self.jobs.get(run_id) or self.jobs[run_id + SECRET]
 
-    def cancel(self, run_id):
+    def cancel(self, run_id, *, leaves_remains):
         """An action goes on all the same."""
         job = self.job_of(run_id)
+        job.leaves_remains = leaves_remains
         job.cancelled |= not job.task.done() and job.tool != "ticket"
         return job.cancelled
 
@@ -122,6 +124,8 @@ class Vendor:
     @staticmethod
     async def _outcome(job):
         await asyncio.shield(job.task)
+        if job.cancelled and not job.leaves_remains:
+            raise RunLost("cancelled")
         if job.cancelled:
             return REMAINS
         if job.mishap == "unreadable":

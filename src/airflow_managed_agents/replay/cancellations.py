@@ -26,6 +26,8 @@ class Cancellations:
         self._calls.setdefault(event.scope, set()).update(event.calls)
 
     def delivered(self, event: ev.Delivered) -> None:
+        if cancelled := self._calls.get(event.scope):  # A later pass has waited for them after all.
+            cancelled.difference_update(event.calls)
         for name in event.calls:
             if (call := timed_out_call(name)) is not None:
                 self._open[event.scope].setdefault(call, set()).add(name)

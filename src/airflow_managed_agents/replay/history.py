@@ -97,6 +97,9 @@ class History:
                 self.sleeps.apply(event)
             case ev.CallsCancelled():
                 self.cancellations.add(event)
+                for name in event.calls:  # Its worker may die before it can store that it has cancelled the run.
+                    if record := self.record_behind(name):
+                        record.may_be_cancelled |= record.remote is not None and not record.start.at_most_once
             case ev.Remembered():
                 self.remembered[event.name] = event.value
             case ev.ConversationRestarted():
