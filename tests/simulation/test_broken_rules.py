@@ -84,7 +84,7 @@ def broken(seed):
         (carry_on_any_conversation, audit.WRONG_RESULT, 68),
         (forget_cancellations, audit.UNFINISHED, 217),
         (count_every_failure, audit.TOO_SOON, 83),
-        (collect_any_run_after_a_clear, audit.WRONG_RESULT, 14),
+        (collect_any_run_after_a_clear, audit.WRONG_RESULT, 146),
         (forget_earlier_segments, audit.ASTRAY, 43),
     ],
 )
