@@ -84,6 +84,7 @@ def test_under_its_older_method_names_it_needs_the_list_of_output_modes(deploy):
     _, app = deploy(Agent(FunctionModel(repeat_prompts)))
     message = {"messageId": "m", "role": "user", "parts": [{"text": "hi"}]}
     body = {"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": {"message": message, "configuration": {}}}
-    with httpx.Client(trust_env=False) as http:
+    # The server closes a connection after a 500 without saying so, so none is used twice.
+    with httpx.Client(trust_env=False, headers={"Connection": "close"}) as http:
         assert http.post(app.url, json=body).status_code == 500
         assert http.post(app.url, content=LenientClient().build_request("POST", app.url, json=body).content).is_success
