@@ -1,4 +1,4 @@
-"""``python -m benchmarks [NAME]... [--repeats N] [--quick] [--update-docs]``"""
+"""``python -m benchmarks [NAME]... [--repeats N] [--size SHARE] [--update-docs]``"""
 
 import json
 import signal
@@ -7,46 +7,53 @@ from dataclasses import asdict
 
 import click
 
-from benchmarks import plot, report
+from benchmarks import plot, report, temporal_server
 from benchmarks.isolation import ROOT, isolated
 from benchmarks.rig import Rig
-from benchmarks.scenarios import SCENARIOS
+from benchmarks.scenarios import LONG, SCENARIOS
 
 _RESULTS = ROOT / "benchmarks" / "results"
 _PAGE = ROOT / "docs" / "performance.md"
-#: The scenarios with a section of their own in the docs.
-_APART = {"quota", "journal", "table", "cache"}
 
 
 @click.command(epilog="\b\n" + "\n".join(f"{name:8}{scenario.__doc__}" for name, scenario in SCENARIOS.items()))
 @click.argument("names", nargs=-1, type=click.Choice(list(SCENARIOS)))
 @click.option("--repeats", type=click.IntRange(min=1), help="Runs of each trial. By default 3, and 1 of the slowest.")
-@click.option("--quick", is_flag=True, help="A tenth of the calls, once. It tries the suite; its figures mean little.")
+@click.option(
+    "--size",
+    type=click.FloatRange(min=0.01),
+    default=1,
+    help="Times the usual number of calls. Below 1, each trial runs once, to try the suite: its figures mean little.",
+)
 @click.option("--update-docs", is_flag=True, help="Rewrite the figures and the plot of docs/performance.md.")
-def main(names: tuple[str, ...], repeats: int | None, quick: bool, update_docs: bool) -> None:
-    """Run the named scenarios, or all. The exit status is 1 if a contender did not finish, whatever the targets."""
-    if update_docs and (quick or not _APART.issuperset(names)):
-        raise click.UsageError(
-            "--update-docs needs a whole run, or only `quota`, `journal`, `table` and `cache`, without --quick."
-        )
+def main(names: tuple[str, ...], repeats: int | None, size: float, update_docs: bool) -> None:
+    """
+    Run the named scenarios, or all but the long ones.
+
+    The exit status is 1 if a contender did not finish, whatever the targets.
+    """
+    if update_docs and (size != 1 or not set(names) <= set(LONG)):
+        raise click.UsageError(f"--update-docs needs the full size, and either no name or only {', '.join(LONG)}.")
     if sys.platform != "linux":
         raise click.UsageError("The benchmarks read CPU and memory as Linux reports them. Run them on Linux.")
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     about, tables, others = report.machine(), [], []
     click.echo(f"{about['hardware']}, {about['busy']} busy.\n{about['versions']}.")
-    with isolated() as scratch, Rig(scratch, repeats=repeats, quick=quick) as rig:
+    if not temporal_server.PROGRAM:
+        click.echo(temporal_server.MISSING)
+    with isolated() as scratch, Rig(scratch, repeats=repeats, size=size) as rig:
         for name, scenario in SCENARIOS.items():
-            if name in names or not names:
+            if name in (names or SCENARIOS.keys() - LONG):
                 click.echo(f"\n{name}: {scenario.__doc__}", err=True)
                 for table in scenario(rig):
                     tables.append(table)
-                    if update_docs and name in _APART:
+                    if update_docs and name in LONG:
                         report.update_section(_PAGE, about, name, table)
                     else:
                         others.append(table)
                     click.echo(f"\n{table.title}\n{report.figures(table, 'simple')}")
     if any(table.targets for table in tables):
-        click.echo(f"\n{report.targets(tables, 'simple')}")
+        click.echo(f"\n{report.targets(tables)}")
     plot.draw(tables, _RESULTS / "figures.png")
     (_RESULTS / "figures.json").write_text(json.dumps({**about, "tables": list(map(asdict, tables))}, indent=1))
     click.echo(f"\nEvery sample and a plot are in {_RESULTS.relative_to(ROOT)}/.")

@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.work import answer
+from benchmarks.meter import Sample
+from benchmarks.text import answer, number_of
+from benchmarks.work import NightWork, Work
+from tests.support.quotas import Bucket
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,14 @@ class Tally:
 
     #: Requests that reached an agent, and so were billed.
     paid: int
-    answered: int
-    refused: int
+    #: Those that got a 503, and a 429.
+    failed: int
+    throttled: int
     max_in_flight: int
+
+    def figures(self, work: Work) -> Sample:
+        paid_again = self.paid - work.to_pay
+        return {"in_flight": self.max_in_flight, "paid_again": paid_again, "throttled": self.throttled}
 
 
 class Agents:
@@ -32,9 +41,9 @@ class Agents:
         #: The fields of the Airflow connections ``agentcore`` and ``cortex``.
         self.connections: dict[str, dict[str, Any]] = pipe.recv()
 
-    def reset(self, seconds: float, *, refuse_after: int | None = None) -> None:
-        """Each call takes ``seconds`` from now on. AgentCore sends one 503, once it has let in ``refuse_after``."""
-        self._pipe.send((seconds, refuse_after))
+    def reset(self, work: Work, *, fail_after: int | None = None) -> None:
+        """They are the work's agent from now on. AgentCore sends one 503, once it has let in ``fail_after``."""
+        self._pipe.send((work, fail_after))
         self._pipe.recv()
 
     def tally(self) -> Tally:
@@ -63,31 +72,41 @@ class _Servers:
 
         self.agentcore = AgentCoreServer(self._respond, refuse=self._refuse)
         self.cortex = CortexServer(self._respond)
-        self.reset(0, None)
+        self.reset(Work(0), None)
 
-    def reset(self, seconds: float, refuse_after: int | None) -> None:
-        self._seconds, self._refuse_after = seconds, refuse_after
-        self._answered = self._refused = 0
+    def reset(self, work: Work, fail_after: int | None) -> None:
+        self._work, self._fail_after = work, fail_after
+        self._quota = Bucket(work.rate) if isinstance(work, NightWork) else None
+        self._failed: list[int] = []
+        self._throttled = 0
         for server in (self.agentcore, self.cortex):
             server.prompts.clear()
             server.max_in_flight = 0
 
     def tally(self) -> Tally:
         paid = len(self.agentcore.prompts) + len(self.cortex.prompts)
-        return Tally(paid, self._answered, self._refused, max(self.agentcore.max_in_flight, self.cortex.max_in_flight))
+        in_flight = max(self.agentcore.max_in_flight, self.cortex.max_in_flight)
+        return Tally(paid, len(self._failed), self._throttled, in_flight)
 
     async def _respond(self, prompt: str) -> str:
-        await asyncio.sleep(self._seconds)
-        self._answered += 1
+        await asyncio.sleep(self._work.latency(prompt))
         return answer(prompt)
 
     def _refuse(self, prompt: str) -> Any:
         from airflow_managed_agents._rig.agentcore_server import GatewayError
 
-        if self._refused or len(self.agentcore.prompts) != self._refuse_after:
-            return None
-        self._refused += 1
-        return GatewayError()
+        if self._quota and not self._quota.admit(time.monotonic()):
+            self._throttled += 1
+            return GatewayError(429, "ThrottlingException", "Rate exceeded.")
+        if self._fails(number := number_of(prompt)):
+            self._failed.append(number)
+            return GatewayError()
+        return None
+
+    def _fails(self, number: int) -> bool:
+        if isinstance(work := self._work, NightWork):
+            return work.is_bad(number) or (work.fails_once(number) and number not in self._failed)
+        return not self._failed and len(self.agentcore.prompts) == self._fail_after
 
 
 def _serve(pipe: Connection, authority_file: Path) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import multiprocessing
 import os
 import threading
@@ -13,13 +12,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-import structlog
-
+from benchmarks.isolation import silence
 from benchmarks.meter import Sample
 from benchmarks.results import Unfinished
-from benchmarks.work import Work, answer
+from benchmarks.text import answer
+from benchmarks.work import Work
 from tests.support.quotas import Quota
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -113,14 +113,13 @@ def _serve(pipe: Connection, case: Case) -> None:
 
 
 def _task(pipe: Connection, case: Case, contender: str, connection: dict[str, Any]) -> None:
-    logging.disable()
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
+    silence()
     os.environ["AIRFLOW_CONN_AGENTCORE"] = json.dumps(connection)
     job = _botocore(case.work) if contender == "botocore" else _provider(case, told=contender == "told")
     pipe.send("ready")
     pipe.recv()
     try:
-        case.work.check(job())
+        case.work.check(job(), Path())
         pipe.send(None)
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {error}")
@@ -138,6 +137,7 @@ def _botocore(work: Work) -> Callable[[], list[str]]:
     from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
     from botocore.config import Config
 
+    from benchmarks.contenders.by_hand import Questions
     from benchmarks.contenders.transport import ARN
 
     config = Config(retries={"mode": "adaptive", "total_max_attempts": 10_000}, max_pool_connections=work.concurrency)
@@ -155,4 +155,4 @@ def _botocore(work: Work) -> Callable[[], list[str]]:
     async def ask(prompt: str) -> str:
         return await asyncio.wrap_future(threads.submit(send, prompt))
 
-    return lambda: asyncio.run(work.run(ask))
+    return lambda: asyncio.run(Questions.each(range(work.calls), ask, work.concurrency))

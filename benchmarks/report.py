@@ -9,16 +9,22 @@ from pathlib import Path
 import psutil
 from tabulate import tabulate
 
+from benchmarks import temporal_server
 from benchmarks.results import Row, Table, Target
 
 #: Each figure's heading and number format.
 FIGURES = {
     "wall": ("Wall time, s", ",.2f"),
+    "over_ideal": ("Over the ideal", ".3f"),
+    "over_asyncio": ("Over bare asyncio's", ",.2f"),
     "task": ("Task duration, s", ",.2f"),
     "cpu_a_call": ("CPU a call, µs", ",.0f"),
+    "server_cpu_a_call": ("Of that in servers", ",.0f"),
+    "server_memory": ("Servers' memory, MB", ",.0f"),
+    "paid_again": ("Calls paid again", ",.0f"),
+    "throttled": ("Throttled", ",.0f"),
     "memory": ("Peak memory, MB", ",.0f"),
     "sent": ("Calls paid", ",.0f"),
-    "cpu_a_row": ("CPU a row, µs", ",.0f"),
     "reads": ("Reads", ",.0f"),
     "journal": ("Journal, MB", ",.1f"),
     "in_flight": ("Most in flight", ",.0f"),
@@ -38,6 +44,7 @@ _PACKAGES = (
     "pydantic-ai-harness",
     "pydantic-monty",
     "dbos",
+    "temporalio",
     "boto3",
 )
 _BEGIN, _END = "<!-- figures: written by `python -m benchmarks {}--update-docs` -->", "<!-- end of figures -->"
@@ -47,10 +54,11 @@ def machine() -> dict[str, str]:
     """Call it before the run: it also measures how busy the machine is without one."""
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    versions = [f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in _PACKAGES)]
     return {
         "hardware": f"{cores} cores of {model[1] if model else platform.machine()}, {memory:.0f} GB, Linux",
         "busy": f"{psutil.cpu_percent(1):.0f}%",
-        "versions": ", ".join([f"Python {platform.python_version()}", *(f"{n} {version(n)}" for n in _PACKAGES)]),
+        "versions": ", ".join(versions + ([temporal_server.version()] if temporal_server.PROGRAM else [])),
     }
 
 
@@ -61,24 +69,32 @@ def figures(table: Table, style: str) -> str:
     return tabulate(rows, headings, style, disable_numparse=True) + "".join(notes)
 
 
-def targets(tables: list[Table], style: str) -> str:
-    rows = [_verdict(target) for table in tables for target in table.targets]
-    return tabulate(rows, ["", "Measured", "Target", ""], style, disable_numparse=True)
+def targets(tables: list[Table]) -> str:
+    return tabulate(_verdicts(tables), ["", "Measured", "Target", ""], disable_numparse=True)
+
+
+def _summary(tables: list[Table]) -> str:
+    """The docs have what was measured, and no target."""
+    return tabulate([row[:2] for row in _verdicts(tables)], ["", "Measured"], "github", disable_numparse=True)
+
+
+def _verdicts(tables: list[Table]) -> list[list[str]]:
+    return [_verdict(target) for table in tables for target in table.targets]
 
 
 def update_page(page: Path, about: dict[str, str], tables: list[Table]) -> None:
     """Rewrite the figures of the scenarios that have no section of their own."""
     parts = [
         "![The first column of each table below, as bars](images/performance.png)",
-        "### Targets",
-        targets(tables, "github"),
+        "### Summary",
+        _summary(tables),
         *(f"### {table.title}\n\n{figures(table, 'github')}" for table in tables),
     ]
     _rewrite(page, _BEGIN.format(""), about, parts)
 
 
 def update_section(page: Path, about: dict[str, str], scenario: str, table: Table) -> None:
-    _rewrite(page, _BEGIN.format(f"{scenario} "), about, [targets([table], "github"), figures(table, "github")])
+    _rewrite(page, _BEGIN.format(f"{scenario} "), about, [_summary([table]), figures(table, "github")])
 
 
 def _rewrite(page: Path, marker: str, about: dict[str, str], parts: list[str]) -> None:

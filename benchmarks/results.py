@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from benchmarks.meter import Sample
@@ -52,6 +52,18 @@ class Table:
 
 def ratio(above: float | None, below: float | None) -> float | None:
     return None if above is None or not below else above / below
+
+
+def compare(rows: Iterable[Row], figure: str, base: float | None, name: str) -> None:
+    """Give each sample the figure ``name``, which is its ``figure`` over ``base``."""
+    for row in rows if base else ():
+        for sample in row.samples:
+            sample[name] = sample[figure] / base
+
+
+def least(rows: Iterable[Row], figure: str) -> float | None:
+    """The median of the row that does best."""
+    return min((row.median(figure) for row in rows if row.samples), default=None)
 
 
 def collect(trials: Mapping[str, Callable[[], Sample]], repeats: int) -> list[Row]:

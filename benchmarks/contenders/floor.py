@@ -3,11 +3,10 @@
 import asyncio
 from pathlib import Path
 
-from benchmarks.contenders import Job
-from benchmarks.contenders.transport import asker
+from benchmarks.contenders import Job, by_hand
 from benchmarks.work import Work
 
 
 def bare(work: Work, folder: Path) -> Job:
-    ask = asker(work)
-    return lambda: asyncio.run(work.run(ask))
+    program = by_hand.program(work, folder, lasting=False)
+    return lambda: program.end(asyncio.run(program.each(range(work.calls), program.step, work.concurrency)))

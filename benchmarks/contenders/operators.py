@@ -15,22 +15,27 @@ from airflow.providers.common.ai.toolsets import ManagedAgentToolset
 from airflow.sdk import BaseOperator, Context
 from dbos import DBOS
 
-from airflow_managed_agents import AgentWorkflowOperator
+from airflow_managed_agents import AgentForEachOperator, AgentWorkflowOperator
+from benchmarks import servers
+from benchmarks import work as works
 from benchmarks.contenders import Job, harness, provider, set_up, transport
 from benchmarks.meter import Sample, measure
-from benchmarks.work import Work, answer
+from benchmarks.text import answer
+from benchmarks.work import Work
 
 
 def assignment(context: Context) -> tuple[Work, Path]:
+    """The trial's work and folder. Its variables go into the environment."""
     conf = context["dag_run"].conf
-    return Work(**conf["work"]), Path(conf["folder"])
+    os.environ.update(conf["env"])
+    return getattr(works, conf["kind"])(**conf["work"]), Path(conf["folder"])
 
 
-def _measured(context: Context, job: Job, decode: Any = list) -> Any:
+def _measured(context: Context, job: Job, decode: Any = lambda result: result) -> Any:
     work, folder = assignment(context)
     (folder / f"{os.getpid()}.pid").touch()
-    result, sample = measure(job)
-    work.check(decode(result))
+    result, sample = measure(job, servers.pids())
+    work.check(decode(result), folder)
     _leave(sample, folder)
     return result
 
@@ -53,13 +58,24 @@ class Library(BaseOperator):
 class Provider(AgentWorkflowOperator):
     def execute(self, context: Context) -> Any:
         work, folder = assignment(context)
-        self.script, self.toolsets = work.script(), [provider.toolset(work)]
-        self.max_calls, self.max_concurrency = work.calls, work.concurrency
-        store = context["task_state_store"]
-        with patch.object(type(store), "set", autospec=True, side_effect=type(store).set) as writes:
+        vars(self).update(provider.arguments(work, folder))
+        if work.objects:
+            os.environ["AIRFLOW__MANAGED_AGENTS__JOURNAL_PATH"] = folder.as_uri()
+        store, writes = type(context["task_state_store"]), 0
+
+        def counted(*args: Any, write: Any = store.set, **kwargs: Any) -> None:
+            nonlocal writes
+            writes += 1
+            write(*args, **kwargs)
+
+        with patch.object(store, "set", counted):
             result = _measured(context, lambda: super(Provider, self).execute(context))
-        (folder / "writes.json").write_text(json.dumps({"writes": writes.call_count}))
+        (folder / "writes.json").write_text(json.dumps({"writes": writes}))
         return result
+
+
+class TableProvider(Provider, AgentForEachOperator):
+    pass
 
 
 class _OwnThreads(ManagedAgentToolset):

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import random
-import sqlite3
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -18,37 +16,33 @@ from airflow_managed_agents.engine.table.job import TableJob
 from airflow_managed_agents.engine.table.run import TableRun
 from airflow_managed_agents.journal import streams
 from airflow_managed_agents.journal.object_storage import ObjectFolder
-from airflow_managed_agents.journal.shelf import PLAIN, Shelf
+from airflow_managed_agents.journal.shelf import Shelf
 from airflow_managed_agents.journal.store import Journal, TaskInstanceKey
-from airflow_managed_agents.options import Options, as_entries
+from airflow_managed_agents.options import Options, as_entries, picked
 from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.threads import BlockingRunner
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
+from benchmarks import sqlite
 from benchmarks.contenders import Job
 from benchmarks.contenders.transport import ARN
-from benchmarks.work import NightWork, TableWork, WordyWork, Work, answer, prose
+from benchmarks.text import answer
+from benchmarks.work import FAILURES, RESULTS, ROWS, CachedWork, NightWork, TableWork, Work
 
 
-class InstantAgent(BaseManagedAgentToolset):
+class LocalAgent(BaseManagedAgentToolset):
     calls = 0
+    work: Work
 
     @property
     def agent_ref(self) -> Mapping[str, str]:
-        return {"platform": "bench", "name": "instant"}
+        return {"platform": "bench", "name": "local"}
 
     async def invoke(self, prompt: str) -> str:
-        InstantAgent.calls += 1
-        return prose(prompt.partition(":")[0], 6000) if len(prompt) > 1000 else answer(prompt)
-
-
-class SlowAgent(InstantAgent):
-    #: On average. A call takes from half to one and a half times that.
-    seconds = 0.0
-
-    async def invoke(self, prompt: str) -> str:
-        await asyncio.sleep(self.seconds * random.uniform(0.5, 1.5))
-        return await super().invoke(prompt)
+        LocalAgent.calls += 1
+        if self.work.seconds:
+            await asyncio.sleep(self.work.latency(prompt))
+        return answer(prompt)
 
 
 class Reads:
@@ -67,8 +61,7 @@ class SqliteStore:
     """Stands in for Airflow's task state store, on the database that DBOS is given: one commit a write."""
 
     def __init__(self, file: Path) -> None:
-        self._database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
-        self._database.execute("PRAGMA journal_mode=WAL")
+        self._database = sqlite.connect(file)
         self._database.execute("CREATE TABLE IF NOT EXISTS state (key TEXT PRIMARY KEY, value TEXT)")
 
     def get(self, key: str) -> Any:
@@ -93,11 +86,9 @@ def toolset(work: Work) -> BaseManagedAgentToolset:
         agent = AgentCoreToolset(agent_runtime_arn=ARN, aws_conn_id="agentcore", **common)
     elif work.agent == "cortex":
         agent = CortexAgentToolset(database="DB", schema="S", agent_name="A", snowflake_conn_id="cortex", **common)
-    elif work.agent == "slow":
-        agent = SlowAgent(**common)
-        agent.seconds = work.seconds
     else:
-        agent = InstantAgent(**common)
+        agent = LocalAgent(**common)
+        agent.work = work
     agent.prepare()
     return agent
 
@@ -106,34 +97,42 @@ def store_in(folder: Path) -> SqliteStore:
     return SqliteStore(folder / "journal.sqlite")
 
 
+def arguments(work: Work, folder: Path) -> dict[str, Any]:
+    """Those of the operator that does the work."""
+    tool, more = {}, {}
+    if isinstance(work, TableWork):
+        more |= {"rows": folder / ROWS, "result_path": folder / RESULTS, "failure_path": folder / FAILURES}
+    if isinstance(work, CachedWork):
+        tool["cache"] = Cache((folder.parent / "cache").as_uri(), ttl=timedelta(days=30))
+    if isinstance(work, NightWork):
+        tool["rate_limit"] = f"{work.rate}/s"
+        more |= {"call_retries": work.attempts - 1, "give_up_after": work.attempts}
+    toolsets = [WorkflowTool(toolset(work), **tool)]
+    limits = {"max_calls": work.calls, "max_concurrency": work.concurrency}
+    return {"script": work.script(), "toolsets": toolsets, **limits, **more}
+
+
 def plain(work: Work, folder: Path) -> Job:
-    workflow = Workflow(work.script(), toolsets=[toolset(work)], max_calls=work.calls, max_concurrency=work.concurrency)
-    return workflow.run_sync
+    return Workflow(**arguments(work, folder)).run_sync
 
 
 def durable(work: Work, folder: Path) -> Job:
     """What the operator does, over the folder's store. Given the same folder again, it is the next try."""
-    store = store_in(folder)
+    store, given = store_in(folder), arguments(work, folder)
     try_number = streams.last_try(store.keys()) + 1
-    task, shelf = TaskInstanceKey("bench", folder.name, "review"), PLAIN
-    if isinstance(work, WordyWork):
-        objects = CountedFolder(ObjectStoragePath(folder.as_uri()), task) if work.objects else None
-        shelf = Shelf(objects, MultiFernet([Fernet(b"0" * 43 + b"=")]) if work.encrypted else None)
+    task = TaskInstanceKey("bench", folder.name, "review")
+    objects = CountedFolder(ObjectStoragePath(folder.as_uri()), task) if work.objects else None
+    shelf = Shelf(objects, MultiFernet([Fernet(b"0" * 43 + b"=")]) if work.encrypted else None)
     journal = Journal(store, task, try_number, durable=True, shelf=shelf)
     host = Host(journal=journal, durable=True, try_number=try_number, on_clear="resume")
-    cache = Cache((folder.parent / "cache").as_uri(), ttl=timedelta(days=30)) if isinstance(work, NightWork) else None
-    entries = as_entries([WorkflowTool(toolset(work), cache=cache)], durable=True)
-    options = Options(max_calls=work.calls, max_concurrency=work.concurrency)
-    script = Script.from_text(work.script())
+    entries, script = as_entries(given["toolsets"], durable=True), Script.from_text(given["script"])
+    options = picked(Options, vars(Options()) | given)
     if not isinstance(work, TableWork):
         return lambda: BlockingRunner().run(run_script(script, {}, entries, options, host))
-    job = TableJob(rows=folder / "rows.jsonl", result_path=folder / "results.jsonl")
-    with job.rows.open("w") as file:
-        file.writelines(f"{json.dumps(row)}\n" for row in work.rows())
 
     async def each_row() -> Any:
+        job = TableJob(**{name: given[name] for name in ("rows", "result_path", "failure_path")})
         async with open_run(entries, options, host, keeping="none") as run:
-            await TableRun(job).run(run, script, {})
-        return job.result_path.open()
+            return await TableRun(job).run(run, script, {})
 
     return lambda: BlockingRunner().run(each_row())

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
 from airflow.providers.common.ai.managed_agents.base import ManagedAgentClient, ManagedAgentRequest
 
-from benchmarks.work import Ask, Work, answer
+from benchmarks.text import answer
+from benchmarks.work import Ask, Work
 
 ARN = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/bench-0123456789"
 
@@ -19,7 +20,7 @@ def client(connections: int) -> ManagedAgentClient:
 
 
 def asker(work: Work) -> Ask:
-    if work.agent == "instant":
+    if work.agent == "local":
 
         async def ask(prompt: str) -> str:
             return answer(prompt)

@@ -4,15 +4,20 @@ from datetime import timedelta
 
 from airflow.sdk import DAG, task
 
-from benchmarks.contenders.operators import CodeModeAgent, Library, OneCall, Provider, assignment
+from benchmarks.contenders import TEMPORAL
+from benchmarks.contenders.operators import CodeModeAgent, Library, OneCall, Provider, TableProvider, assignment
+from benchmarks.kills import MOST_KILLS
 
 REVIEW = {"task_id": "review", "retries": 1, "retry_delay": timedelta(0)}
 
 for name in ("durable", "plain"):
     with DAG(name):
-        Provider(script="None", toolsets=[], durable=name == "durable", **REVIEW)
+        Provider(script="None", toolsets=[], durable=name == "durable", **REVIEW | {"retries": MOST_KILLS})
 
-for name in ("asyncio", "code_mode", "dynamic_workflow", "dbos"):
+with DAG("durable_table"):
+    TableProvider(script="None", toolsets=[], durable=True, rows=[{}], result_path="/results.jsonl", **REVIEW)
+
+for name in ("asyncio", "code_mode", "dynamic_workflow", "dbos", *TEMPORAL):
     with DAG(name):
         Library(**REVIEW)
 

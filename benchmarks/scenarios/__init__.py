@@ -3,6 +3,8 @@
 from benchmarks.scenarios.cache import cache
 from benchmarks.scenarios.engine import cpu, scale
 from benchmarks.scenarios.journal import journal
+from benchmarks.scenarios.kills import kills
+from benchmarks.scenarios.night import night
 from benchmarks.scenarios.parsing import parse
 from benchmarks.scenarios.quota import quota
 from benchmarks.scenarios.table import table
@@ -10,5 +12,7 @@ from benchmarks.scenarios.tasks import fanout, faults, peers, writes
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (cpu, scale, journal, table, cache, quota, parse, fanout, writes, peers, faults)
+    for scenario in (cpu, scale, journal, table, cache, quota, parse, night, kills, fanout, writes, peers, faults)
 }
+#: These run only when they are named, and each has a section of its own in the docs.
+LONG = ("journal", "table", "cache", "quota")

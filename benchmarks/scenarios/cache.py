@@ -6,7 +6,7 @@ from benchmarks import in_process
 from benchmarks.meter import Sample
 from benchmarks.results import Table, Target, collect, ratio
 from benchmarks.rig import Rig
-from benchmarks.work import NightWork
+from benchmarks.work import CachedWork
 
 
 def cache(rig: Rig) -> list[Table]:
@@ -15,9 +15,8 @@ def cache(rig: Rig) -> list[Table]:
 
     def night(run_id: str, new: int) -> Sample:
         (folder := shared / run_id).mkdir()
-        work = NightWork(count, seconds=2, concurrency=32, agent="slow", objects=True, new=new)
-        sample = in_process.run("durable", work, folder)
-        return sample | {"cpu_a_row": sample["cpu_a_call"]}
+        work = CachedWork(count, seconds=2, concurrency=32, agent="local", uneven=True, new=new)
+        return in_process.run("durable", work, folder)
 
     trials = {
         f"First night, {count:,} rows": partial(night, "first", 0),
@@ -28,4 +27,4 @@ def cache(rig: Rig) -> list[Table]:
         Target("Calls paid on the second night", second.median("sent"), count // 20),
         Target("Its time, against the first night's", ratio(second.median("wall"), first.median("wall")), 0.1),
     ]
-    return [Table("A second night with a cache", ["wall", "sent", "cpu_a_row", "memory"], rows, targets)]
+    return [Table("A second night with a cache", ["wall", "sent", "cpu_a_call", "memory"], rows, targets)]

@@ -5,39 +5,39 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import in_process
-from benchmarks.contenders import LABELS
+from benchmarks.contenders import TEMPORAL
+from benchmarks.field import against_durable_peers, field
 from benchmarks.meter import Sample
 from benchmarks.results import Table, Target, Unfinished, collect, ratio
 from benchmarks.rig import Rig
 from benchmarks.work import Work
 
-_LIBRARIES = ("plain", "durable", "asyncio", "code_mode", "dynamic_workflow", "dbos")
+_LIBRARIES = ("plain", "durable", "asyncio", "code_mode", "dynamic_workflow", "dbos", *TEMPORAL)
 
 
 def cpu(rig: Rig) -> list[Table]:
     """CPU a call, for a fan-out and for calls made one after another."""
 
-    def trial(contender: str, work: Work) -> Sample:
-        return in_process.run(contender, work, rig.folder())
+    def table(shape: str, work: Work, share: float) -> Table:
+        rows = field(_LIBRARIES, lambda name: in_process.run(name, work, rig.folder()), rig.repeats)
+        targets = against_durable_peers(rows, "cpu_a_call", f"CPU a call {shape}, durable", share)
+        if work.concurrency > 1:
+            cost = ratio(*(rows[name].median("cpu_a_call") for name in ("plain", "code_mode")))
+            targets.append(Target(f"CPU a call {shape}, against CodeMode's", cost, 1 / 3))
+        figures = ["cpu_a_call", "server_cpu_a_call", "wall", "over_asyncio", "memory"]
+        return Table(f"{work.calls:,} instant calls {shape}", figures, list(rows.values()), targets)
 
-    def table(shape: str, work: Work) -> Table:
-        rows = collect({LABELS[name]: partial(trial, name, work) for name in _LIBRARIES}, rig.repeats)
-        return Table(f"{work.calls:,} instant calls {shape}", ["cpu_a_call", "wall", "memory"], rows)
-
-    fan_out = table("in one fan-out", Work(rig.calls(2000), agent="instant"))
-    cost = {name: row.median("cpu_a_call") for name, row in zip(_LIBRARIES, fan_out.rows, strict=True)}
-    fan_out.targets = [
-        Target("CPU a call, against CodeMode's", ratio(cost["plain"], cost["code_mode"]), 1 / 3),
-        Target("CPU a call, durable, against DBOS's", ratio(cost["durable"], cost["dbos"]), 1 / 10),
+    return [
+        table("in one fan-out", Work(rig.calls(2000), agent="local"), 1 / 10),
+        table("one after another", Work(rig.calls(300), concurrency=1, agent="local"), 1 / 3),
     ]
-    return [fan_out, table("one after another", Work(rig.calls(300), concurrency=1, agent="instant"))]
 
 
 def scale(rig: Rig) -> list[Table]:
-    """1,000 to 100,000 durable calls, and their replay."""
-    sizes = [rig.calls(calls) for calls in (1_000, 10_000, 100_000)]
-    works = {f"{calls:,}": Work(calls, agent="instant") for calls in sizes}
-    works[f"{sizes[-1]:,} through a function"] = Work(sizes[-1], agent="instant", own_function=True)
+    """200 to 20,000 durable calls in one fan-out, and their replay."""
+    sizes = [rig.calls(calls) for calls in (200, 2_000, 20_000)]
+    works = {f"{calls:,}": Work(calls, agent="local") for calls in sizes}
+    works[f"{sizes[-1]:,} through a function"] = Work(sizes[-1], agent="local", own_function=True)
     journals: dict[Work, Path] = {}
 
     def trial(work: Work, kind: str) -> Sample:

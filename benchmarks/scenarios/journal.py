@@ -1,4 +1,4 @@
-"""A journal of real text: prompts of 2 KB and answers of 6 KB."""
+"""A large journal, and its replay."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,13 +8,13 @@ from benchmarks import in_process
 from benchmarks.meter import Sample
 from benchmarks.results import Table, Target, Unfinished, collect
 from benchmarks.rig import Rig
-from benchmarks.work import WordyWork
+from benchmarks.work import Work
 
 
 def journal(rig: Rig) -> list[Table]:
-    """Memory, database size and reads with real text sizes, with and without journal_path."""
-    chunks = WordyWork(rig.calls(50_000), agent="instant", objects=True)
-    chain = WordyWork(rig.calls(10_000), agent="instant", concurrency=1, objects=True)
+    """Memory, database size and reads, with and without journal_path."""
+    chunks = Work(rig.calls(50_000), chunk=1000, agent="local", objects=True)
+    chain = Work(rig.calls(10_000), agent="local", concurrency=1, objects=True)
     two, three = ("first try", "replay"), ("first try", "first resume", "second resume")
     runs = {
         f"{chunks.calls:,} in chunks": (chunks, two),
@@ -23,9 +23,9 @@ def journal(rig: Rig) -> list[Table]:
         f"A chain of {chain.calls:,}": (chain, three),
         f"A chain of {chain.calls:,}, no journal_path": (replace(chain, objects=False), three),
     }
-    folders: dict[WordyWork, Path] = {}
+    folders: dict[Work, Path] = {}
 
-    def trial(work: WordyWork, kind: str) -> Sample:
+    def trial(work: Work, kind: str) -> Sample:
         if kind == "first try":
             folders[work] = rig.folder()
         sample = in_process.run("durable", work, folders[work])

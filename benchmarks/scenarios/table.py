@@ -12,10 +12,7 @@ def table(rig: Rig) -> list[Table]:
     """Memory and CPU a row of a table, with real text sizes and with very many rows. It takes an hour."""
     rows, targets = [], []
     for count, kind in ((rig.calls(100_000), "wordy"), (rig.calls(1_000_000), "short")):
-        works = [
-            TableWork(n, agent="instant", concurrency=16, objects=True, wordy=kind == "wordy")
-            for n in (count // 10, count)
-        ]
+        works = [TableWork(n, agent="local", concurrency=16, wordy=kind == "wordy") for n in (count // 10, count)]
         trials = {
             f"{work.calls:,} {kind} rows": partial(in_process.run, "durable", work, rig.folder()) for work in works
         }

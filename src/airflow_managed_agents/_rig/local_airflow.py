@@ -118,9 +118,14 @@ class LocalAirflow:
         self._cleanup.callback(client.close)
         return client
 
+    @property
+    def pids(self) -> list[int]:
+        """Those of the processes that were started. All others of this Airflow descend from them."""
+        return [process.pid for process in self._processes.values()]
+
     def kill(self, pid: int) -> None:
         """Send SIGKILL to one of this Airflow's own processes, such as a task's."""
-        for member in _members({process.pid for process in self._processes.values()}):
+        for member in _members(set(self.pids)):
             if member.pid == pid:
                 member.kill()
                 return
@@ -212,7 +217,7 @@ class LocalAirflow:
     def _stop(self) -> None:
         # Tasks leave their parent's process group, and orphans its tree, but both stay in its session.
         # Nothing is asked to shut down in good order, since the folder goes too.
-        sessions = {process.pid for process in self._processes.values()}
+        sessions = set(self.pids)
         while members := _members(sessions):
             for member in members:
                 with suppress(psutil.NoSuchProcess):

@@ -1,0 +1,100 @@
+"""Temporal: an activity for each call, in child workflows that stay within its limits. One process is the worker."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from temporalio import activity, workflow
+from temporalio.client import Client
+from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
+from temporalio.worker import PollerBehaviorAutoscaling, UnsandboxedWorkflowRunner, Worker
+
+from benchmarks import servers
+from benchmarks.contenders import Job, by_hand
+from benchmarks.work import NightWork, Work, each
+
+#: The most calls of one workflow. Local activities are all recorded in one message, of at most 4 MB. The night's
+#: steps carry no text, and there it is a history that should stay under 10,240 events.
+_CALLS_WITH_TEXT, _CALLS_WITHOUT = 400, 1000
+_RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.1))
+
+
+@dataclass
+class Share:
+    start: int
+    stop: int
+    at_once: int
+
+
+def activities(work: Work, folder: Path, *, local: bool = False) -> Job:
+    program = by_hand.program(work, folder, lasting=True)
+    most = _CALLS_WITHOUT if isinstance(work, NightWork) else _CALLS_WITH_TEXT
+    # Only this timeout tells the server that a killed worker's activity is lost.
+    timeout = timedelta(seconds=10 * (work.seconds or 1))
+    execute = workflow.execute_local_activity if local else workflow.execute_activity
+    step = partial(execute, "ask", result_type=str, start_to_close_timeout=timeout, retry_policy=_RETRIES)
+
+    @activity.defn(name="ask")
+    async def ask(item: Any) -> str:
+        return await program.step(item)
+
+    Review.most, Review.each = most, staticmethod(lambda numbers, at_once: program.each(numbers, step, at_once))
+
+    async def start_worker() -> tuple[Client, asyncio.Task[None]]:
+        client, slots = await Client.connect(servers.temporal_address()), 2 * work.concurrency + 10
+        worker = Worker(
+            client,
+            task_queue=folder.name,
+            workflows=[Review],
+            activities=[ask],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            no_remote_activities=local,
+            max_concurrent_activities=slots,
+            max_concurrent_local_activities=slots,
+            max_eager_activity_reservations_per_workflow_task=slots,
+            workflow_task_poller_behavior=PollerBehaviorAutoscaling(),
+            activity_task_poller_behavior=PollerBehaviorAutoscaling(),
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+        )
+        return client, asyncio.create_task(worker.run())
+
+    runner = asyncio.Runner()
+    client, working = runner.run(start_worker())
+
+    async def main() -> list[str]:
+        result = await client.execute_workflow(
+            Review.run,
+            Share(0, work.calls, work.concurrency),
+            id=folder.name,
+            task_queue=folder.name,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,  # After a kill, this joins the running one.
+            request_eager_start=True,
+        )
+        working.cancel()
+        return result
+
+    return lambda: program.end(runner.run(main()))
+
+
+local_activities = partial(activities, local=True)
+
+
+@workflow.defn
+class Review:
+    """Makes its share of the calls, or divides that among children which run side by side."""
+
+    most: int
+    each: Any
+
+    @workflow.run
+    async def run(self, share: Share) -> list[str]:
+        if share.stop - share.start <= self.most:
+            return await self.each(range(share.start, share.stop), share.at_once)
+        starts = range(share.start, share.stop, self.most)
+        at_once = -(-share.at_once // len(starts))
+        shares = [Share(start, min(start + self.most, share.stop), at_once) for start in starts]
+        parts = await each(shares, partial(workflow.execute_child_workflow, Review.run), share.at_once)
+        return [kept for part in parts for kept in part]
