@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from benchmarks import servers
+from benchmarks import local_agent, servers
 from benchmarks.agents import Agents
 from benchmarks.contenders import set_up
 from benchmarks.isolation import silence
@@ -41,6 +41,13 @@ def run(contender: str, work: Work, folder: Path, agents: Agents | None = None, 
             sample = _try(contender, work, folder, env, to_come)
     to_come.check()
     return sample | a_call(sample, work.calls) | (agents.tally().figures(work) if agents else {})
+
+
+def sending(calls: int, sample: Sample) -> Sample:
+    """Refuse the figures of a trial whose ``local`` agent got any other number of calls."""
+    if sample["sent"] != calls:
+        raise Unfinished(f"it sent {sample['sent']:,} calls, not {calls:,}")
+    return sample
 
 
 def _try(contender: str, work: Work, folder: Path, env: dict[str, str], kills: Kills) -> Sample | None:
@@ -80,12 +87,11 @@ def _trial(contender: str, work: Work, folder: Path, env: dict[str, str], pipe: 
             set_up(contender, few, elsewhere)()
         job = set_up(contender, work, folder)
         gc.freeze()  # As Airflow's executor does: otherwise a full collection walks all of Airflow's imports.
-        provider.LocalAgent.calls = provider.Reads.count = 0
+        local_agent.Calls.count = provider.Reads.count = 0
         result, sample = measure(job, servers.pids())
         work.check(result, folder)
         if contender == "durable":
-            sample |= {"sent": provider.LocalAgent.calls, "reads": provider.Reads.count}
-            sample |= {"journal": provider.store_in(folder).size() / 1e6}
-        pipe.send(sample)
+            sample |= {"reads": provider.Reads.count, "journal": provider.store_in(folder).size() / 1e6}
+        pipe.send(sample | ({"sent": local_agent.Calls.count} if work.agent == "local" else {}))
     except Exception as error:
         pipe.send(Unfinished(f"{type(error).__name__}: {error}"))

@@ -1,6 +1,5 @@
 """This provider: the toolsets that it is measured with, and its engine outside Airflow."""
 
-import asyncio
 import json
 from collections.abc import Mapping
 from datetime import timedelta
@@ -23,26 +22,21 @@ from airflow_managed_agents.script.source import Script
 from airflow_managed_agents.threads import BlockingRunner
 from airflow_managed_agents.toolsets.agentcore import AgentCoreToolset
 from airflow_managed_agents.toolsets.cortex import CortexAgentToolset
-from benchmarks import sqlite
+from benchmarks import local_agent, sqlite
 from benchmarks.contenders import Job
 from benchmarks.contenders.transport import ARN
-from benchmarks.text import answer
-from benchmarks.work import FAILURES, RESULTS, ROWS, CachedWork, NightWork, TableWork, Work
+from benchmarks.work import FAILURES, RESULTS, ROWS, Ask, CachedWork, NightWork, TableWork, Work
 
 
 class LocalAgent(BaseManagedAgentToolset):
-    calls = 0
-    work: Work
+    ask: Ask
 
     @property
     def agent_ref(self) -> Mapping[str, str]:
         return {"platform": "bench", "name": "local"}
 
     async def invoke(self, prompt: str) -> str:
-        LocalAgent.calls += 1
-        if self.work.seconds:
-            await asyncio.sleep(self.work.latency(prompt))
-        return answer(prompt)
+        return await self.ask(prompt)
 
 
 class Reads:
@@ -88,7 +82,7 @@ def toolset(work: Work) -> BaseManagedAgentToolset:
         agent = CortexAgentToolset(database="DB", schema="S", agent_name="A", snowflake_conn_id="cortex", **common)
     else:
         agent = LocalAgent(**common)
-        agent.work = work
+        agent.ask = local_agent.asker(work)
     agent.prepare()
     return agent
 

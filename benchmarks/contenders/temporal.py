@@ -1,11 +1,12 @@
 """Temporal: an activity for each call, in child workflows that stay within its limits. One process is the worker."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from temporalio import activity, workflow
 from temporalio.client import Client
@@ -20,6 +21,8 @@ from benchmarks.work import NightWork, Work, each
 #: steps carry no text, and there it is a history that should stay under 10,240 events.
 _CALLS_WITH_TEXT, _CALLS_WITHOUT = 400, 1000
 _RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.1))
+#: Local activities run within a workflow task, and are all run again if that times out. The default is 10 s.
+_LOCAL_TASK_TIMEOUT = timedelta(seconds=30)
 
 
 @dataclass
@@ -27,6 +30,14 @@ class Share:
     start: int
     stop: int
     at_once: int
+
+
+class _Plan(NamedTuple):
+    """What the trial's workflows share. The SDK takes only a class at the top of a module, so it is no closure."""
+
+    most: int
+    each: Callable[[range, int], Awaitable[list[str]]]
+    task_timeout: timedelta | None
 
 
 def activities(work: Work, folder: Path, *, local: bool = False) -> Job:
@@ -41,7 +52,8 @@ def activities(work: Work, folder: Path, *, local: bool = False) -> Job:
     async def ask(item: Any) -> str:
         return await program.step(item)
 
-    Review.most, Review.each = most, staticmethod(lambda numbers, at_once: program.each(numbers, step, at_once))
+    task_timeout = _LOCAL_TASK_TIMEOUT if local else None
+    Review.plan = _Plan(most, lambda numbers, at_once: program.each(numbers, step, at_once), task_timeout)
 
     async def start_worker() -> tuple[Client, asyncio.Task[None]]:
         client, slots = await Client.connect(servers.temporal_address()), 2 * work.concurrency + 10
@@ -71,6 +83,7 @@ def activities(work: Work, folder: Path, *, local: bool = False) -> Job:
             id=folder.name,
             task_queue=folder.name,
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,  # After a kill, this joins the running one.
+            task_timeout=task_timeout,
             request_eager_start=True,
         )
         working.cancel()
@@ -86,15 +99,15 @@ local_activities = partial(activities, local=True)
 class Review:
     """Makes its share of the calls, or divides that among children which run side by side."""
 
-    most: int
-    each: Any
+    plan: _Plan
 
     @workflow.run
     async def run(self, share: Share) -> list[str]:
-        if share.stop - share.start <= self.most:
-            return await self.each(range(share.start, share.stop), share.at_once)
-        starts = range(share.start, share.stop, self.most)
+        if share.stop - share.start <= self.plan.most:
+            return await self.plan.each(range(share.start, share.stop), share.at_once)
+        starts = range(share.start, share.stop, self.plan.most)
         at_once = -(-share.at_once // len(starts))
-        shares = [Share(start, min(start + self.most, share.stop), at_once) for start in starts]
-        parts = await each(shares, partial(workflow.execute_child_workflow, Review.run), share.at_once)
+        shares = [Share(start, min(start + self.plan.most, share.stop), at_once) for start in starts]
+        child = partial(workflow.execute_child_workflow, Review.run, task_timeout=self.plan.task_timeout)
+        parts = await each(shares, child, share.at_once)
         return [kept for part in parts for kept in part]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from airflow.providers.amazon.aws.hooks.bedrock import BedrockAgentCoreHook
 from airflow.providers.common.ai.managed_agents.base import ManagedAgentClient, ManagedAgentRequest
 
-from benchmarks.text import answer
+from benchmarks import local_agent
 from benchmarks.work import Ask, Work
 
 ARN = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/bench-0123456789"
@@ -21,14 +21,10 @@ def client(connections: int) -> ManagedAgentClient:
 
 def asker(work: Work) -> Ask:
     if work.agent == "local":
+        return local_agent.asker(work)
+    agent, threads = client(work.concurrency), ThreadPoolExecutor(work.concurrency)
 
-        async def ask(prompt: str) -> str:
-            return answer(prompt)
-
-    else:
-        agent, threads = client(work.concurrency), ThreadPoolExecutor(work.concurrency)
-
-        async def ask(prompt: str) -> str:
-            return (await asyncio.wrap_future(threads.submit(agent.invoke, ManagedAgentRequest(prompt=prompt)))).text
+    async def ask(prompt: str) -> str:
+        return (await asyncio.wrap_future(threads.submit(agent.invoke, ManagedAgentRequest(prompt=prompt)))).text
 
     return ask

@@ -8,7 +8,7 @@ from benchmarks import in_process
 from benchmarks.contenders import TEMPORAL
 from benchmarks.field import against_durable_peers, field
 from benchmarks.meter import Sample
-from benchmarks.results import Table, Target, Unfinished, collect, ratio
+from benchmarks.results import Table, Target, collect, ratio
 from benchmarks.rig import Rig
 from benchmarks.work import Work
 
@@ -19,7 +19,10 @@ def cpu(rig: Rig) -> list[Table]:
     """CPU a call, for a fan-out and for calls made one after another."""
 
     def table(shape: str, work: Work, share: float) -> Table:
-        rows = field(_LIBRARIES, lambda name: in_process.run(name, work, rig.folder()), rig.repeats)
+        def trial(contender: str) -> Sample:
+            return in_process.sending(work.calls, in_process.run(contender, work, rig.folder()))
+
+        rows = field(_LIBRARIES, trial, rig.repeats)
         targets = against_durable_peers(rows, "cpu_a_call", f"CPU a call {shape}, durable", share)
         if work.concurrency > 1:
             cost = ratio(*(rows[name].median("cpu_a_call") for name in ("plain", "code_mode")))
@@ -44,9 +47,7 @@ def scale(rig: Rig) -> list[Table]:
         if kind == "first try":
             journals[work] = rig.folder()
         sample = in_process.run("durable", work, journals[work])
-        if sample["sent"] != (work.calls if kind == "first try" else 0):
-            raise Unfinished(f"it sent {sample['sent']:,} calls")
-        return sample
+        return in_process.sending(work.calls if kind == "first try" else 0, sample)
 
     kinds = ("first try", "replay")
     trials = {f"{name}, {kind}": partial(trial, work, kind) for kind in kinds for name, work in works.items()}

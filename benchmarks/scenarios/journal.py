@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import in_process
 from benchmarks.meter import Sample
-from benchmarks.results import Table, Target, Unfinished, collect
+from benchmarks.results import Table, Target, collect
 from benchmarks.rig import Rig
 from benchmarks.work import Work
 
@@ -29,9 +29,7 @@ def journal(rig: Rig) -> list[Table]:
         if kind == "first try":
             folders[work] = rig.folder()
         sample = in_process.run("durable", work, folders[work])
-        if sample["sent"] != (work.calls if kind == "first try" else 0):
-            raise Unfinished(f"it sent {sample['sent']:,} calls")
-        return sample
+        return in_process.sending(work.calls if kind == "first try" else 0, sample)
 
     trials = {f"{name}: {kind}": partial(trial, work, kind) for name, (work, kinds) in runs.items() for kind in kinds}
     rows = {row.label: row for row in collect(trials, 1)}
