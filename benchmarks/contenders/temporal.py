@@ -44,7 +44,7 @@ def activities(work: Work, folder: Path, *, local: bool = False) -> Job:
     program = by_hand.program(work, folder, lasting=True)
     most = _CALLS_WITHOUT if isinstance(work, NightWork) else _CALLS_WITH_TEXT
     # Only this timeout tells the server that a killed worker's activity is lost.
-    timeout = timedelta(seconds=10 * (work.seconds or 1))
+    timeout = timedelta(seconds=15 * work.seconds or 60)
     execute = workflow.execute_local_activity if local else workflow.execute_activity
     step = partial(execute, "ask", result_type=str, start_to_close_timeout=timeout, retry_policy=_RETRIES)
 
