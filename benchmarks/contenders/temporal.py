@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
-from temporalio.worker import PollerBehaviorAutoscaling, UnsandboxedWorkflowRunner, Worker
+from temporalio.runtime import Runtime, TelemetryConfig
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from benchmarks import servers
 from benchmarks.contenders import Job, by_hand
@@ -56,7 +57,8 @@ def activities(work: Work, folder: Path, *, local: bool = False) -> Job:
     Review.plan = _Plan(most, lambda numbers, at_once: program.each(numbers, step, at_once), task_timeout)
 
     async def start_worker() -> tuple[Client, asyncio.Task[None]]:
-        client, slots = await Client.connect(servers.temporal_address()), 2 * work.concurrency + 10
+        quiet = Runtime(telemetry=TelemetryConfig(logging=None), worker_heartbeat_interval=None)
+        client, slots = await Client.connect(servers.temporal_address(), runtime=quiet), 2 * work.concurrency + 10
         worker = Worker(
             client,
             task_queue=folder.name,
@@ -67,9 +69,7 @@ def activities(work: Work, folder: Path, *, local: bool = False) -> Job:
             max_concurrent_activities=slots,
             max_concurrent_local_activities=slots,
             max_eager_activity_reservations_per_workflow_task=slots,
-            workflow_task_poller_behavior=PollerBehaviorAutoscaling(),
-            activity_task_poller_behavior=PollerBehaviorAutoscaling(),
-            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),  # The wait for a killed worker.
         )
         return client, asyncio.create_task(worker.run())
 
