@@ -29,6 +29,8 @@ class Tally:
     max_in_flight: int
 
     def figures(self, work: Work) -> Sample:
+        if work.agent == "local":
+            return {}
         paid_again = self.paid - work.to_pay
         return {"in_flight": self.max_in_flight, "paid_again": paid_again, "throttled": self.throttled}
 

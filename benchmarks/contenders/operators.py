@@ -4,7 +4,9 @@ import asyncio
 import json
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -33,11 +35,21 @@ def assignment(context: Context) -> tuple[Work, Path]:
 
 def _measured(context: Context, job: Job, decode: Any = lambda result: result) -> Any:
     work, folder = assignment(context)
-    (folder / f"{os.getpid()}.pid").touch()
-    result, sample = measure(job, servers.pids())
+    with _running(folder):
+        result, sample = measure(job, servers.pids())
     work.check(decode(result), folder)
     _leave(sample, folder)
     return result
+
+
+@contextmanager
+def _running(folder: Path) -> Iterator[None]:
+    """Tells the runner which process to watch, or to kill."""
+    (file := folder / f"{os.getpid()}.pid").touch()
+    try:
+        yield
+    finally:
+        file.unlink()
 
 
 def _leave(sample: Sample, folder: Path) -> None:
@@ -108,10 +120,8 @@ class OneCall(BaseOperator):
     def execute(self, context: Context) -> str:
         _, folder = assignment(context)
         agent = transport.client(1)
-        running = folder / f"{os.getpid()}.pid"
-        running.touch()
-        text, sample = measure(lambda: agent.invoke(ManagedAgentRequest(prompt=self.prompt)).text)
-        running.unlink()
+        with _running(folder):
+            text, sample = measure(lambda: agent.invoke(ManagedAgentRequest(prompt=self.prompt)).text)
         if text != answer(self.prompt):
             raise ValueError(f"The answer is wrong: {text!r}")
         _leave(sample | {"cpu": time.process_time()}, folder)
