@@ -8,7 +8,7 @@ from airflow_managed_agents.inspection.account import Account, Counts, cost_in_w
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.observe.privacy import outline
 from airflow_managed_agents.replay import events as ev
-from airflow_managed_agents.text import WITHHELD, Quoting, counted, one_line
+from airflow_managed_agents.text import WITHHELD, Quoting, counted, moment, one_line
 
 _UNFOLDED_CALLS = 20
 _MOST_ERROR_LINES = 8
@@ -35,6 +35,8 @@ class RunLog:
     def __init__(self, logger: Logger, *, private: bool = False, prints: bool = True) -> None:
         self._log, self._private, self._prints = logger, private, prints
         self._began = 0.0
+        self._deferral: ev.Deferred | None = None
+        self._absences: list[float] = []
         self._agents: dict[str, str] = {}
         self._account = Account()
         self._in_flight = self._account.in_flight
@@ -99,7 +101,35 @@ class RunLog:
                 self._run_started(event)
             case ev.RunEnded():
                 self._run_ended(event)
+            case ev.Deferred():
+                self._deferred(event)
+            case ev.Woke():
+                self._woke(event)
         self._account.apply(event)
+
+    def recall(self, event: ev.Event) -> None:
+        logger, self._log = self._log, _SILENT
+        try:
+            self(event)
+        finally:
+            self._log = logger
+
+    def _deferred(self, event: ev.Deferred) -> None:
+        self._deferral = event
+        tools = Counter(start.tool for call in event.runs if (start := self._in_flight.get(call)))
+        runs = ", ".join(f"{counted(count, 'run')} of {tool}" for tool, count in tools.items())
+        waits = [f"for {runs}"] if runs else []
+        if event.until is not None and event.due:
+            waits += [f"until {moment(event.until)}, when {_DUE[event.due]}"]
+        self._say(f"The task defers after {event.at - self._began:,.1f} s, and waits {', at most '.join(waits)}.")
+
+    def _woke(self, event: ev.Woke) -> None:
+        deferral = self._deferral or ev.Deferred(at=event.at, runs=[])
+        self._absences.append(seconds := max(event.at - deferral.at, 0.0))
+        why = _WHY_WOKEN[event.why]
+        if event.why == "deadline" and deferral.due and event.at >= (deferral.until or 0):
+            why = f"as {_DUE[deferral.due]}"
+        self._say(f"The task wakes after {seconds:,.0f} s, {why}.", warning=event.why == "unwatched")
 
     def _shown(self, text: str) -> str:
         return outline(text) if self._private else text
@@ -184,6 +214,10 @@ class RunLog:
         advice = "" if event.outcome != "failed" else f" A retry {'can' if event.retryable else 'cannot'} help."
         advice += f" An agent asks to wait {event.retry_after:,.0f} s first." if event.retry_after else ""
         self._say(f"Workflow {verdict} after {event.at - self._began:.1f} s.{advice}")
+        if self._absences:
+            self._say(
+                f"It held no worker for {sum(self._absences):,.0f} s, in {counted(len(self._absences), 'deferral')}."
+            )
         if self._account.rows and event.outcome == "failed" and not self._private:
             for line in (event.error or "").split("\n")[:_MOST_ERROR_LINES]:  # Its notes name the row and the way out.
                 self._say(f"  {one_line(line)}", warning=True)
@@ -236,6 +270,14 @@ class RunLog:
         (self._log.warning if warning else self._log.info)("%s", line)
 
 
+_SILENT = logging.Logger("silent", logging.CRITICAL)
+_DUE = {"sleep": "a sleep ends", "quota": "a quota allows the next call", "timeout": "a timeout is up"}
+_WHY_WOKEN = {
+    "ended": "since a run has ended",
+    "deadline": "for a routine look",
+    "timer": "to look at runs that the trigger cannot see",
+    "unwatched": "since no trigger has fired. Check that a triggerer runs, with this provider installed",
+}
 _VERBS = {
     "answered": "answered in",
     "rejected": "rejected after",

@@ -13,7 +13,7 @@ from airflow_managed_agents.exceptions import RunLost, TerminalAgentError
 from airflow_managed_agents.memories import Cache, Ledger, check_memories
 from airflow_managed_agents.threads import in_thread
 from airflow_managed_agents.toolsets.answers import OutputType
-from airflow_managed_agents.toolsets.call import AgentCall, current_call
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus, current_call
 from airflow_managed_agents.toolsets.calling import Caller
 from airflow_managed_agents.toolsets.common_ai import AgentToolset
 from airflow_managed_agents.toolsets.failures import Failure, classify_by_type
@@ -58,6 +58,8 @@ class BaseManagedAgentToolset(AgentToolset):
     holds_conversations: bool = False
     #: The idle seconds after which the vendor may have forgotten a conversation.
     conversation_lifetime: float | None = None
+    #: The seconds after which the vendor may have forgotten a finished run. A deferred task is woken well before.
+    run_lifetime: float | None = None
     #: Whether ``invoke`` sends ``current_call.data`` itself. If not, it is appended to the prompt.
     takes_data: bool = False
     #: Whether ``invoke`` passes on ``current_call.files``. If not, a call that has any is refused.
@@ -66,6 +68,8 @@ class BaseManagedAgentToolset(AgentToolset):
     end_sessions: bool | None = None
     #: The attributes that an operator renders with Jinja, on a copy.
     agent_template_fields: Sequence[str] = ()
+    #: Whether ``reattach`` answers only for a run that the vendor calls completed, so that no ``poll`` need confirm it.
+    _confirms_completion: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -158,6 +162,10 @@ class BaseManagedAgentToolset(AgentToolset):
         """Whom the calls are made for, where ``agent_ref`` does not say."""
         return None
 
+    def _offers(self, method: str) -> bool:
+        """Whether it has ``reattach``, ``cancel`` or ``poll``, which are optional."""
+        return getattr(type(self), method) is not getattr(BaseManagedAgentToolset, method)
+
     def prepare(self) -> None:
         """Look up the connection and load the SDK, with no agent call. Blocking; may be called again."""
 
@@ -165,8 +173,29 @@ class BaseManagedAgentToolset(AgentToolset):
         """Wait for the run that ``current_call.started`` announced, and return its answer."""
         raise RunLost(f"{type(self).__name__} cannot re-attach to a run.")
 
-    async def cancel(self, run_id: str) -> None:
-        """Stop the run that ``current_call.started`` announced."""
+    async def cancel(self, run_id: str) -> bool | None:
+        """
+        Stop the run that ``current_call.started`` announced.
+
+        One that has ended or is gone is no error. Returning ``False`` then keeps it from being reported as cancelled.
+        """
+        return None
+
+    async def poll(self, run_id: str) -> RunStatus:
+        """
+        Ask once how the run that ``current_call.started`` announced stands, and raise if the vendor does not say.
+
+        It is called in the triggerer, whose event loop it must not block.
+        """
+        raise NotImplementedError
+
+    def polling_arguments(self) -> dict[str, Any] | None:
+        """
+        JSON data from which the class builds a toolset that can :meth:`poll` and :meth:`cancel` this one's runs.
+
+        They are stored as they are, so they name a connection and hold no credential. It must do no I/O.
+        """
+        return None
 
     async def end_session(self, session: str) -> None:
         """Stop the session that ``current_call.session`` named, in one request. One that is gone is no error."""

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 #: A stream carries its answer three times: as deltas, as a finished item, and in the closing event.
 _MAX_REPLY_BYTES = 4 * MAX_ANSWER_BYTES
 _CHUNK_BYTES = 2**16
+#: Only a run may be silent for long. A poll that hangs would hold its thread after the trigger has given it up.
+_PROMPT_REPLY = {"timeout": (CONNECT_SECONDS, 2 * CONNECT_SECONDS)}
 _REQUEST_ID = "X-Snowflake-Request-ID"
 _THREADS = "/api/v2/cortex/threads"
 _RUNS = "/api/v2/cortex/agent/runs"
@@ -60,6 +62,8 @@ class CortexClient:
         for warning in target.unused(account.sql_context):
             log.warning("Connection %r: %s", conn_id, warning)
         self._session = pooled_session()
+        #: The streams that are being read, by the ``id`` of their call.
+        self._streams: dict[int, requests.Response] = {}
         # Read once: requests would search the whole environment for proxies on every call.
         self._options: dict[str, Any] = {
             **self._session.merge_environment_settings(account.url, {}, True, None, None),
@@ -83,12 +87,21 @@ class CortexClient:
         thread_id, _, message_id = run_id.partition("-")
         reply.add_thread(self._fetch(call, _Request("GET", f"{_THREADS}/{thread_id}")), message_id)
 
-    def cancel(self, run_id: str) -> None:
+    def cancel(self, run_id: str) -> bool:
+        """Return whether there was a run to stop."""
         try:
             self._fetch(AgentCall(), _Request("POST", f"{_RUNS}/{segment('run_id', run_id)}/cancel"))
         except requests.HTTPError as error:
-            if status_of(error) != 409:  # A 409 says that the run has ended already.
+            if status_of(error) not in (404, 409):  # A 409 says that the run has ended already.
                 raise
+            return False
+        return True
+
+    def hang_up(self, call: AgentCall) -> None:
+        """End the read of a call's stream, which may be silent for minutes. It does not block, and stops no run."""
+        if (response := self._streams.get(id(call))) is not None:
+            with suppress(Exception):  # It has just ended, or urllib3 is before 2.3. The next event then ends it.
+                response.raw.shutdown()
 
     def _listen(self, call: AgentCall, request: _Request, reply: Reply, on_news: Callable[[], None]) -> None:
         read_stream = partial(_read_stream, call=call, reply=reply, on_news=on_news)
@@ -120,16 +133,21 @@ class CortexClient:
         }
         data = None if request.body is None else json.dumps(request.body).encode()
         prepared = requests.Request(request.method, url + request.path, headers, data=data).prepare()
+        options = self._options if request.read_stream else self._options | _PROMPT_REPLY
         end_if_abandoned(call)
         # Opening the thread counts too: on a dropped connection it would fail the call. A failed poll is repeated.
         with new_connection_for(call) if request.method == "POST" else nullcontext():
-            response = self._session.send(prepared, **self._options)
+            response = self._session.send(prepared, **options)
         with response:
             status, request_id = response.status_code, response.headers.get(_REQUEST_ID)
             if request.path == self._run_path:
                 call.request_id = request_id
             if status < 300 and request.read_stream and _is_stream(response):
-                request.read_stream(response)
+                self._streams[id(call)] = response
+                try:
+                    request.read_stream(response)
+                finally:
+                    self._streams.pop(id(call), None)
                 return b""
             body = b"".join(_chunks(response, call)) if status < 300 else _error_body(response)
         token_refused = status in (200, 401, 403) and refuses_token(body)

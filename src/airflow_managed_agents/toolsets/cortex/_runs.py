@@ -1,7 +1,6 @@
 """One call to a Cortex agent, from its thread to its answer."""
 
 import logging
-import math
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +13,9 @@ from airflow_managed_agents.exceptions import (
     TransientAgentError,
 )
 from airflow_managed_agents.threads import in_thread
-from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, poll_until_ended
+from airflow_managed_agents.toolsets._http.polling import Pace, Poll, RunState, deadline_in, poll_until_ended
 from airflow_managed_agents.toolsets._http.wire import end_if_abandoned
-from airflow_managed_agents.toolsets.call import AgentCall
+from airflow_managed_agents.toolsets.call import AgentCall, RunStatus
 from airflow_managed_agents.toolsets.cortex._errors import classify_error, status_of
 from airflow_managed_agents.toolsets.cortex._replies import ID_PAIR, Reply
 from airflow_managed_agents.toolsets.failures import Bucket
@@ -29,13 +28,27 @@ log = logging.getLogger(__name__)
 _PACE = Pace(shortest_pause=0.5, longest_pause=10.0, patience=120.0, growth=2.0, jitter=0.5)
 
 
+def look_at(client: "CortexClient", run_id: str) -> RunStatus:
+    """Blocking. It reads the run's thread: the run's own address is a stream, which lasts as long as the run."""
+    if not ID_PAIR.fullmatch(run_id):
+        return "ended"
+    reply = Reply()
+    try:
+        client.look_up(AgentCall(), run_id, reply)
+    except Exception as error:
+        if status_of(error) != 404:
+            raise
+        return "ended"
+    return "completed" if reply.completed else "ended" if reply.ended else "running"
+
+
 class Run:
     """Serves one call, by :meth:`start` or by :meth:`collect`."""
 
     def __init__(self, client: "CortexClient", call: AgentCall, timeout: float | None) -> None:
         self._client = client
         self._call = call
-        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._deadline = deadline_in(call.seconds_left or timeout)
         self._reply = Reply()
         self._background = False
         self._thread_id: str | None = None
@@ -55,21 +68,26 @@ class Run:
                 await self._follow_own(self._run_id)
             return self._answer()
         finally:
-            self._report()
+            self._finish()
 
     async def collect(self, run_id: str) -> str:
-        """Return the answer of a run that an earlier try started, or raise ``RunLost``."""
+        """Return the answer of a run that another worker started, or raise ``RunLost``."""
         if not (ids := ID_PAIR.fullmatch(run_id)):
             raise RunLost(f"{run_id!r} is not the id of a Cortex run.")
         self._thread_id, self._run_id = ids[1], run_id
         try:
             await self._follow(run_id)
+            if self._call.may_be_cancelled and not self._reply.completed:
+                self._reply.warnings.clear()  # They are about an answer that is not used.
+                raise RunLost(f"Run {run_id} may have been cancelled, and Snowflake does not say that it completed.")
             try:
                 return self._answer()
             except (AgentFailed, TransientAgentError) as failure:  # The run has ended, so waiting cannot mend it.
+                if self._call._resumes:
+                    raise
                 raise RunLost(f"Run {run_id} has no answer: {failure}") from failure
         finally:
-            self._report()
+            self._finish()
 
     def _send(self) -> None:
         call = self._call
@@ -97,9 +115,10 @@ class Run:
         self._events += 1
         if self._background and not self._run_id and (run_id := self._reply.run_id):
             self._run_id = run_id
-            if not self._call.abandoned:
+            if not (too_late := self._call.abandoned):
                 self._call.started(run_id)
-            if self._call.abandoned:  # The id came too late for the caller to cancel or store it.
+            # The caller could neither cancel nor store it. A task that defers, though, abandons a run that it knows.
+            if too_late or (self._call.abandoned and not (self._call.deferrable and self._call.durable)):
                 self._cancel(run_id)
 
     async def _follow_own(self, run_id: str) -> None:
@@ -165,8 +184,10 @@ class Run:
         except Exception as error:
             log.warning("Could not cancel Cortex run %s: %r", run_id, error)
 
-    def _report(self) -> None:
+    def _finish(self) -> None:
         call, reply = self._call, self._reply
+        if self._run_id:  # Until then the stream is needed, to learn which run to cancel.
+            self._client.hang_up(call)
         call.request_id = reply.request_id or call.request_id
         call.input_tokens += reply.input_tokens
         call.output_tokens += reply.output_tokens
