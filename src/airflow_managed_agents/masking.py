@@ -34,6 +34,8 @@ def mask_error(error: BaseException | None) -> None:
 def _mask(value: Any, known: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         may_be_escaped = "\\" in value or "%" in value or "&" in value or "+" in value
+        if not (may_be_escaped or any(secret in value for secret in _secrets(known))):
+            return value  # A search for each is several times faster than one pattern for all.
         text, count = (_in_any_spelling(known) if may_be_escaped else known).subn("***", value)
         return text if count else value
     if isinstance(value, dict):
@@ -47,9 +49,14 @@ def _mask(value: Any, known: re.Pattern[str]) -> Any:
 
 
 @lru_cache(maxsize=1)
-def _in_any_spelling(known: re.Pattern[str]) -> re.Pattern[str]:
+def _secrets(known: re.Pattern[str]) -> list[str]:
     """``known`` is the secrets, each through ``re.escape``, with bars between."""
-    secrets = [re.sub(r"(?s)\\(.)", r"\1", one) for one in re.findall(r"(?s)(?:\\.|[^|\\])+", known.pattern)]
+    return [re.sub(r"(?s)\\(.)", r"\1", one) for one in re.findall(r"(?s)(?:\\.|[^|\\])+", known.pattern)]
+
+
+@lru_cache(maxsize=1)
+def _in_any_spelling(known: re.Pattern[str]) -> re.Pattern[str]:
+    secrets = _secrets(known)
     spelled = "|".join("".join(map(_spellings, secret)) for secret in sorted(secrets, key=len, reverse=True))
     # Many secrets begin alike, as JSON and keys do. One look ahead spares trying each of them at every position.
     beginnings = "|".join(map(_spellings, sorted({secret[0] for secret in secrets})))
