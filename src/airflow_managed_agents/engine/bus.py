@@ -89,6 +89,10 @@ class Bus:
         return self._recorder.unstored if self._recorder else 0
 
     @property
+    def costly_unstored(self) -> int:
+        return self._recorder.costly_unstored if self._recorder else 0
+
+    @property
     def first_try(self) -> ev.RunStarted:
         """It gives every try its journal's id, its random seed and the start of its clock."""
         assert self.history.first_try is not None

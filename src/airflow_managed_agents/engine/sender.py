@@ -68,6 +68,7 @@ class Sender:
         self.resending = Resending(budget.options, machine.chance.random)
         self._trusted_until = machine.now() + _TRUSTED_SECONDS
         self._warned_of_secrets: set[str] = set()
+        self._sending = 0
 
     def agent_call(self, call: Call) -> AgentCall:
         """What the toolset sees of the call, and reports back on, for one send."""
@@ -100,6 +101,7 @@ class Sender:
             self._bus.emit(_start_of(call, now, claim=earlier.start.claim if earlier else call.claim))
         call.backoff = None
         began = clock() - call.waited
+        self._sending += 1
         try:
             if self.durable and self._needs_a_write(call, now):
                 await self._bus.commit()
@@ -132,6 +134,8 @@ class Sender:
                 return
             self._responded(call, lane)
             self._answered(call, agent_call, {"answer": answer, "parts": agent_call.parts.stored()}, clock() - began)
+        finally:
+            self._sending -= 1
 
     def take(self, call: Call, found: Found) -> None:
         """Record what a cache or a ledger has for a call as its ending, as if that had just come from its agent."""
@@ -183,7 +187,9 @@ class Sender:
     def _needs_a_write(self, call: Call, now: float) -> bool:
         # A later try must know of an at-most-once call or a turn that may have arrived.
         marked = call.at_most_once or call.conversation is not None
-        return marked or now > self._trusted_until or self._bus.unstored > self._machine.most_unstored
+        # So a kill costs at most as many slow calls as may be in flight.
+        exposed = self._sending + self._bus.costly_unstored > self._budget.options.max_concurrency
+        return marked or exposed or now > self._trusted_until or self._bus.unstored > self._machine.most_unstored
 
     def _responded(self, call: Call, lane: Lane) -> None:
         if lane.health.down:

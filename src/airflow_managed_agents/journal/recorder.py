@@ -1,6 +1,7 @@
 """Gets a run's events into its journal: in order, in few writes, and off the event loop."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
@@ -17,6 +18,8 @@ E = TypeVar("E", bound=ev.Event)
 # How long an event may wait for a write that something else asks for.
 _PAID_WORK_SECONDS = 0.1
 _OTHER_SECONDS = 2.0
+#: Beside a call this long, a write of its own takes little.
+_SLOW_CALL_SECONDS = 0.1
 
 
 class Listener(Protocol):
@@ -35,6 +38,7 @@ class Recorder:
         self._buffer: list[ev.Event] = []
         self._echoes = Echoes()
         self._added = self._stored = 0
+        self._costly: deque[int] = deque()
         self._write: asyncio.Task[JournalUnavailable | None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -64,7 +68,16 @@ class Recorder:
         self._buffer += (events := self._echoes.take(event, repeats=repeats))
         self._added += len(events)
         urgent = self.durable and isinstance(event, ev.CallEnded | ev.RemoteRunStarted)
+        if self.durable and isinstance(event, ev.CallAnswered) and event.seconds >= _SLOW_CALL_SECONDS:
+            self._costly.append(self._added)
         self._write_within(_PAID_WORK_SECONDS if urgent else _OTHER_SECONDS)
+
+    @property
+    def costly_unstored(self) -> int:
+        """The answers of slow calls that a kill would lose now."""
+        while self._costly and self._costly[0] <= self._stored:
+            self._costly.popleft()
+        return len(self._costly)
 
     @property
     def unstored(self) -> int:
