@@ -11,6 +11,7 @@ import queue
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -21,15 +22,27 @@ T = TypeVar("T")
 supervisor_lock = threading.RLock()
 
 
-def _fulfil(future: Future[T], function: Callable[[], T]) -> None:
-    if not future.set_running_or_notify_cancel():
-        return
+def _outcome(future: Future[T] | asyncio.Future[T], function: Callable[[], T]) -> Callable[[], None]:
+    """Run the function. Return what gives the future its result or its error."""
     try:
-        future.set_result(function())
+        return partial(future.set_result, function())
     except StopIteration as error:  # An asyncio future refuses this type, and its waiter would hang.
-        future.set_exception(RuntimeError(f"StopIteration: {error}"))
+        return partial(future.set_exception, RuntimeError(f"StopIteration: {error}"))
     except BaseException as error:
-        future.set_exception(error)
+        return partial(future.set_exception, error)
+
+
+def _fulfil(future: Future[T], function: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        _outcome(future, function)()
+
+
+def _serve(waiter: asyncio.Future[T], function: Callable[[], T]) -> None:
+    """The same for a loop's own future, which spares each hop a second future and its locks."""
+    if not waiter.cancelled():
+        settle = _outcome(waiter, function)
+        with suppress(RuntimeError):  # The loop has closed.
+            waiter.get_loop().call_soon_threadsafe(lambda: waiter.cancelled() or settle())
 
 
 def _spawn(function: Callable[[], T]) -> Future[T]:
@@ -55,9 +68,10 @@ class SerialThread:
             job()
 
     async def run(self, function: Callable[..., T], /, *args: Any) -> T:
-        future: Future[T] = Future()
-        self._jobs.put(partial(_fulfil, future, partial(function, *args)))
-        return await asyncio.wrap_future(future)
+        """If the wait is cancelled before the function's turn, it is not run."""
+        waiter: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put(partial(_serve, waiter, partial(function, *args)))
+        return await waiter
 
     def close(self) -> None:
         """Let the thread end once it has run what it was given."""

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from isal import isal_zlib
+
 from airflow_managed_agents.journal.codec import EVENTS
 from airflow_managed_agents.journal.damage import OutOfReach, Unreadable
 from airflow_managed_agents.journal.shelf import PLAIN, Shelf
@@ -72,7 +74,8 @@ def pack(rows: list[dict[str, Any]], sizes: Sizes, shelf: Shelf, keep: bool) -> 
     """Return one write's sealed parts, and the bytes of its JSON."""
     # Python's JSON keeps NaN, any integer and lone surrogates, which the store's own would not.
     text = json.dumps(rows, separators=(",", ":")).encode()
-    parts = shelf.put(zlib.compress(text, 1), keep=keep, part_size=sizes.part, object_size=sizes.object)
+    # It writes zlib's format, in under a third of the time. Compressing is the largest cost of a wordy call.
+    parts = shelf.put(isal_zlib.compress(text), keep=keep, part_size=sizes.part, object_size=sizes.object)
     is_plain = parts[0].keys() == {"index", "count", "data"} and rows[0]["kind"] in EVENTS
     version = max(EVENTS[row["kind"]].format_of(row) for row in rows) if is_plain else 2
     return [seal(part, version) for part in parts], len(text)

@@ -18,6 +18,7 @@ from airflow_managed_agents.replay.maps import Map
 K = TypeVar("K", str, int)
 V = TypeVar("V")
 _ABSENT: Any = object()
+_MARKS = 2**19
 
 
 class Spool(Generic[V]):
@@ -53,13 +54,14 @@ class DiskMap(Map[K, V]):
         self._recent: OrderedDict[K, V] = OrderedDict()
         self._changes: list[Callable[[V], None]] = []
         self._disk: sqlite3.Connection | None = None
+        #: By a key's hash: whether it may be on disk. Most keys that are asked for are new, and so need no read.
+        self._marks = bytearray()
 
     def get(self, key: K, default: Any = None) -> Any:
         if (value := self._recent.get(key, _ABSENT)) is not _ABSENT:
             self._recent.move_to_end(key)
             return value
-        found = self._disk and self._disk.execute("SELECT value, changes FROM map WHERE key = ?", (key,)).fetchone()
-        if not found:
+        if not (found := self._on_disk("SELECT value, changes", key)):
             return default
         value = self[key] = self._loaded(*found)
         return value
@@ -81,8 +83,7 @@ class DiskMap(Map[K, V]):
     def __delitem__(self, key: K) -> None:
         """A key that it lacks is no error, since finding that out would take a read."""
         self._recent.pop(key, None)
-        if self._disk:
-            self._disk.execute("DELETE FROM map WHERE key = ?", (key,))
+        self._on_disk("DELETE", key)
 
     def __bool__(self) -> bool:
         return bool(self._recent or (self._disk and self._disk.execute("SELECT 1 FROM map LIMIT 1").fetchone()))
@@ -101,6 +102,11 @@ class DiskMap(Map[K, V]):
         for value in self._recent.values():
             change(value)
 
+    def _on_disk(self, verb: str, key: K) -> Any:
+        if self._disk and self._marks[hash(key) % _MARKS]:
+            return self._disk.execute(f"{verb} FROM map WHERE key = ?", (key,)).fetchone()
+        return None
+
     def _loaded(self, data: bytes, changes: int) -> V:
         value: V = pickle.loads(data)
         for change in self._changes[changes:]:
@@ -113,10 +119,12 @@ class DiskMap(Map[K, V]):
     def _spill(self, count: int) -> sqlite3.Connection:
         if self._disk is None:
             # A journal is loaded on one thread and then used on another.
-            self._disk = sqlite3.connect("", check_same_thread=False)
+            self._disk, self._marks = sqlite3.connect("", check_same_thread=False), bytearray(_MARKS)
             weakref.finalize(self, self._disk.close).atexit = False
             self._disk.executescript("PRAGMA journal_mode = OFF; CREATE TABLE map (key UNIQUE, value, changes)")
         oldest = (self._recent.popitem(last=False) for _ in range(count))
         rows = [(key, pickle.dumps(value), len(self._changes)) for key, value in oldest]
+        for key, *_ in rows:
+            self._marks[hash(key) % _MARKS] = True
         self._disk.executemany("INSERT OR REPLACE INTO map VALUES (?, ?, ?)", rows)
         return self._disk
