@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.meter import Sample
 from benchmarks.results import Row, Table, Target, Unfinished, collect
 from benchmarks.rig import Rig
-from benchmarks.work import answer
+from benchmarks.text import answer
 
 _RUNS = 10
 _WAKINGS = (1, 10, 50)

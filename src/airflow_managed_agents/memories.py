@@ -1,7 +1,8 @@
 """``Cache`` and ``Ledger``: where a tool's calls are remembered across Dag runs. These are settings, and do no I/O."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Hashable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol, runtime_checkable
 
@@ -76,8 +77,19 @@ def check_memories(name: str, cache: Any, ledger: Any, *, replayable: bool, at_m
         raise ValueError(f"{name} has a ledger, which is only for a tool that is marked at_most_once=True.")
 
 
-def one_kind_of_action(first: str, second: str) -> str:
-    return (
-        f"{first} and {second} have the same ledger, so a key of one would be taken for done in the other. A ledger "
-        "is for one kind of action: give each a path of its own."
-    )
+def place_of(ledger: Ledger) -> str:
+    """The same for two spellings of one path, as far as their text shows it."""
+    return re.sub(r"^file://|(?<=://)[^/]*@|/+$", "", ledger.uri)
+
+
+def shared_ledger(places: Iterable[tuple[str, Hashable]]) -> str | None:
+    """Take the name of each tool that has a ledger, with where that is. Say so if two have the same."""
+    owners: dict[Hashable, str] = {}
+    for name, place in places:
+        if place in owners:
+            return (
+                f"{owners[place]} and {name} have the same ledger, so a key of one would be taken for done in the "
+                "other. A ledger is for one kind of action: give each a path of its own."
+            )
+        owners[place] = name
+    return None

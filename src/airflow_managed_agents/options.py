@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.toolsets import AbstractToolset
 
-from airflow_managed_agents.memories import Cache, Ledger, check_memories, one_kind_of_action
+from airflow_managed_agents.memories import Cache, Ledger, check_memories, place_of, shared_ledger
 from airflow_managed_agents.replay.events import Mode, Observer
 from airflow_managed_agents.toolsets.base import BaseManagedAgentToolset
 from airflow_managed_agents.toolsets.common_ai import CommonAgentToolset
@@ -165,10 +165,9 @@ def as_entries(toolsets: Toolsets, *, durable: bool = False) -> list[WorkflowToo
     # Two entries may share a name if `when` picks between them.
     certain = [entry for entry in entries if entry.when is None]
     _check_unique([entry.known_name for entry in certain if entry.known_name])
-    ledgers: dict[str, WorkflowTool] = {}
-    for entry in certain:
-        if isinstance(entry.memory, Ledger) and (first := ledgers.setdefault(entry.memory.uri, entry)) is not entry:
-            raise ValueError(one_kind_of_action(first.known_name or "One tool", entry.known_name or "another"))
+    ledgers = [(each.known_name or "a tool", each.memory) for each in certain if isinstance(each.memory, Ledger)]
+    if problem := shared_ledger((name, place_of(ledger)) for name, ledger in ledgers):
+        raise ValueError(problem)
     check_modes({entry.known_name or type(entry.tool).__name__: entry.mode for entry in certain}, durable=durable)
     return entries
 

@@ -111,6 +111,7 @@ def test_keys_that_are_marked_as_done_are_not_sent(refunds, name, data, options)
         ("keys.txt", b"\n\n", [], "no keys"),
         ("keys.txt", b"a", ["--column=id"], "needs a table"),
         ("keys.txt", b"a", ["--encoding=nope"], "is unknown"),
+        ("keys.txt", b"a", ["--encoding=hex"], "is unknown"),
         ("keys.csv", b"id\na", [], "--column"),
         ("keys.csv", b"order,sum\na,1", ["--column=id"], "id"),
         ("keys.csv", b"id,sum\na,1\n,2", ["--column=id"], "line 3: id must be"),

@@ -1,6 +1,7 @@
 """A gather over one tool goes to the host in batches, and must behave as if each call went alone."""
 
 import asyncio
+import sys
 import threading
 
 import pytest
@@ -173,3 +174,27 @@ def test_calls_wait_for_a_store_that_has_fallen_behind():
     task = Task(f"import asyncio\n{FAN_OUT}", [ask], Slow(), max_calls=Machine.most_unstored)
     assert len(task.run({"count": Machine.most_unstored})) == Machine.most_unstored
     assert sent_meanwhile[0] <= Machine.most_unstored / 2 + 16
+
+
+@pytest.mark.parametrize("sent_by_then", range(9, 40, 6))
+def test_a_kill_costs_no_more_slow_calls_than_may_be_in_flight(sent_by_then):
+    ask = FakeAgent("ask", replayable=True, delay=lambda prompt: 0.2 + int(prompt) % 7 / 50)
+    task = VirtualTask(f"import asyncio\n{FAN_OUT}", [ask], max_concurrency=4)
+    task.machine.write_delay = lambda: 0.1
+    with pytest.raises(Killed):
+        task.run({"count": 60}, kill_when=lambda: len(ask.calls) >= sent_by_then)
+    assert len(task.run({"count": 60})) == 60
+    assert 0 < len(ask.calls) - 60 <= 4
+
+
+def test_an_agent_that_exits_lets_the_calls_in_flight_end():
+    async def answer(prompt):
+        await asyncio.sleep(int(prompt))
+        return sys.exit(3) if task.try_number == 1 and prompt == "1" else prompt
+
+    ask = FakeAgent("ask", answer, replayable=True)
+    task = VirtualTask(f"import asyncio\n{FAN_OUT}", [ask])
+    with pytest.raises(RuntimeError, match=r"called sys.exit\(3\)"):
+        task.run({"count": 3})
+    assert task.run({"count": 3}) == ["0", "1", "2"]
+    assert [call.prompt for call in ask.calls[3:]] == ["1"]

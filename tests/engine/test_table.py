@@ -20,12 +20,6 @@ from airflow_managed_agents.tables.row_type import RowType
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.threads import Stopped
 from tests.engine.table_cast import LABEL, Ticket, ask, labels, tickets
-from tests.support.tries import TableTask
-
-
-@pytest.fixture
-def table(tmp_path):
-    return lambda script, *agents, **options: TableTask(script, list(agents), tmp_path, **options)
 
 
 def story(error):

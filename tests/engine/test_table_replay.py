@@ -16,14 +16,9 @@ from airflow_managed_agents.tables.row_type import RowType
 from airflow_managed_agents.testing import Fail, FakeAgent
 from tests.engine.cast import settle
 from tests.engine.table_cast import LABEL, Ticket, ask, labels, tickets
-from tests.support.tries import Killed, TableTask
+from tests.support.tries import Killed
 
 PAY = "{'id': row['id'], 'paid': await pay(row['text'], key=row['id'])}"
-
-
-@pytest.fixture
-def table(tmp_path):
-    return lambda script, *agents, **options: TableTask(script, list(agents), tmp_path, **options)
 
 
 def payer(**options):

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_managed_agents.exceptions import AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError
+from airflow_managed_agents.exceptions import TransientAgentError
 from airflow_managed_agents.toolsets._replies.reader import decode_reply, read_reply
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.serializing import as_text
 from tests.support.agentcore import EVENTS, JSON, sse
 from tests.support.recordings import PATHS, SOURCE, Fails, outcome_of, recorded
+from tests.support.verdicts import OURS
 
-OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 FAILED = [name for name in PATHS if isinstance(outcome_of(name), Fails)]
 ANSWERED = [name for name in PATHS if name not in FAILED and not name.endswith("langchain_tool")]
 

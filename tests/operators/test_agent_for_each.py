@@ -166,6 +166,7 @@ def test_a_path_in_default_args_and_an_input_beside_the_row(runner):
         (lambda: partial(failure_path="{{ ds }}.parquet"), "failure_path is a file of JSON Lines"),
         (lambda: decorated(row_type=dict), "row_type must be a TypedDict"),
         (lambda: decorated(encoding="ansi-ish"), "is unknown"),
+        (lambda: decorated(encoding="hex"), "is unknown"),
         (lambda: operator(rows=ROWS, max_failures="5%"), "max_failures"),
     ],
 )

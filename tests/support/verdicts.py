@@ -3,8 +3,10 @@
 import pytest
 
 from airflow_managed_agents import AgentFailed, AgentRejected
-from airflow_managed_agents.exceptions import TerminalAgentError
+from airflow_managed_agents.exceptions import TerminalAgentError, TransientAgentError
 from airflow_managed_agents.toolsets.failures import Bucket
+
+OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 
 
 def verdict(toolset, fail):

@@ -17,8 +17,8 @@ from airflow_managed_agents.exceptions import (
 from airflow_managed_agents.toolsets._replies.reader import decode_reply, read_reply
 from airflow_managed_agents.toolsets.call import AgentCall
 from tests.support.agentcore import EVENTS, JSON, sse
+from tests.support.verdicts import OURS
 
-OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 MESSAGE = {"role": "assistant", "content": [{"reasoningContent": {}}, {"text": "4"}, {"text": "2"}]}
 START = {"event": {"messageStart": {"role": "assistant"}}}
 USAGE = {"inputTokens": 3, "outputTokens": 1}

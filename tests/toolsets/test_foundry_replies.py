@@ -18,8 +18,8 @@ from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket
 from airflow_managed_agents.toolsets.foundry._errors import classify_status
 from airflow_managed_agents.toolsets.foundry._replies import add_tokens, read_answer, read_id, read_response
+from tests.support.verdicts import OURS
 
-OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
 CALL = {"type": "function_call", "name": "look_up", "call_id": "c1"}
 APPROVAL = {"type": "mcp_approval_request", "id": "a1", "name": "merge"}
 CONSENT = {"type": "oauth_consent_request", "server_label": "github", "consent_link": "https://a.test/once"}

@@ -10,17 +10,14 @@ from hypothesis import strategies as st
 
 from airflow_managed_agents.exceptions import (
     AgentFailed,
-    AgentRejected,
     Reached,
-    TerminalAgentError,
     TransientAgentError,
 )
 from airflow_managed_agents.toolsets.call import AgentCall
 from airflow_managed_agents.toolsets.failures import Bucket, Failure
 from airflow_managed_agents.toolsets.vertex._errors import classify_vertex, read_error
 from airflow_managed_agents.toolsets.vertex._replies import decode_output, read_events, read_output, read_session
-
-OURS = (AgentFailed, AgentRejected, TerminalAgentError, TransientAgentError)
+from tests.support.verdicts import OURS
 
 
 def said(*parts, **fields):

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from airflow.sdk import BaseHook
 
 from airflow_managed_agents.exceptions import WorkflowError
-from airflow_managed_agents.memories import Ledger, one_kind_of_action
+from airflow_managed_agents.memories import shared_ledger
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.sharing.folders import check_path
 from airflow_managed_agents.tools.catalog import Catalog
@@ -36,12 +36,7 @@ def wrong_paths(entries: Sequence[WorkflowTool], connections: bool) -> Iterator[
                 yield f"The connection of {what} cannot be used: {error}"
 
 
-def shared_ledgers(entries: Sequence[WorkflowTool], catalog: Catalog) -> Iterator[str]:
-    """Two spellings of one path, or one entry with several tools. ``when`` may keep two entries apart."""
-    certain = [entry.memory for entry in entries if entry.when is None]
-    owners: dict[object, str] = {}
-    for name, tool in catalog.tools.items():
-        if isinstance(tool.memory, Ledger):
-            place = re.sub(r"^file://|(?<=://)[^/]*@|/+$", "", tool.memory.uri)
-            if (first := owners.setdefault(place if tool.memory in certain else tool.memory, name)) != name:
-                yield one_kind_of_action(first, name)
+def shared_ledgers(catalog: Catalog) -> Iterator[str]:
+    """One entry with several tools. Two entries have been compared as the task was made."""
+    if problem := shared_ledger((name, tool.memory) for name, tool in catalog.tools.items() if tool.has_ledger):
+        yield problem

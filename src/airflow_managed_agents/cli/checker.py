@@ -187,7 +187,7 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         yield about_task(message, is_error=False)
     async with AsyncExitStack() as resources:
         catalog = await _catalog_of(entries, resources, durable)
-        for problem in shared_ledgers(entries, catalog):
+        for problem in shared_ledgers(catalog):
             yield about_task(problem)
         if found := _script_of(path, task, catalog):
             script, inputs = found

@@ -1,6 +1,5 @@
 """The keys that a person has put into a file. One that is misread stays free, so any doubt is a refusal."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from pydantic import Field, create_model
 
 from airflow_managed_agents.inspection.settle import Refused
 from airflow_managed_agents.tables.formats import format_of
-from airflow_managed_agents.tables.lines import read_lines
+from airflow_managed_agents.tables.lines import check_encoding, read_lines
 from airflow_managed_agents.tables.source import Source
 from airflow_managed_agents.tools.base import is_key
 
@@ -20,10 +19,7 @@ _RESPELT = re.compile(r"[-+]?\d+(?:[.,]\d+)+(?:[eE][-+]?\d+)?|\d+[eE][-+]\d+|\s.
 
 def read_keys(file: Path, column: str | None, encoding: str) -> list[str]:
     """Each key once, in the file's order. Raises ``Refused`` or ``WorkflowError``."""
-    try:
-        codecs.lookup(encoding)
-    except LookupError:
-        raise Refused(f"The encoding {encoding!r} is unknown. Give one such as utf-8 or cp1252.") from None
+    check_encoding(encoding, Refused)
     if bool(column) != bool(format_of(file.name)):
         if column:
             raise Refused(f"--column needs a table, but {file.name} does not end with .csv, .tsv, .jsonl or .parquet.")

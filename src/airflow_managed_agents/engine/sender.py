@@ -116,7 +116,10 @@ class Sender:
                     return
                 call.move(State.SENT)
             began = clock() - call.waited
-            answer = await call.tool.send(call.arguments, agent_call)
+            try:
+                answer = await call.tool.send(call.arguments, agent_call)
+            except SystemExit as leaving:  # It would end the event loop, with other calls in flight.
+                raise RuntimeError(f"The tool called sys.exit({leaving.code!r}).") from None
         except asyncio.CancelledError:
             if call.state is not State.DETACHED:
                 self._end(call, agent_call, ev.CallFailed, clock() - began, **(_ABANDONED if _left(call) else _UNSENT))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.text import counted, duration, moment
 
-_DUE = {"sleep": "a sleep ends", "quota": "a quota allows the next call", "timeout": "a timeout is up"}
+DUE = {"sleep": "a sleep ends", "quota": "a quota allows the next call", "timeout": "a timeout is up"}
 _NEVER_WOKE = "never woke: the task was marked or cleared meanwhile, or its next worker could not start"
 
 
@@ -19,7 +19,7 @@ class Wait:
     due: str | None
 
     def in_words(self) -> str:
-        deadline = self.until and f"{moment(self.until)}, when {_DUE.get(self.due or '', 'it has work')}"
+        deadline = self.until and f"{moment(self.until)}, when {DUE.get(self.due or '', 'it has work')}"
         text = f"It has held no worker since {moment(self.since)}."
         if not self.runs:
             return f"{text} It waits until {deadline}." if deadline else text

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any, Protocol
 
 from airflow_managed_agents.inspection.account import Account, Counts, cost_in_words, row_name, run_in_words, total
+from airflow_managed_agents.inspection.deferral import DUE
 from airflow_managed_agents.inspection.progress import in_words
 from airflow_managed_agents.observe.privacy import outline
 from airflow_managed_agents.replay import events as ev
@@ -120,7 +121,7 @@ class RunLog:
         runs = ", ".join(f"{counted(count, 'run')} of {tool}" for tool, count in tools.items())
         waits = [f"for {runs}"] if runs else []
         if event.until is not None and event.due:
-            waits += [f"until {moment(event.until)}, when {_DUE[event.due]}"]
+            waits += [f"until {moment(event.until)}, when {DUE[event.due]}"]
         self._say(f"The task defers after {event.at - self._began:,.1f} s, and waits {', at most '.join(waits)}.")
 
     def _woke(self, event: ev.Woke) -> None:
@@ -128,7 +129,7 @@ class RunLog:
         self._absences.append(seconds := max(event.at - deferral.at, 0.0))
         why = _WHY_WOKEN[event.why]
         if event.why == "deadline" and deferral.due and event.at >= (deferral.until or 0):
-            why = f"as {_DUE[deferral.due]}"
+            why = f"as {DUE[deferral.due]}"
         self._say(f"The task wakes after {seconds:,.0f} s, {why}.", warning=event.why == "unwatched")
 
     def _shown(self, text: str) -> str:
@@ -272,7 +273,6 @@ class RunLog:
 
 
 _SILENT = logging.Logger("silent", logging.CRITICAL)
-_DUE = {"sleep": "a sleep ends", "quota": "a quota allows the next call", "timeout": "a timeout is up"}
 _WHY_WOKEN = {
     "ended": "since a run has ended",
     "deadline": "for a routine look",

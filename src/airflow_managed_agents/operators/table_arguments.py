@@ -1,6 +1,5 @@
 """Refuses a table's arguments while the Dag is parsed, mapped or not."""
 
-import codecs
 from collections.abc import Mapping, Sequence
 from glob import has_magic
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from airflow_managed_agents.operators.xcom_row import has_jinja
 from airflow_managed_agents.options import Options, picked
 from airflow_managed_agents.script.records import is_frame
 from airflow_managed_agents.tables.formats import format_of
+from airflow_managed_agents.tables.lines import check_encoding
 from airflow_managed_agents.tables.outputs import check_suffixes
 from airflow_managed_agents.tables.place import is_path, text_of
 from airflow_managed_agents.tables.row_type import RowType
@@ -52,10 +52,7 @@ def check_given(arguments: Mapping[str, Any]) -> None:
         raise ValueError("result_path and failure_path are the same. Give each a file of its own.")
     if (row_type := unwrapped(arguments.get("row_type"))) is not None:
         RowType(row_type)
-    try:
-        codecs.lookup(encoding := arguments.get("encoding", "utf-8"))
-    except (LookupError, TypeError):
-        raise ValueError(f'encoding={encoding!r} is unknown. Give one such as "utf-8" or "cp1252".') from None
+    check_encoding(arguments.get("encoding", "utf-8"), ValueError)
 
 
 def _check_rows(rows: Any) -> None:

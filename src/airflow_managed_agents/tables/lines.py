@@ -4,7 +4,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from airflow_managed_agents.tables.errors import refusal, said
@@ -17,6 +17,13 @@ _OTHER_FORMATS = {
     b"\x1f\x8b": "compressed. End its name with .gz",
     b"PAR1\x15": "Parquet. End its name with .parquet",
 }
+
+
+def check_encoding(encoding: Any, raising: Callable[[str], Exception] = refusal) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "")  # ``codecs`` also knows some that make no text, such as hex.
+    except (LookupError, TypeError):
+        raise raising(f'encoding={encoding!r} is unknown. Give one such as "utf-8" or "cp1252".') from None
 
 
 def read_lines(file: io.BufferedReader, name: str, encoding: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ from airflow_managed_agents.tables.csv_rows import CsvRows
 from airflow_managed_agents.tables.errors import refusal, shown
 from airflow_managed_agents.tables.formats import format_of, need_pyarrow
 from airflow_managed_agents.tables.json_rows import read_json_lines
-from airflow_managed_agents.tables.lines import read_lines
+from airflow_managed_agents.tables.lines import check_encoding, read_lines
 from airflow_managed_agents.tables.list_rows import as_sequence, items, read_list
 from airflow_managed_agents.tables.parquet_rows import read_parquet
 from airflow_managed_agents.tables.place import Place, is_path, text_of
@@ -37,10 +37,7 @@ class Source:
     def __init__(
         self, rows: Any, *, row_type: Any = None, encoding: str = "utf-8", listed: Mapping[str, str] | None = None
     ) -> None:
-        try:
-            io.TextIOWrapper(io.BytesIO(), encoding or "")
-        except (LookupError, TypeError):
-            raise refusal(f'encoding={encoding!r} is unknown. Give one such as "utf-8" or "cp1252".') from None
+        check_encoding(encoding)
         self._encoding = encoding
         self._type = row_type if row_type is None or isinstance(row_type, RowType) else RowType(row_type)
         self._rows: Sequence[Any] = [rows] if is_path(rows) else as_sequence(rows)

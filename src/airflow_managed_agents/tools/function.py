@@ -79,11 +79,8 @@ class FunctionTool(Tool):
         name = self._tool.tool_def.name
         ctx = replace(self._ctx, tool_name=name, tool_call_id=call.call_id)
         validated = self._tool.args_validator.validate_python(arguments)
-        try:
-            with as_part_of_a_workflow():
-                result = await self._toolset.call_tool(name, validated, ctx, self._tool)
-        except SystemExit as error:  # It would end the event loop, with other calls in flight.
-            raise RuntimeError(f"The tool called sys.exit({error.code!r}).") from None
+        with as_part_of_a_workflow():
+            result = await self._toolset.call_tool(name, validated, ctx, self._tool)
         return storable(result.return_value if isinstance(result, ToolReturn) else result)
 
     def classify(self, error: BaseException, call: AgentCall) -> Failure:

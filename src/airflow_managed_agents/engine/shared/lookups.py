@@ -14,7 +14,7 @@ from airflow_managed_agents.engine.shared.caching import Caching, check_cache
 from airflow_managed_agents.engine.shared.claiming import Claiming
 from airflow_managed_agents.engine.shared.errands import AT_ONCE, Errands
 from airflow_managed_agents.exceptions import WorkflowError
-from airflow_managed_agents.memories import Cache, one_kind_of_action
+from airflow_managed_agents.memories import Cache, shared_ledger
 from airflow_managed_agents.replay import events as ev
 from airflow_managed_agents.sharing.cache import CacheStore
 from airflow_managed_agents.sharing.folders import folder_at
@@ -52,7 +52,7 @@ class Lookups:
 
     async def open(self, tools: Iterable[Tool]) -> None:
         """Raise unless every ledger can be used. It is given what the earlier tries did."""
-        bus, errands, ledgers = self._bus, self._errands, dict[str, tuple[Tool, Claiming]]()
+        bus, errands, ledgers = self._bus, self._errands, dict[Tool, Claiming]()
         for tool in tools:
             if (memory := tool.memory) is None:
                 continue
@@ -64,12 +64,11 @@ class Lookups:
                 continue
             store = LedgerStore(folder, self._cipher())
             claiming = Claiming(store, bus, errands, self._payer, self._token, shows_secrets=self._shows_secrets)
-            first, _ = ledgers.setdefault(claiming.store.place, (tool, claiming))
-            if first is not tool:
-                raise WorkflowError(composed(one_kind_of_action(first.name, tool.name)))
-            self._memories[tool] = claiming
+            self._memories[tool] = ledgers[tool] = claiming
+        if problem := shared_ledger((tool.name, claiming.store.place) for tool, claiming in ledgers.items()):
+            raise WorkflowError(composed(problem))
         renames, recorded = bus.history.renames, list(bus.history.keyed()) if ledgers else []
-        for tool, claiming in ledgers.values():
+        for tool, claiming in ledgers.items():
             own = [each for each in recorded if renames.current(each.start.tool) == tool.name]
             await claiming.open(own)
 
