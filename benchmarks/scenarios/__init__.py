@@ -16,4 +16,4 @@ _WITH_AIRFLOW = (defer, night, kills, fanout, writes, peers, faults)
 
 SCENARIOS = {scenario.__name__: scenario for scenario in (*_WITHOUT_AIRFLOW, *_WITH_AIRFLOW)}
 #: These run only when they are named, and each has a section of its own in the docs.
-LONG = ("journal", "table", "cache", "quota")
+LONG = ("journal", "table", "cache", "quota", "defer")
