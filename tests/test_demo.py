@@ -67,6 +67,7 @@ def test_the_command_loses_a_worker_finishes_and_stays_until_ctrl_c(tmp_path):
     introduction, first, second, results, failures, counts = re.split(headings, output)
     assert "local stand-ins" in introduction
     assert "ask_analyst was throttled, so its calls are paced" in first
+    assert first.count("throttled after") == 1
     assert "sent, rejected" in first
     assert "Failed row 5 (claims.csv, line 6)" in second
     assert f"Re-attached to {in_flight} call" in second

@@ -34,6 +34,11 @@ def check_installed(uri: str, setting: str, machines: str) -> None:
         )
 
 
+def usual_scheme(scheme: str) -> str:
+    """Such as ``s3`` for ``s3a``, which leads to the same objects."""
+    return next((usual for usual, needs in _NEEDS.items() if needs == _NEEDS.get(scheme)), scheme)
+
+
 def file_system(path: ObjectStoragePath) -> Any:
     with supervisor_lock:  # It looks up a connection.
         return path.fs

@@ -177,14 +177,19 @@ def test_calls_wait_for_a_store_that_has_fallen_behind():
 
 
 @pytest.mark.parametrize("sent_by_then", range(9, 40, 6))
-def test_a_kill_costs_no_more_slow_calls_than_may_be_in_flight(sent_by_then):
-    ask = FakeAgent("ask", replayable=True, delay=lambda prompt: 0.2 + int(prompt) % 7 / 50)
-    task = VirtualTask(f"import asyncio\n{FAN_OUT}", [ask], max_concurrency=4)
+@pytest.mark.parametrize("answer", ["yes", AgentRejected("needs_input: which?")], ids=["answered", "rejected"])
+def test_a_kill_costs_no_more_slow_calls_than_may_be_in_flight(sent_by_then, answer):
+    ask = FakeAgent("ask", answer, replayable=True, delay=lambda prompt: 0.2 + int(prompt) % 7 / 50)
+    script = "import asyncio\nasked = [ask(str(n)) for n in range(count)]\n"
+    script += "[str(each) for each in await asyncio.gather(*asked, return_exceptions=True)]"
+    task = VirtualTask(script, [ask], max_concurrency=4, max_failures=None)
     task.machine.write_delay = lambda: 0.1
     with pytest.raises(Killed):
         task.run({"count": 60}, kill_when=lambda: len(ask.calls) >= sent_by_then)
     assert len(task.run({"count": 60})) == 60
-    assert 0 < len(ask.calls) - 60 <= 4
+    # A rejection that was stored, but that the script had not gone on from, is tried again on purpose.
+    tried_again = sum(start.why == "failed before" for start in task.of("call_started"))
+    assert 0 < len(ask.calls) - 60 - tried_again <= 4
 
 
 def test_an_agent_that_exits_lets_the_calls_in_flight_end():

@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+from airflow.sdk import ObjectStoragePath
 from cryptography.fernet import Fernet
 
 from airflow_managed_agents import Ledger, WorkflowTool
@@ -13,7 +14,7 @@ from airflow_managed_agents.exceptions import ScriptError, TransientAgentError, 
 from airflow_managed_agents.inspection.ledgers import settle_in_ledgers
 from airflow_managed_agents.inspection.settle import Refused, choices
 from airflow_managed_agents.sharing import by_hand
-from airflow_managed_agents.sharing.folders import MemoryFolder
+from airflow_managed_agents.sharing.folders import BucketFolder, MemoryFolder
 from airflow_managed_agents.sharing.ledger import LedgerStore, LedgerUnavailable, key_name
 from airflow_managed_agents.testing import Fail, FakeAgent
 from airflow_managed_agents.toolsets.parts import Parts
@@ -380,3 +381,9 @@ def test_a_row_that_fails_after_a_side_effect_in_a_ledger_goes_to_the_failure_fi
         TableTask(script, [runs.entry()], tmp_path, rows=task.written("failure_path")).run({"bad": 9})["succeeded"] == 1
     )
     assert len(runs.ticket.calls) == 3
+
+
+@pytest.mark.parametrize("schemes", [("s3", "s3a"), ("gs", "gcs"), ("abfs", "abfss")])
+def test_two_schemes_of_one_store_are_one_place(schemes):
+    one, same, other = (BucketFolder(ObjectStoragePath(f"{each}://ops/refunds")) for each in (*schemes, "memory"))
+    assert one.identity == same.identity != other.identity

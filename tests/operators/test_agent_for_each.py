@@ -167,6 +167,8 @@ def test_a_path_in_default_args_and_an_input_beside_the_row(runner):
         (lambda: decorated(row_type=dict), "row_type must be a TypedDict"),
         (lambda: decorated(encoding="ansi-ish"), "is unknown"),
         (lambda: decorated(encoding="hex"), "is unknown"),
+        (lambda: decorated(encoding="idna"), "is unknown"),
+        (lambda: decorated(encoding="locale"), "is unknown"),
         (lambda: operator(rows=ROWS, max_failures="5%"), "max_failures"),
     ],
 )

@@ -71,7 +71,7 @@ def _require_extra() -> None:
 def _tell(stage: "Stage") -> None:
     click.echo("Airflow is up, and the Dag is running...")
     pid = stage.lose_worker()
-    _section("Try 1, from the task's log", "\n".join(stage.report(1)))
+    _section("Try 1, from the task's log", "\n".join(_with_one_refusal(stage.report(1))))
     lost = stage.tally().analyst
     in_flight = counted(len(lost.before) - len(lost.finished_before), "call")
     click.secho(f"\nKilled the worker (SIGKILL, pid {pid}) with {in_flight} in flight.", fg="red", bold=True)
@@ -90,6 +90,15 @@ def _tell(stage: "Stage") -> None:
         raise click.ClickException("\n".join(["The counts are wrong.", *faults]))
     verdict = "Each claim is in one of the two files, no call was paid for twice, and each ticket was opened once."
     click.secho(f"\n{verdict}", fg="green", bold=True)
+
+
+def _with_one_refusal(lines: list[str]) -> list[str]:
+    """The log has a line for each request that the quota refused, and they would bury the rest."""
+    refusals = [number for number, line in enumerate(lines) if ", throttled after " in line]
+    kept = [line for number, line in enumerate(lines) if number not in refusals[1:]]
+    if refusals[1:]:
+        kept.insert(refusals[0] + 1, f"(The log has {counted(len(refusals) - 1, 'more line')} like that one.)")
+    return kept
 
 
 def _counts(tally: "Tally") -> str:

@@ -68,13 +68,13 @@ class Recorder:
         self._buffer += (events := self._echoes.take(event, repeats=repeats))
         self._added += len(events)
         urgent = self.durable and isinstance(event, ev.CallEnded | ev.RemoteRunStarted)
-        if self.durable and isinstance(event, ev.CallAnswered) and event.seconds >= _SLOW_CALL_SECONDS:
+        if self.durable and isinstance(event, ev.CallEnded) and event.seconds >= _SLOW_CALL_SECONDS:
             self._costly.append(self._added)
         self._write_within(_PAID_WORK_SECONDS if urgent else _OTHER_SECONDS)
 
     @property
     def costly_unstored(self) -> int:
-        """The answers of slow calls that a kill would lose now."""
+        """The slow calls whose ends a kill would lose now."""
         while self._costly and self._costly[0] <= self._stored:
             self._costly.popleft()
         return len(self._costly)

@@ -12,7 +12,7 @@ from airflow.sdk import ObjectStoragePath
 
 from airflow_managed_agents.exceptions import WorkflowError
 from airflow_managed_agents.memories import Folder
-from airflow_managed_agents.stores import LOCAL, check_installed, file_system
+from airflow_managed_agents.stores import LOCAL, check_installed, file_system, usual_scheme
 from airflow_managed_agents.text import composed, is_template
 from airflow_managed_agents.threads import supervisor_lock
 
@@ -108,7 +108,7 @@ class BucketFolder:
 
     def __init__(self, root: ObjectStoragePath) -> None:
         self._root, self._prefix = root, root.path.rstrip("/")
-        self.uri, self.identity = str(root).rstrip("/"), f"{root.protocol}://{self._prefix}"
+        self.uri, self.identity = str(root).rstrip("/"), f"{usual_scheme(root.protocol)}://{self._prefix}"
 
     def read(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError):

@@ -21,8 +21,8 @@ _OTHER_FORMATS = {
 
 def check_encoding(encoding: Any, raising: Callable[[str], Exception] = refusal) -> None:
     try:
-        io.TextIOWrapper(io.BytesIO(), encoding or "")  # ``codecs`` also knows some that make no text, such as hex.
-    except (LookupError, TypeError):
+        b"text".decode(encoding, "replace")  # ``codecs`` also knows some that are for no file, such as hex and idna.
+    except (LookupError, TypeError, ValueError):
         raise raising(f'encoding={encoding!r} is unknown. Give one such as "utf-8" or "cp1252".') from None
 
 
