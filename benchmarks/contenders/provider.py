@@ -77,7 +77,8 @@ def toolset(work: Work) -> BaseManagedAgentToolset:
     """The work's agent, with its client ready to send."""
     common = {"tool_name": "ask", "description": "Answers.", "replayable": True}
     if work.agent == "agentcore":
-        agent = AgentCoreToolset(agent_runtime_arn=ARN, aws_conn_id="agentcore", **common)
+        # No peer stops its sessions, which takes a second request for each call.
+        agent = AgentCoreToolset(agent_runtime_arn=ARN, aws_conn_id="agentcore", end_sessions=False, **common)
     elif work.agent == "cortex":
         agent = CortexAgentToolset(database="DB", schema="S", agent_name="A", snowflake_conn_id="cortex", **common)
     else:

@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T")
 
 _MASKER = "airflow.sdk._shared.secrets_masker.secrets_masker"
+#: A secret that is not spelt as it is has one of these.
+_ESCAPES = "\\%&+"
 _SHORT_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 #: JSON inside JSON doubles each backslash. This allows three levels.
 _BACKSLASHES = r"\\{1,8}"
@@ -19,7 +21,7 @@ def masked(value: T) -> T:
     # Until Airflow has loaded its masker it knows no secret, and importing it would slow the commands down.
     if (module := sys.modules.get(_MASKER)) is None or (masker := module._secrets_masker()).replacer is None:
         return value
-    return cast(T, _mask(value, masker.replacer))
+    return cast(T, _mask(value, masker.replacer)) if _may_hold(value, _signs(masker.replacer)) else value
 
 
 def mask_error(error: BaseException | None) -> None:
@@ -31,11 +33,17 @@ def mask_error(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
+def _may_hold(value: Any, signs: list[str]) -> bool:
+    """Most data holds no secret, and a search for each sign is several times faster than one pattern for all."""
+    if isinstance(value, str):
+        return any(map(value.__contains__, signs))
+    items = (*value, *value.values()) if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(_may_hold(item, signs) for item in items)
+
+
 def _mask(value: Any, known: re.Pattern[str]) -> Any:
     if isinstance(value, str):
-        may_be_escaped = "\\" in value or "%" in value or "&" in value or "+" in value
-        if not (may_be_escaped or any(secret in value for secret in _secrets(known))):
-            return value  # A search for each is several times faster than one pattern for all.
+        may_be_escaped = any(map(value.__contains__, _ESCAPES))
         text, count = (_in_any_spelling(known) if may_be_escaped else known).subn("***", value)
         return text if count else value
     if isinstance(value, dict):
@@ -49,6 +57,10 @@ def _mask(value: Any, known: re.Pattern[str]) -> Any:
 
 
 @lru_cache(maxsize=1)
+def _signs(known: re.Pattern[str]) -> list[str]:
+    return [*_ESCAPES, *_secrets(known)]
+
+
 def _secrets(known: re.Pattern[str]) -> list[str]:
     """``known`` is the secrets, each through ``re.escape``, with bars between."""
     return [re.sub(r"(?s)\\(.)", r"\1", one) for one in re.findall(r"(?s)(?:\\.|[^|\\])+", known.pattern)]

@@ -210,8 +210,8 @@ def test_a_logger_an_enum_and_an_exception_class_come_along(load):
         import enum, logging
         log = logging.getLogger("mine")
         class Kind(str, enum.Enum):
-            BUG = "bug"
             OTHER = enum.auto()
+            BUG = "bug"
         class Oops(ValueError): ...
         URGENT = [Kind.BUG]
         @workflow
@@ -222,7 +222,7 @@ def test_a_logger_an_enum_and_an_exception_class_come_along(load):
                 log.warning("%r", error)
             return list(Kind)
     """)
-    assert run(module.main) == ["bug", "1"]
+    assert run(module.main) == ["1", "bug"]
     assert [event.text for event in module.events if event.kind == "printed"] == ["Oops(True)"]
 
 
