@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.meter import Sample
-from benchmarks.results import Row, Table, Target, Unfinished, collect
+from benchmarks.results import Row, Table, Target, Unfinished, collect, ratio
 from benchmarks.rig import Rig
 from benchmarks.text import answer
 
@@ -73,7 +73,7 @@ def waking(rig: Rig) -> list[Table]:
     _, tenth, last = rows = [Row(f"This provider, waking {number}", [counts[number - 1]]) for number in _WAKINGS]
     # The first has no earlier waking's copy to read.
     targets = [
-        Target(f"Store {figure} at waking 50, against waking 10", last.median(figure), tenth.values(figure)[0])
+        Target(f"Store {figure} at waking 50, against waking 10", ratio(last.median(figure), tenth.median(figure)), 1)
         for figure in ("reads", "writes")
     ]
     return [Table("Wakings that each collect one run and start the next", ["reads", "writes"], rows, targets)]
