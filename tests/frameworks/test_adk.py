@@ -64,7 +64,8 @@ def events_of(request):
         app = App(name="app", root_agent=root, resumability_config=ResumabilityConfig(is_resumable=resumable))
         runner, events = InMemoryRunner(app=app), []
         session = await runner.session_service.create_session(app_name="app", user_id="u")
-        with suppress(ValueError):  # A host may end the stream cleanly after a crash.
+        # A host may end the stream cleanly after a crash. An older ADK's ParallelAgent raises that in a group.
+        with suppress(ValueError, ExceptionGroup):
             async for event in runner.run_async(user_id="u", session_id=session.id, new_message=types.UserContent("q")):
                 events.append(json.loads(event.model_dump_json(**request.param)))
         return events
