@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from airflow_managed_agents import Ledger
+from airflow_managed_agents.sharing.folders import BucketFolder, DiskFolder
+from airflow_managed_agents.sharing.ledger import key_name
 from airflow_managed_agents.testing import FakeAgent
 from tests.support.tries import KEY, Task
 
@@ -23,7 +25,7 @@ def assert_one_send_each(uri, keys, folder):
     assert done.returncode == 0, done.stderr[-5000:]
     sent = sorted((folder / "sent").read_text().splitlines(), key=lambda line: int(line.split()[0]))
     assert [int(line.split()[0]) for line in sent] == list(range(keys))
-    assert len({line.split()[-1] for line in sent}) > 1, "One process won every key, so there was no race."
+    assert sorted((folder / "first-claims").read_text().split()) == ["lost"] * (PROCESSES - 1) + ["won"]
     assert [json.loads((folder / f"{n}.json").read_text()) for n in range(PROCESSES)] == [sent] * PROCESSES
 
 
@@ -36,7 +38,18 @@ def _run(number, start, uri, keys, folder):
         if event.kind == "script_started":
             start.wait(120)
 
-    sent = os.open(folder / "sent", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    def create(self, name, data):
+        """One process may be ahead for every other key. For the first, all have found it free before any claims it."""
+        if not name.endswith(f"{key_name('0')}.0.json"):
+            return really_create(self, name, data)
+        start.wait(120)
+        won = really_create(self, name, data)
+        os.write(claims, b"won " if won else b"lost ")
+        return won
+
+    kind = BucketFolder if uri.startswith("s3://") else DiskFolder
+    really_create, kind.create = kind.create, create
+    sent, claims = (os.open(folder / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT) for name in ("sent", "first-claims"))
     task = Task(SCRIPT, [FakeAgent("refund", refund, at_most_once=True, ledger=Ledger(uri))], on_event=wait_for_all)
     task.key = replace(KEY, run_id=f"run-{number}")
     (folder / f"{number}.json").write_text(json.dumps(task.run({"keys": keys})))
