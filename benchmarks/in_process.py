@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -48,6 +48,18 @@ def sending(calls: int, sample: Sample) -> Sample:
     if sample["sent"] != calls:
         raise Unfinished(f"it sent {sample['sent']:,} calls, not {calls:,}")
     return sample
+
+
+def tries(new_folder: Callable[[], Path]) -> Callable[[Work, str], Sample]:
+    """Return a durable trial. Its kind is ``first try``, or any other for a replay of that work's latest."""
+    folders: dict[Work, Path] = {}
+
+    def trial(work: Work, kind: str) -> Sample:
+        if kind == "first try":
+            folders[work] = new_folder()
+        return sending(work.calls if kind == "first try" else 0, run("durable", work, folders[work]))
+
+    return trial
 
 
 def _try(contender: str, work: Work, folder: Path, env: dict[str, str], kills: Kills) -> Sample | None:

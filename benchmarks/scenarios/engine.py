@@ -2,7 +2,6 @@
 
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 from benchmarks import in_process
 from benchmarks.contenders import TEMPORAL
@@ -41,14 +40,7 @@ def scale(rig: Rig) -> list[Table]:
     sizes = [rig.calls(calls) for calls in (200, 2_000, 20_000)]
     works = {f"{calls:,}": Work(calls, agent="local") for calls in sizes}
     works[f"{sizes[-1]:,} through a function"] = Work(sizes[-1], agent="local", own_function=True)
-    journals: dict[Work, Path] = {}
-
-    def trial(work: Work, kind: str) -> Sample:
-        if kind == "first try":
-            journals[work] = rig.folder()
-        sample = in_process.run("durable", work, journals[work])
-        return in_process.sending(work.calls if kind == "first try" else 0, sample)
-
+    trial = in_process.tries(rig.folder)
     kinds = ("first try", "replay")
     trials = {f"{name}, {kind}": partial(trial, work, kind) for kind in kinds for name, work in works.items()}
     rows = {row.label: row for row in collect(trials, rig.repeats)}

@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from benchmarks import in_process
-from benchmarks.meter import Sample
 from benchmarks.results import Table, Target, collect
 from benchmarks.rig import Rig
 from benchmarks.work import Work
@@ -23,14 +21,7 @@ def journal(rig: Rig) -> list[Table]:
         f"A chain of {chain.calls:,}": (chain, three),
         f"A chain of {chain.calls:,}, no journal_path": (replace(chain, objects=False), three),
     }
-    folders: dict[Work, Path] = {}
-
-    def trial(work: Work, kind: str) -> Sample:
-        if kind == "first try":
-            folders[work] = rig.folder()
-        sample = in_process.run("durable", work, folders[work])
-        return in_process.sending(work.calls if kind == "first try" else 0, sample)
-
+    trial = in_process.tries(rig.folder)
     trials = {f"{name}: {kind}": partial(trial, work, kind) for name, (work, kinds) in runs.items() for kind in kinds}
     rows = {row.label: row for row in collect(trials, 1)}
     in_chunks, _, _, in_a_chain, _ = runs

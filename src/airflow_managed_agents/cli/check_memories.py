@@ -7,10 +7,8 @@ from urllib.parse import urlsplit
 from airflow.sdk import BaseHook
 
 from airflow_managed_agents.exceptions import WorkflowError
-from airflow_managed_agents.memories import shared_ledger
 from airflow_managed_agents.options import WorkflowTool
 from airflow_managed_agents.sharing.folders import check_path
-from airflow_managed_agents.tools.catalog import Catalog
 
 _TEMPLATE = re.compile(r"\{[{%].*", re.DOTALL)
 
@@ -34,9 +32,3 @@ def wrong_paths(entries: Sequence[WorkflowTool], connections: bool) -> Iterator[
                 BaseHook.get_connection(conn_id)
             except Exception as error:
                 yield f"The connection of {what} cannot be used: {error}"
-
-
-def shared_ledgers(catalog: Catalog) -> Iterator[str]:
-    """One entry with several tools. Two entries have been compared as the task was made."""
-    if problem := shared_ledger((name, tool.memory) for name, tool in catalog.tools.items() if tool.has_ledger):
-        yield problem

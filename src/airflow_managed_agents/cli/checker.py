@@ -12,10 +12,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from airflow_managed_agents.cli.check_memories import shared_ledgers, wrong_paths
+from airflow_managed_agents.cli.check_memories import wrong_paths
 from airflow_managed_agents.cli.dag_file import DagFile
 from airflow_managed_agents.cli.dag_tasks import Task, tasks_of
 from airflow_managed_agents.exceptions import ScriptError, WorkflowError
+from airflow_managed_agents.memories import shared_ledger
 from airflow_managed_agents.operators.table_arguments import options_of
 from airflow_managed_agents.options import EXCEPTION_NAMES, Options, WorkflowTool, as_entries, check_deferral, picked
 from airflow_managed_agents.script.analysis import MODULES, analyse
@@ -187,8 +188,9 @@ async def _check_task(path: Path, task: Task, connections: bool) -> AsyncIterato
         yield about_task(message, is_error=False)
     async with AsyncExitStack() as resources:
         catalog = await _catalog_of(entries, resources, durable)
-        for problem in shared_ledgers(catalog):
-            yield about_task(problem)
+        # This finds one entry with several tools. Two entries have been compared as the task was made.
+        if shared := shared_ledger((name, tool.memory) for name, tool in catalog.tools.items() if tool.has_ledger):
+            yield about_task(shared)
         if found := _script_of(path, task, catalog):
             script, inputs = found
             async for in_script in _check_script(script, catalog, inputs, _row_of(task)):
