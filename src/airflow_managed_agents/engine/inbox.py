@@ -62,6 +62,8 @@ class Inbox:
         self._any_was_sent = False
         #: The sleeps that an earlier try began, once they are past their deadline.
         self._overdue: list[SleepId] = []
+        #: The timeouts that came due between two calls. They wait for the script's step, to be known by the next call.
+        self._due_in_a_step: list[SleepId] = []
         #: The calls that an outage delays. For each running sleep, the downtime that it has been lengthened for.
         self._delayed: set[str] = set()
         self._allowed_for: dict[str, float] = {}
@@ -191,11 +193,13 @@ class Inbox:
             if timer := self._timers.pop(name, None):
                 timer.cancel()
 
-    def repeat_timeouts(self) -> None:
-        """End the timeouts that an earlier pass ended over the same calls."""
+    def end_timeouts(self) -> None:
+        """After a step: those that an earlier pass ended over the same calls, and those that came due during it."""
         for name in self._timeouts.recorded_in(self._sleeps.ended):
             if name not in self._results:
                 self._expire(name)
+        due, self._due_in_a_step = self._due_in_a_step, []
+        self._end_sleeps(due)
 
     def follows_the_record(self, coming: Collection[str]) -> bool:
         return self._order.follows_the_record(coming)
@@ -227,10 +231,13 @@ class Inbox:
         if (chosen := self._order.take(coming)) or not self._overdue or self._left_over:
             return chosen
         overdue, self._overdue = self._overdue, []
-        for which in overdue:
+        self._end_sleeps(overdue)
+        return self._order.take(coming)
+
+    def _end_sleeps(self, sleeps: list[SleepId]) -> None:
+        for which in sleeps:
             if which.name in self._timers:
                 self._end_sleep(which)
-        return self._order.take(coming)
 
     def _end_sleep(self, which: SleepId, held_for: frozenset[str] | None = None) -> None:
         """
@@ -239,6 +246,9 @@ class Inbox:
         delayed at its end.
         """
         name, downtime = which.name, self._outages.downtime
+        if self._timeouts.is_between_calls(name):
+            self._due_in_a_step.append(which)
+            return
         self._timers.pop(name).cancel()
         owed, self._allowed_for[name] = downtime - self._allowed_for[name], downtime
         held_for = None if owed else frozenset(self._delayed if held_for is None else self._delayed & held_for)

@@ -129,6 +129,11 @@ class Timeouts:
         """Whether a timeout over this call is up, and the script has yet to be told."""
         return any(each.is_up and not each.expired for each in self._over.get(call, ()))
 
+    def is_between_calls(self, name: str) -> bool:
+        """Whether the last call that a timeout limited has ended, and the script has yet to take its next step."""
+        timeout = self._timeouts.get(name)
+        return timeout is not None and timeout in self._changed and not timeout.calls
+
     def expire(self, name: str) -> str:
         """A sleep or a timeout is up. Return the name under which the script is told so."""
         if (timeout := self._timeouts.get(name)) is None:
