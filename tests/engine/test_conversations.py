@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from airflow_managed_agents.exceptions import TransientAgentError
-from airflow_managed_agents.testing.fake_agent import FakeAgent
-from tests.engine.cast import agent, fails
+from airflow_managed_agents.testing import Fail, FakeAgent
+from tests.engine.cast import Chat, agent, fails
 from tests.support.recorded import outage
 from tests.support.tries import VirtualTask as Task
 
@@ -83,8 +83,21 @@ def test_a_script_is_not_rerun_after_a_tool_that_cannot_be_replayed():
         await chat("b", conversation="c")
     """
     chat = Forgetful(task := Task(source, [email := FakeAgent("send_email")], max_calls=3))
-    fails(task, TransientAgentError, match="left to a retry", durable=False)
+    fails(task, TransientAgentError, match="it was idle for.* left to a retry", durable=False)
     assert (email.prompts, chat.prompts) == (["hello"], ["a"])
+
+
+def test_a_turn_that_an_unmarked_tool_rewords_costs_one_retry_and_the_error_says_why():
+    source = """
+        await chat("a", conversation="c")
+        await chat(await pick("x"), conversation="c")
+        await last("x")
+    """
+    task = Task(source, [chat := Chat(), FakeAgent("pick", ["b", "c", "d"]), agent("last", {"x": Fail.OUTAGE})])
+    fails(task, TransientAgentError)
+    fails(task, TransientAgentError, match="a turn that the script has not seen.* left to a retry")
+    task.run()
+    assert chat.prompts == ["a", "b", "a", "d"]
 
 
 def test_a_branch_that_polls_does_not_starve_the_call_that_it_waits_for():

@@ -140,8 +140,10 @@ class Scenario:
             inherited = any(isinstance(e, ev.CallStarted) and e.reattached for e in self._events(self._workers[-1]))
             failures[type(error)] += not inherited
             excused = inherited or isinstance(error, UnknownOutcome | ReplayError | AgentRejected | AgentFailed)
-            # A session can expire in mid-try, and a script is not rerun within one once an unmarked tool has run.
-            excused |= self._unmarked and "left to a retry" in str(error) and self.vendor.has_an_old_session()
+            # A script is not rerun within a try once an unmarked tool has run. By then a session can have expired, or
+            # that tool's new answer can have reworded a turn.
+            has_cause = self.vendor.has_an_old_session() or "a turn that the script has not seen" in str(error)
+            excused |= self._unmarked and "left to a retry" in str(error) and has_cause
             if not excused or failures[type(error)] > (5 if isinstance(error, ReplayError | UnknownOutcome) else 1):
                 raise Violation(UNFINISHED, repr(error))
             if len(self._workers) > _RETRIES:
@@ -383,8 +385,9 @@ class Scenario:
 
     def _give_up_on_bad_rows(self, error):
         """Return whether the try failed on one. A person leaves it to ``give_up_after`` for a while, if that is set."""
-        records = self._view().history.records
-        failed = [r.start for r in records.values() if r.this_try and not r.finished]
+        history = self._view().history
+        failed = [r.start for r in history.records.values() if r.this_try and not r.finished]
+        failed = [s for s in failed if s.call not in history.cancellations.calls(s.scope)]
         bad = [s for s in failed if self._troubles.is_bad(s.tool, s.arguments["prompt"])]
         if not (bad and isinstance(error, TransientAgentError)):
             return False

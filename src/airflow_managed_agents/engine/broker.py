@@ -341,7 +341,7 @@ class Broker:
         if self.restart:
             self.restart.conversations.append(conversation)
         else:
-            self.restart = Restart([conversation])
+            self.restart = Restart([conversation], why)
             self._dispatcher.withdraw(self)
             self._inbox.stop_time()
 

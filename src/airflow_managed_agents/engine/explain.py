@@ -120,9 +120,9 @@ def error_of(outcome: Failed | Waiting, script: Script, bus: Bus) -> Exception:
 def no_rerun(restart: Restart, unreplayable: str) -> TransientAgentError:
     _, tool, name = restart.conversations[0]
     rest = (
-        f" with {tool} has to start over, and so has the script. That is left to a "
-        f"retry, since {unreplayable} has run and cannot be replayed. To start over within a try, mark every tool "
-        "replayable=True or at_most_once=True. To avoid it, leave less time between turns."
+        f" with {tool} has to start over: {restart.why}. So has the script. That is left to a retry, since "
+        f"{unreplayable} has run and cannot be replayed. To start over within a try, mark every tool replayable=True "
+        "or at_most_once=True."
     )
     return TransientAgentError(composed("The conversation ", quoted(repr(one_line(name))), rest))
 

@@ -41,6 +41,8 @@ class Restart:
     """These conversations had to be forgotten, so the script must run again from its first line."""
 
     conversations: list[Conversation]
+    #: The reason for the first of them.
+    why: str
 
 
 @dataclass(frozen=True)
