@@ -89,8 +89,8 @@ def test_a_script_is_not_rerun_after_a_tool_that_cannot_be_replayed():
 
 def test_a_turn_that_an_unmarked_tool_rewords_costs_one_retry_and_the_error_says_why():
     source = """
-        await chat("a", conversation="c")
-        await chat(await pick("x"), conversation="c")
+        await ask("a", conversation="c")
+        await ask(await pick("x"), conversation="c")
         await last("x")
     """
     task = Task(source, [chat := Chat(), FakeAgent("pick", ["b", "c", "d"]), agent("last", {"x": Fail.OUTAGE})])

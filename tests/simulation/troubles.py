@@ -15,6 +15,8 @@ class Send:
 
     tool: str
     began: int
+    #: The try that made the request, or ``None`` for a poll.
+    sent_by: int | None
     ended: int | None = None
     answered: bool = False
 
@@ -45,9 +47,15 @@ class Troubles:
     def has_bad_rows(self):
         return self._bad_rows > 0
 
-    def begin(self, tool, call_id):
-        self.sends[call_id].append(send := Send(tool, next(self._clock)))
+    def begin(self, tool, call_id, sent_by):
+        self.sends[call_id].append(send := Send(tool, next(self._clock), sent_by))
         return send
+
+    def answer(self, call_id, try_number):
+        """A request has its answer, at once or at a waking. One that an earlier try made shows nothing."""
+        requests = [send for send in self.sends[call_id] if send.sent_by == try_number]
+        if requests and requests[-1].ended is None:
+            self.end(requests[-1], answered=True)
 
     def end(self, send, *, answered):
         send.ended, send.answered = next(self._clock), answered

@@ -161,16 +161,15 @@ class Agent(BaseManagedAgentToolset):
             self._vendor.end_session(session)
 
     async def _booked(self, work, *, sent=True):
-        troubles = self._vendor.troubles
-        send = troubles.begin(self.tool_name, self.current_call.call_id)
+        troubles, call_id, number = self._vendor.troubles, self.current_call.call_id, current_try.get().number
+        send = troubles.begin(self.tool_name, call_id, number if sent else None)
         try:
             answer = await work
         except Exception as error:
             if (failure := self.classify(error)).is_outage and not (failure.throttled or isinstance(error, RunLost)):
                 troubles.end(send, answered=False)
             raise
-        if sent:
-            troubles.end(send, answered=True)
+        troubles.answer(call_id, number)
         return answer
 
     def classify(self, error):
