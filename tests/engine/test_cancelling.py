@@ -156,17 +156,6 @@ def test_a_timeout_stays_with_its_own_item_when_the_items_change(items):
     assert sorted(ticket.prompts) == ["escalate x", "pay a", "pay b", *["pay n"] * ("n" in items)]
 
 
-def test_a_timeout_that_is_up_between_two_calls_stands_after_an_edit():
-    limit = "async with asyncio.timeout(5): return await second(await ask(p))"
-    tools = [agent(delay=4.9), agent("second", delay=0.01), ticket := desk(), agent("last", {"x": Fail.OUTAGE})]
-    task = Task(script(limit, "[await ticket(await limited('a')), await last('x')][0]"), tools)
-    task.machine.write_delay = lambda: 0.2  # It is up while the first answer is being stored.
-    fails(task, TransientAgentError)
-    task.script = f"edited = True{task.script}"
-    assert task.run() == "late#1"
-    assert ticket.prompts == ["late"]
-
-
 @pytest.mark.parametrize(
     "wait",
     [

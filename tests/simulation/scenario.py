@@ -385,9 +385,12 @@ class Scenario:
 
     def _give_up_on_bad_rows(self, error):
         """Return whether the try failed on one. A person leaves it to ``give_up_after`` for a while, if that is set."""
-        history = self._view().history
-        failed = [r.start for r in history.records.values() if r.this_try and not r.finished]
-        failed = [s for s in failed if s.call not in history.cancellations.calls(s.scope)]
+        seen = self._view()
+        cancelled = {
+            call for call, (step, _) in (seen.next_try.calls if seen.next_try else {}).items() if step == "cancel"
+        }
+        failed = [r.start for r in seen.history.records.values() if r.this_try and not r.finished]
+        failed = [start for start in failed if start.call not in cancelled]
         bad = [s for s in failed if self._troubles.is_bad(s.tool, s.arguments["prompt"])]
         if not (bad and isinstance(error, TransientAgentError)):
             return False

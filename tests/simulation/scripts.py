@@ -91,7 +91,10 @@ READING = {
         async def limited(i):
             try:
                 async with gate, asyncio.timeout(0.9):
-                    return await call(search, w + await call(ask, f"{w} {i} {x}", needed=False), needed=False)
+                    first = await call(ask, f"{w} {i} {x}", needed=False)
+                    if i % 2:
+                        await asyncio.sleep(0.3)
+                    return await call(search, w + first, needed=False)
             except TimeoutError:
                 return await call(ask, f"{w} {i} late {brief(shared)}")
         return brief(await asyncio.gather(*[limited(i) for i in range(n + 1)]))""",

@@ -201,7 +201,7 @@ class Driver:
                 self._timeouts.start(sleep, which.name)
         for slot, timeout in step.limits:
             self._timeouts.limit(slot, timeout)
-        self._inbox.end_timeouts()
+        self._inbox.repeat_timeouts()
         await stashed.try_types(calls, self._bus)
         self.broker.accept(calls)
 

@@ -62,8 +62,6 @@ class Inbox:
         self._any_was_sent = False
         #: The sleeps that an earlier try began, once they are past their deadline.
         self._overdue: list[SleepId] = []
-        #: The timeouts that came due between two calls. They wait for the script's step, to be known by the next call.
-        self._due_in_a_step: list[SleepId] = []
         #: The calls that an outage delays. For each running sleep, the downtime that it has been lengthened for.
         self._delayed: set[str] = set()
         self._allowed_for: dict[str, float] = {}
@@ -193,13 +191,11 @@ class Inbox:
             if timer := self._timers.pop(name, None):
                 timer.cancel()
 
-    def end_timeouts(self) -> None:
-        """After a step: those that an earlier pass ended over the same calls, and those that came due during it."""
-        for name in self._timeouts.recorded_in(self._sleeps.ended):
+    def repeat_timeouts(self) -> None:
+        """End the timeouts that an earlier pass ended over or after the same calls."""
+        for name, expiry in self._timeouts.recorded_in(self._sleeps.ended):
             if name not in self._results:
-                self._expire(name)
-        due, self._due_in_a_step = self._due_in_a_step, []
-        self._end_sleeps(due)
+                self.put(self._expire(name, expiry), None, stored=True)
 
     def follows_the_record(self, coming: Collection[str]) -> bool:
         return self._order.follows_the_record(coming)
@@ -231,13 +227,10 @@ class Inbox:
         if (chosen := self._order.take(coming)) or not self._overdue or self._left_over:
             return chosen
         overdue, self._overdue = self._overdue, []
-        self._end_sleeps(overdue)
-        return self._order.take(coming)
-
-    def _end_sleeps(self, sleeps: list[SleepId]) -> None:
-        for which in sleeps:
+        for which in overdue:
             if which.name in self._timers:
                 self._end_sleep(which)
+        return self._order.take(coming)
 
     def _end_sleep(self, which: SleepId, held_for: frozenset[str] | None = None) -> None:
         """
@@ -246,9 +239,6 @@ class Inbox:
         delayed at its end.
         """
         name, downtime = which.name, self._outages.downtime
-        if self._timeouts.is_between_calls(name):
-            self._due_in_a_step.append(which)
-            return
         self._timers.pop(name).cancel()
         owed, self._allowed_for[name] = downtime - self._allowed_for[name], downtime
         held_for = None if owed else frozenset(self._delayed if held_for is None else self._delayed & held_for)
@@ -260,15 +250,19 @@ class Inbox:
         if owed or held_for or is_collecting or self._outages.in_suspense:
             self._timers[name] = later(max(owed, _LOOK_AGAIN), self._end_sleep, which, held_for or None)
             return
+        expiry = self._expire(name)
+        # A call that was sent again is slower this time. The timeout cannot end it from a place behind it.
+        if any(map(self._order.expects, self._timeouts.in_flight(expiry))):
+            self._order.release(self._slots.keys() - self._results.keys())
+        self.put(expiry, None, stored=True)
         # No write is waited for: any later write holds this event too, and a lost sleep costs only time.
-        self._bus.emit(ev.Slept(sleep=self._expire(name), place=which.place))
+        self._bus.emit(ev.Slept(sleep=expiry, place=which.place))
 
-    def _expire(self, name: str) -> str:
+    def _expire(self, name: str, expiry: str | None = None) -> str:
         slot, due = self._slots[name], self._due[name]
-        if (expiry := self._timeouts.expire(name)) != name:
+        if (expiry := self._timeouts.expire(name, expiry)) != name:
             self.drop([name])
         self._allowed_for.pop(name, None)
         self._latest.pop(name, None)
         self._slots[expiry], self._due[expiry] = slot, due
-        self.put(expiry, None, stored=True)
         return expiry

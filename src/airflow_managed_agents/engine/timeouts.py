@@ -8,14 +8,13 @@ queued. A timeout that limits no call or sleep, such as one on a queue, may be w
 of them.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from airflow_managed_agents.engine.call import Call, State
-from airflow_managed_agents.replay.identity import expiry_name
+from airflow_managed_agents.replay.identity import expiry_after, expiry_over
 from airflow_managed_agents.script.steps import Sleep
 
 #: Less than this is rounding. A timeout that stands still looks again no sooner than the other.
@@ -54,8 +53,11 @@ class _Timeout:
     watch: _Watch
     #: Added to the watch's ``stood_still``, it gives the timeout's.
     offset: float
-    #: The names of the calls that it limits and that the script still waits for, oldest first.
-    calls: dict[str, None] = field(default_factory=dict)
+    #: The names of the calls that it limits and that the script still waits for, oldest first. With each, how many
+    #: timeouts of its length came to limit that call before it did.
+    calls: dict[str, int] = field(default_factory=dict)
+    #: The same of the last call that left it with none.
+    last: tuple[str, int] | None = None
     #: It is up, and then the script has been told so.
     is_up: bool = False
     expired: bool = False
@@ -69,9 +71,10 @@ class Timeouts:
         self.sleeps: dict[int, str] = {}
         self._timeouts: dict[str, _Timeout] = {}
         self._over: dict[Call, list[_Timeout]] = {}
-        #: Those whose oldest call may have changed, and the names of the expiries that the script has had.
+        #: By length, how many timeouts have come to limit each call.
+        self._counts: dict[Call, dict[float, int]] = {}
+        #: Those whose oldest call may have changed.
         self._changed: dict[_Timeout, None] = {}
-        self._had: set[str] = set()
         #: Whether any has expired, and whether one that limits no call of its own was in the latest delivery.
         self.any_expired = self._expired_over_all = False
 
@@ -92,7 +95,9 @@ class Timeouts:
         if call := self.calls.get(slot):
             earlier = self._over.get(call, ())
             self._over[call] = [*(each for each in earlier if each.expired or each.slot in self.sleeps), timeout]
-            timeout.calls[call.name] = self._changed[timeout] = None
+            counts = self._counts.setdefault(call, {})
+            timeout.calls.setdefault(call.name, count := counts.get(timeout.seconds, 0))
+            counts[timeout.seconds], self._changed[timeout] = count + 1, None
             timeout.watch.update(call, self._now())
 
     def end(self, slots: Iterable[int], *, delivered: bool = False) -> None:
@@ -100,14 +105,15 @@ class Timeouts:
         for slot in slots:
             if call := self.calls.pop(slot, None):
                 self._update(call, gone=True)
+                self._counts.pop(call, None)
                 for each in self._over.pop(call, ()):
-                    each.calls.pop(call.name, None)
+                    if (count := each.calls.pop(call.name, None)) is not None and not each.calls:
+                        each.last = call.name, count
                     self._changed[each] = None
                 call.on_move = None
-            elif (timeout := self._timeouts.pop(name := self.sleeps.pop(slot, ""), None)) and delivered:
+            elif (timeout := self._timeouts.pop(self.sleeps.pop(slot, ""), None)) and delivered:
                 timeout.expired = self.any_expired = True
                 self._expired_over_all |= timeout.watch is self._all
-                self._had.add(name)
 
     @contextmanager
     def standing_still(self) -> Iterator[None]:
@@ -129,31 +135,32 @@ class Timeouts:
         """Whether a timeout over this call is up, and the script has yet to be told."""
         return any(each.is_up and not each.expired for each in self._over.get(call, ()))
 
-    def is_between_calls(self, name: str) -> bool:
-        """Whether the last call that a timeout limited has ended, and the script has yet to take its next step."""
-        timeout = self._timeouts.get(name)
-        return timeout is not None and timeout in self._changed and not timeout.calls
+    def in_flight(self, name: str) -> Iterator[str]:
+        """The names of the calls that are using a timeout up."""
+        return (call.name for call in (self._timeouts[name].watch.in_flight if name in self._timeouts else ()))
 
-    def expire(self, name: str) -> str:
+    def expire(self, name: str, expiry: str | None = None) -> str:
         """A sleep or a timeout is up. Return the name under which the script is told so."""
         if (timeout := self._timeouts.get(name)) is None:
             return name
-        expiry = self._expiry_of(timeout) or name
+        expiry = expiry or [name, *self._expiries(timeout)][-1]
         timeout.is_up, self.sleeps[timeout.slot], self._timeouts[expiry] = True, expiry, self._timeouts.pop(name)
         return expiry
 
-    def recorded_in(self, ended: Container[str]) -> Iterator[str]:
-        """Yield each timeout that has come to limit a call over which it expired in an earlier pass."""
+    def recorded_in(self, ended: Container[str]) -> Iterator[tuple[str, str]]:
+        """Yield the name and the expiry of each timeout that has come to where it expired in an earlier pass."""
         changed, self._changed = self._changed, {}
         for timeout in changed:
-            if timeout.slot in self.sleeps and not timeout.is_up and self._expiry_of(timeout) in ended:
-                yield self.sleeps[timeout.slot]
+            is_running = timeout.slot in self.sleeps and not timeout.is_up
+            if is_running and (expiry := next(filter(ended.__contains__, self._expiries(timeout)), None)):
+                yield self.sleeps[timeout.slot], expiry
 
-    def _expiry_of(self, timeout: _Timeout) -> str | None:
-        if (call := next(iter(timeout.calls), None)) is None:
-            return None
-        names = (expiry_name(self._scope, timeout.seconds, call, count) for count in itertools.count())
-        return next(name for name in names if name not in self._had and name not in self._timeouts)
+    def _expiries(self, timeout: _Timeout) -> Iterator[str]:
+        """Its name had it expired while it last limited no call, and then that for the calls that it limits now."""
+        if timeout.last:
+            yield expiry_after(self._scope, timeout.seconds, *timeout.last)
+        if oldest := next(iter(timeout.calls.items()), None):
+            yield expiry_over(self._scope, timeout.seconds, *oldest)
 
     def left(self, name: str) -> float:
         """The seconds until it is worth asking again, or 0 if it is up or is no timeout."""

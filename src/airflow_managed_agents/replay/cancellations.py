@@ -12,7 +12,7 @@ class Cancellations:
     """
     A timeout that expires is a failure, and follows the rule for failures: it is replayed, until the script raises or
     the task is cleared. It is replayed for good if an at-most-once call came after it, or the script got the answer
-    that it was waiting for all the same.
+    that it was waiting for all the same. One that expired too late for the script to see is not replayed.
     """
 
     def __init__(self, sleeps: Sleeps, new_map: NewMap) -> None:
@@ -21,9 +21,18 @@ class Cancellations:
         #: By scope, and by the call that they expired over: the timeouts that can be reopened.
         self._open: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
         self._pinned: set[str] = set()
+        self._unseen: set[str] = set()
 
     def add(self, event: ev.CallsCancelled) -> None:
         self._calls.setdefault(event.scope, set()).update(event.calls)
+
+    def expired(self, event: ev.Slept) -> None:
+        if timed_out_call(event.sleep) is not None and event.sleep not in self._sleeps.ended:
+            self._unseen.add(event.sleep)
+
+    def begin_pass(self) -> None:
+        while self._unseen:
+            self._sleeps.ended.pop(self._unseen.pop(), None)
 
     def delivered(self, event: ev.Delivered) -> None:
         if cancelled := self._calls.get(event.scope):  # A later pass has waited for them after all.
@@ -31,6 +40,8 @@ class Cancellations:
         for name in event.calls:
             if (call := timed_out_call(name)) is not None:
                 self._open[event.scope].setdefault(call, set()).add(name)
+                self._unseen.discard(name)
+                self._sleeps.ended[name] = None  # Another script may have begun a pass since it expired.
             elif event.scope in self._open:
                 self._open[event.scope].pop(name, None)
 

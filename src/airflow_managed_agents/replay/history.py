@@ -93,7 +93,10 @@ class History:
                 self.records[event.call].told = event.ledger
             case ev.Unmasked() if event.call in self.records:
                 self.records[event.call].unmask(event)
-            case ev.SleepBegan() | ev.Slept():
+            case ev.SleepBegan():
+                self.sleeps.apply(event)
+            case ev.Slept():
+                self.cancellations.expired(event)
                 self.sleeps.apply(event)
             case ev.CallsCancelled():
                 self.cancellations.add(event)
@@ -106,6 +109,7 @@ class History:
                 self.conversations.start_over((event.scope, event.tool, event.conversation))
             case ev.ScriptStarted():
                 self._order_of(event.scope).begin_pass()
+                self.cancellations.begin_pass()
                 self.held.pop(event.scope, None)
                 self.unasked.pop(event.scope, None)
             case ev.RowStarted():

@@ -51,7 +51,7 @@ class Identities:
         return SleepId(self._next(f"sleep-{self._scope}-{seconds!r}"), place)
 
     def timeout(self, seconds: float) -> tuple[str, str]:
-        """Return the name that release 0.1.0 gave a timeout, and the one that it has unless it expires over a call."""
+        """Return the name that release 0.1.0 gave a timeout, and the one that it has until it limits a call."""
         own = self._next(f"{_TIMEOUT}{digest(self._scope, seconds, self._last_result)}")
         return self._next(f"sleep-{self._scope}-{seconds!r}"), own
 
@@ -81,13 +81,19 @@ def call_id(journal_id: str, call: str) -> str:
     return hashlib.blake2b(f"{journal_id}/{call}".encode(), digest_size=16).hexdigest()
 
 
-def expiry_name(scope: str, seconds: float, call: str, count: int) -> str:
+def expiry_over(scope: str, seconds: float, call: str, count: int) -> str:
     """
     A timeout that expires is known by the oldest call that it then limits.
 
     Were it known by its place, as a sleep is, one more item would have one call's timeout end another call at once.
+    ``count`` tells apart the timeouts of one length over that call.
     """
     return f"{_TIMEOUT}{digest(scope, seconds)}.{count}/{call}"
+
+
+def expiry_after(scope: str, seconds: float, call: str, count: int) -> str:
+    """One that expires between two calls is known by the last call that it limited."""
+    return f"{_TIMEOUT}{digest(scope, seconds, call, ())}.{count}"
 
 
 def timed_out_call(name: str) -> str | None:

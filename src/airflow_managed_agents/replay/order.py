@@ -1,7 +1,7 @@
 """The order in which a script is given its results: as it was recorded, and as it is repeated."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass, field, replace
 
 from airflow_managed_agents.replay import events as ev
@@ -46,9 +46,12 @@ class RecordedOrder:
 
 
 def _followed_by(order: list[ev.Delivered], other: list[ev.Delivered]) -> list[ev.Delivered]:
-    done = {call for delivery in order for call in delivery.calls}
-    rest = (replace(delivery, calls=[call for call in delivery.calls if call not in done]) for delivery in other)
-    return order + [delivery for delivery in rest if delivery.calls]
+    return order + _without({call for delivery in order for call in delivery.calls}, other)
+
+
+def _without(calls: Set[str], order: Iterable[ev.Delivered]) -> list[ev.Delivered]:
+    rest = (replace(delivery, calls=[call for call in delivery.calls if call not in calls]) for delivery in order)
+    return [delivery for delivery in rest if delivery.calls]
 
 
 class DeliveryOrder:
@@ -69,6 +72,14 @@ class DeliveryOrder:
             self._ready.add(call)
         else:
             self._unordered.append(call)
+
+    def expects(self, call: str) -> bool:
+        return call in self._expected
+
+    def release(self, calls: Set[str]) -> None:
+        """Take calls that have no result yet out of the recorded order, so that nothing waits for them."""
+        self._expected -= calls
+        self._recorded, self._checked = deque(_without(calls, self._recorded)), 0
 
     def follows_the_record(self, coming: Collection[str]) -> bool:
         """Whether the next recorded delivery can still be made."""
