@@ -8,7 +8,7 @@ import pytest
 from airflow_managed_agents import AgentFailed, Workflow
 from airflow_managed_agents.exceptions import Reached, TerminalAgentError, TransientAgentError
 from airflow_managed_agents.testing import Fail, FakeAgent
-from tests.engine.cast import Chat, fails, settle
+from tests.engine.cast import NEVER, Chat, agent, fails, settle
 from tests.support.tries import VirtualTask
 
 ROWS = """
@@ -200,6 +200,26 @@ def test_a_turn_can_be_given_up():
         task = VirtualTask(script + TOGETHER.removeprefix(ROWS), [ask], give_up_after=3, call_retries=call_retries)
         assert tries_until_green(task, inputs) == expected
         assert [call.history for call in ask.calls if call.prompt == "bad 2"] == [("hello",)] * 3
+
+
+def test_sleeps_go_on_once_the_script_has_cancelled_a_call_that_was_being_sent_again():
+    source = """
+        import asyncio
+        racer = asyncio.create_task(ask("a"))
+        await other("x")
+        await ask("b")
+        await other("y")
+        racer.cancel()
+        await asyncio.sleep(1)
+        "done"
+    """
+    ask, other = Chat({"a": Fail.OUTAGE}, runs={}), agent("other", {"y": Fail.OUTAGE}, delay=2)
+    fails(task := VirtualTask(source, [ask, other], give_up_after=3), TransientAgentError)
+    ask.runs.clear()
+    ask.faults["a"], deadline = NEVER, task.machine.now() + 60
+    task.stop_when = lambda: task.machine.now() > deadline
+    assert task.run() == "done"
+    assert ask.prompts == ["a", "b", "a"]
 
 
 @pytest.mark.parametrize("script", [TOGETHER, IN_TURN])

@@ -240,6 +240,8 @@ class Broker:
     def _move(self, call: Call, state: State) -> None:
         call.move(state)
         (self.coming.add if state in UNDER_WAY else self.coming.discard)(call.name)
+        if state is State.DROPPED:
+            self._inbox.hold_no_sleeps_for(call.name)
 
     def _reconsider(self, call: Call) -> None:
         self._move(call, State.ASKED)

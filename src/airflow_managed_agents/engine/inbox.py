@@ -84,8 +84,7 @@ class Inbox:
             self._any_was_sent = True
             self._unstored.add(name)
         self._order.offer(name)
-        self._delayed.discard(name)
-        self._looks.pop(name, None)
+        self.hold_no_sleeps_for(name)
         self.wake()
 
     def take(self, coming: Collection[str]) -> Delivery | None:
@@ -203,6 +202,11 @@ class Inbox:
     def hold_sleeps_for(self, name: str) -> None:
         """No sleep ends before this call has its result."""
         self._delayed.add(name)
+
+    def hold_no_sleeps_for(self, name: str) -> None:
+        """The call has its result, or will never have one."""
+        self._delayed.discard(name)
+        self._looks.pop(name, None)
 
     def look_first_at(self, name: str, seconds: float) -> None:
         """Its run may have ended while the task was deferred, and so before a sleep that is now past its end."""
