@@ -41,7 +41,9 @@ class Faults:
     def _until_all_wait(self):
         def waits(task):
             self._runs.keep_going(task)
-            return any(map(self.agents.classifier.holds, self._runs.in_flight(task, "classify")))
+            # Calls leave out of order, so a try that was killed or frozen may have a later row in flight.
+            is_held = any(map(self.agents.classifier.holds, self._runs.in_flight(task, "classify")))
+            return is_held and _is_awake(task.get()["pid"])
 
         for task in self._runs.tasks:
             what = f"{task.run.run_id}[{task.map_index}] to reach row {self._held_from}"
@@ -116,3 +118,10 @@ class Faults:
     def _earlier_pids(self, task):
         tries = self.cluster.api.call("GET", f"{task.path}/{task.map_index}/tries")["task_instances"]
         return [one["pid"] for one in tries if one["state"] != "running"]
+
+
+def _is_awake(pid):
+    try:
+        return pid is not None and psutil.Process(pid).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
