@@ -309,6 +309,20 @@ class TestConversations:
         told = ScriptedModel('await chat("a")', 'int(await chat("b"))', f'await chat("{last}")').run([chat])
         assert (told[-1]["result"], "".join(chat.prompts)) == (f"a+{last}", sent)
 
+    @pytest.mark.parametrize("is_one_script", [False, True])
+    def test_the_history_outlasts_the_rejection_of_a_turn_that_is_sent_again(self, is_one_script):
+        class Touchy(Chat):
+            async def invoke(self, prompt):
+                answer = await super().invoke(prompt)
+                if self.prompts == list("aba"):
+                    raise ModelRetry("no")
+                return answer
+
+        last = ['try:\n    await chat("c")\nexcept AgentRejected:\n    pass\n1', 'await chat("d")']
+        scripts = 'await chat("a")', 'int(await chat("b"))', *(["\n".join(last)] if is_one_script else last)
+        told = ScriptedModel(*scripts).run([chat := Touchy(shared=True)])
+        assert (told[-1]["result"], "".join(chat.prompts)) == ("a+d", "abaad")
+
     def test_turns_that_are_sent_again_keep_to_the_budget(self):
         chat = Chat(shared=True)
         told = ScriptedModel('await chat("a")', 'int(await chat("b"))', 'await chat("c")').run([chat], max_calls=3)

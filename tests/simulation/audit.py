@@ -85,6 +85,7 @@ def check_result(result, jobs, owed, blocks, busy, given_up, *, by_a_model):
     """
     uses, conversations = defaultdict(set), defaultdict(list)
     for position, entry in enumerate(result["calls"]):
+        name = entry.get("conversation")
         if (answer := entry["answer"]) is None and not entry["needed"]:
             continue
         if answer == _SCRUBBED or str(answer).startswith("gave_up:"):
@@ -93,12 +94,14 @@ def check_result(result, jobs, owed, blocks, busy, given_up, *, by_a_model):
             continue
         if (job := jobs.get(answer)) is None:
             raise Violation(WRONG_RESULT, f"no agent answered {entry}")
+        if by_a_model and job.mishap and job.prompt in (jobs[turn].prompt for turn in conversations.get(name, ())):
+            continue  # A turn fails if an earlier one does, when that is sent again to a new session.
         if job.key != entry.get("key") or (job.key is None and job.prompt != entry["prompt"]):
             raise Violation(WRONG_RESULT, f"{entry} has the answer to {job.prompt!r}")
         if job.tool == "ticket" and not job.acts:
             raise Violation(WRONG_RESULT, f"{entry} never happened")
         uses[answer].add(job.key or position)
-        if name := entry.get("conversation"):
+        if name:
             # A turn that is given up may have arrived, like one that times out.
             history = [turn for turn in job.history if not (jobs[turn].mishap and jobs[turn].prompt in given_up)]
             prompts = ([jobs[turn].prompt for turn in turns] for turns in (history, conversations[name]))

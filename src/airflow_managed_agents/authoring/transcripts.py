@@ -60,6 +60,8 @@ class Transcripts:
         why = why_not(self._bus.now())
         if history.remembered.get(_mark(transcript)):
             why = "the agent's history may hold turns of a script that did not finish"
+        if transcript.last.error and transcript.last.handle is None and transcript.prompts:
+            why = "one of its turns failed when it was sent again"
         if why is None:
             self._bus.emit(ev.Remembered(name=_mark(transcript), value=True))
             await self._bus.commit()
