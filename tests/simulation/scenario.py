@@ -433,6 +433,9 @@ class Scenario:
             self._agreed, self._may_respell = self._program, False
         elif self._program != self._agreed:
             self._edit("undo", self._agreed)
+        elif self.tally["release"]:
+            self._tell("held for good", "a ticket with no key was made of the answer to a call that a person released")
+            return False
         elif self._started_over or (self._edit_rate and any(job.session for job in self.vendor.jobs.values())):
             self._tell("held for good", "a ticket with no key was made of an answer that had to be asked for again")
             return False

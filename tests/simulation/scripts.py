@@ -29,7 +29,7 @@ def clocks():
     return time.time(), time.monotonic()
 def since(began):
     return [now - then for now, then in zip(clocks(), began)]
-start = clocks()
+start, blocked = clocks(), []
 def brief(texts):
     return str(sum((i + 1) * ord(c) for i, c in enumerate(" ".join(texts))))
 """
@@ -81,6 +81,7 @@ READING = {
         return await call(search, f"{w} {time.monotonic() - start[1]} {x}")""",
     "blocking sleep": """
         time.sleep(0.2 * n)
+        blocked.append(n)
         return await call(search, f"{w} {time.time()} {x}")""",
     "race": """
         racers = [asyncio.create_task(call(ask, f"{w} {i} {x}", needed=False)) for i in range(n)]
@@ -159,8 +160,11 @@ ACTING = {
     "plain ticket": """
         return await act(f"{b}/0", "always these words", k)""",
     "timed ticket": """
+        blocked_before = len(blocked)
+        async def first():  # Another branch's time.sleep can use the timeout up before this begins.
+            return await act(f"{b}/0", f"{w} {x}", k, needed=len(blocked) == blocked_before)
         try:
-            return await asyncio.wait_for(act(f"{b}/0", f"{w} {x}", k), 0.1)
+            return await asyncio.wait_for(first(), 0.1)
         except TimeoutError:
             return await act(f"{b}/0", f"{w} once more", k)""",
     "recalled ticket": """
