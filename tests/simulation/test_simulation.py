@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 
-from airflow_managed_agents.journal import streams
 from tests.simulation.scenario import Scenario, simulate
 from tests.simulation.scripts import Block, Program
 from tests.simulation.vendor import Agent
@@ -50,9 +49,8 @@ def test_a_session_that_expires_after_an_unmarked_tool_has_run_costs_one_retry()
 
 def stored(scenario):
     """Every stored event, less the real times that pydantic-ai puts into a model's turn."""
-    store = scenario.store
-    tries = range(1, streams.last_try(store.values) + 1)
-    events = [event for number in tries for event in streams.read_stream(store.get, streams.try_stream(number)).events]
+    events = [event for worker in scenario._workers for event in scenario._events(worker)]
+    assert "damaged" not in {event.kind for event in events}
     return re.sub(r"'(request_timestamp|duration)': '[^']*'", "", repr(events))
 
 
